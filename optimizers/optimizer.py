@@ -1,0 +1,184 @@
+"""The `torch.optim.Optimizer` that joins a rule to a base optimizer."""
+
+import difflib
+import inspect
+from collections.abc import Iterable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .hessian import twice_differentiable
+from .probe import Closure, Probe, call_closure
+from .rule import RULES, Plain, Rule
+from .vectors import ParameterSpace
+
+BASES: dict[str, type[torch.optim.Optimizer]] = {
+    "sgd": torch.optim.SGD,
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
+}
+
+
+class RuleOptimizer(torch.optim.Optimizer):
+    """Takes one step of `base` along the direction that `rule` finds.
+
+    Set `sharp = False` for plain steps, and call `scale_rho` to follow a radius schedule.
+    """
+
+    def __init__(self, rule: Rule, model: nn.Module, base: torch.optim.Optimizer) -> None:
+        self.rule, self.model, self.base = rule, model, base
+        self.sharp = True
+        super().__init__(base.param_groups, base.defaults)
+        self._share_base_state()
+        self._space: ParameterSpace | None = None
+        self._layout: list[tuple[int, torch.device, torch.dtype]] = []
+        self._memory: dict[str, Tensor] = {}
+        # A tensor, so that a captured CUDA graph sees later changes.
+        self._rho_scale = torch.ones((), dtype=torch.float64, device=self._parameters()[0].device)
+
+    @property
+    def active_rule(self) -> Rule:
+        """The rule that the next step follows."""
+        return self.rule if self.sharp else Plain()
+
+    def scale_rho(self, factor: float) -> None:
+        """Multiply the rule's radii by `factor` from now on, in place of any earlier factor."""
+        self._rho_scale.fill_(factor)
+
+    def step(self, closure: Closure | None = None) -> Tensor:  # type: ignore[override]
+        """Take one step and return the loss at the weights it started from.
+
+        `closure` returns the scalar loss and does not call backward.
+        """
+        if closure is None:
+            raise TypeError("step() needs a closure that returns the loss without backward().")
+        self.zero_grad(set_to_none=True)
+        if isinstance(self.active_rule, Plain):
+            trainable = [p for p in self._parameters() if p.requires_grad]
+            loss = call_closure(closure, trainable)
+            torch.autograd.backward(loss, inputs=trainable)
+        else:
+            loss = self._follow_rule(closure)
+        self.base.step()
+        torch.clear_autocast_cache()
+        return loss.detach()
+
+    def state_tensors(self) -> list[Tensor]:
+        """Every tensor of this optimizer that a step updates in place."""
+        values = [value for state in self.state.values() for value in state.values()]
+        return [value for value in values if isinstance(value, Tensor)] + [*self._memory.values()]
+
+    def state_dict(self) -> dict[str, Any]:
+        rule = {
+            "type": type(self.rule).__name__,
+            "options": self.rule.model_dump(mode="json"),
+            "sharp": self.sharp,
+            "rho_scale": self._rho_scale.clone(),
+            "memory": self._memory_by_parameter(),
+        }
+        return {**self.base.state_dict(), "rule": rule}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        rule = state_dict.get("rule", {})
+        if rule.get("type") != type(self.rule).__name__:
+            raise ValueError(
+                f"This state was saved by {rule.get('type', 'another optimizer')}, "
+                f"not by {type(self.rule).__name__}."
+            )
+        self.base.load_state_dict({k: v for k, v in state_dict.items() if k != "rule"})
+        self._share_base_state()
+        self.rule = type(self.rule).model_validate(rule["options"], strict=False)
+        self.sharp = rule["sharp"]
+        self._rho_scale.copy_(rule["rho_scale"])
+        self._space = None
+        self._current_space(rule["memory"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The parent keeps only groups and state. A scheduler's wrapper of `step` cannot be copied.
+        return {key: value for key, value in vars(self).items() if key != "step"}
+
+    def _share_base_state(self) -> None:
+        # Schedulers and `add_param_group` act on this object and must reach the base optimizer.
+        self.param_groups, self.state = self.base.param_groups, self.base.state
+
+    def _parameters(self) -> list[Tensor]:
+        return [p for group in self.param_groups for p in group["params"]]
+
+    def _follow_rule(self, closure: Closure) -> Tensor:
+        space = self._current_space()
+        replay_random = not self.rule.fresh_batches
+        probe = Probe(closure, self.model, space, self._memory, self._rho_scale, replay_random)
+        succeeded = False
+        try:
+            with twice_differentiable() if self.rule.passes.hessian_products else nullcontext():
+                direction = self.rule.search(probe)
+            if probe.loss is None:
+                raise RuntimeError(f"{type(self.rule).__name__} never evaluated the loss.")
+            succeeded = True
+        finally:
+            probe.restore(succeeded)
+        for name, vector in probe.updates.items():
+            if name in self._memory:
+                self._memory[name].copy_(vector)
+            else:
+                self._memory[name] = vector.clone()
+        parts = space.scatter(direction)
+        for p, part, reached in zip(space.parameters, parts, probe.reached, strict=True):
+            p.grad = part.to(p.dtype) if reached else None
+        return probe.loss
+
+    def _current_space(self, memory: dict[str, dict[int, Tensor]] | None = None) -> ParameterSpace:
+        """Return the trainable parameters, moving stored vectors over if they have changed."""
+        trainable = {i: p for i, p in enumerate(self._parameters()) if p.requires_grad}
+        layout = [(i, p.device, p.dtype) for i, p in trainable.items()]
+        if self._space is None or layout != self._layout:
+            memory = self._memory_by_parameter() if memory is None else memory
+            self._space, self._layout = ParameterSpace(trainable.values()), layout
+            self._rho_scale = self._rho_scale.to(self._space.device)
+            self._memory = {
+                name: self._space.flatten([parts.get(i) for i in trainable])
+                for name, parts in memory.items()
+            }
+        return self._space
+
+    def _memory_by_parameter(self) -> dict[str, dict[int, Tensor]]:
+        if self._space is None:
+            return {}
+        indices = [index for index, _, _ in self._layout]
+        return {
+            name: dict(zip(indices, self._space.split(vector.clone()), strict=True))
+            for name, vector in self._memory.items()
+        }
+
+
+def create_optimizer(
+    name: str,
+    model: nn.Module,
+    params: Iterable[Tensor] | Iterable[dict[str, Any]] | None = None,
+    base: str = "sgd",
+    **options: Any,
+) -> RuleOptimizer:
+    """Build the optimizer `name` for `params` (default: all of the model's).
+
+    Options that are not the rule's go to the base optimizer, with torch's defaults. `model` is
+    needed for its buffers, which must follow one pass of each step only.
+    """
+    _require_known("optimizer", name, RULES)
+    _require_known("base optimizer", base, BASES)
+    if name in BASES and base not in ("sgd", name):
+        raise ValueError(f"{name!r} is itself a base optimizer and cannot run over {base!r}.")
+    rule_type, base_type = RULES[name], BASES.get(name, BASES[base])
+    known = [*rule_type.model_fields, *inspect.signature(base_type).parameters]
+    for key in options:
+        _require_known(f"option of {name}", key, known)
+    rule = rule_type(**{k: options.pop(k) for k in rule_type.model_fields if k in options})
+    chosen = model.parameters() if params is None else params
+    return RuleOptimizer(rule, model, base_type(chosen, **options))
+
+
+def _require_known(kind: str, name: str, known: Iterable[str]) -> None:
+    if name not in known:
+        nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0)[0]
+        raise ValueError(f"Unknown {kind}: {name!r}. Did you mean {nearest!r}?")

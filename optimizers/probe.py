@@ -1,0 +1,150 @@
+"""The passes of one step: the loss and its derivatives at and around the weights."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from .hessian import Derivatives
+from .vectors import ParameterSpace, copy_all, unit
+
+Closure = Callable[[], Tensor]
+
+
+def call_closure(closure: Closure, parameters: Sequence[Tensor]) -> Tensor:
+    """Return the closure's loss, or explain how it broke the contract. Gradients must be None."""
+    with torch.enable_grad():
+        loss = closure()
+    if any(p.grad is not None for p in parameters):
+        raise RuntimeError(
+            "The closure called backward(). It must only return the loss: "
+            "this optimizer computes the gradients itself."
+        )
+    if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
+        raise RuntimeError(
+            "The closure must return the loss as a scalar tensor that depends on a trainable "
+            "parameter, without calling backward(), item() or detach()."
+        )
+    return loss
+
+
+class RandomState:
+    """A snapshot of the CPU's and one GPU's global random streams."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._cpu = torch.get_rng_state()
+        # The stream cannot be read during graph capture; steps that draw from it are not captured.
+        readable = device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
+        self._cuda = torch.cuda.get_rng_state(device) if readable else None
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._cpu)
+        if self._cuda is not None:
+            torch.cuda.set_rng_state(self._cuda, self._device)
+
+
+class BufferCopy:
+    """Room for one copy of a model's buffers."""
+
+    def __init__(self, model: nn.Module) -> None:
+        by_type: dict[torch.dtype, list[Tensor]] = {}
+        for buffer in model.buffers():
+            by_type.setdefault(buffer.dtype, []).append(buffer)
+        # A multi-tensor copy is one kernel only when its tensors share a type.
+        self._groups = [(group, [torch.empty_like(b) for b in group]) for group in by_type.values()]
+
+    def save(self) -> "BufferCopy":
+        for buffers, copies in self._groups:
+            copy_all(copies, buffers)
+        return self
+
+    def restore(self) -> None:
+        for buffers, copies in self._groups:
+            copy_all(buffers, copies)
+
+
+class Probe:
+    """What a rule sees of one step. Vectors are flat, and offsets are relative to the weights w.
+
+    The first pass must be at w. It alone moves the buffers, and later passes see the same dropout
+    masks unless the rule draws fresh batches.
+    """
+
+    def __init__(
+        self,
+        closure: Closure,
+        model: nn.Module,
+        space: ParameterSpace,
+        memory: dict[str, Tensor],
+        rho_scale: Tensor,
+        replay_random: bool,
+    ) -> None:
+        self.rho_scale = rho_scale
+        self.loss: Tensor | None = None
+        self.reached = [False] * len(space.parameters)
+        self.updates: dict[str, Tensor] = {}
+        self._closure, self._space, self._memory = closure, space, memory
+        self._weights = space.read()
+        self._buffers_before, self._buffers_after = BufferCopy(model).save(), BufferCopy(model)
+        self._random = RandomState(space.device) if replay_random else None
+
+    def gradient(self, offset: Tensor | None = None) -> Tensor:
+        """Return g(w + offset)."""
+        return self._differentiate(offset, second_order=False).gradient
+
+    def gradient_and_sharpness(self, offset: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return g and h = ∇‖g‖ = H·unit(g), both at w + offset."""
+        derivatives = self._differentiate(offset, second_order=True)
+        return derivatives.gradient, derivatives.hessian_product(unit(derivatives.gradient))
+
+    def towards(self, vector: Tensor, radius: float) -> Tensor:
+        """Return the offset radius·unit(vector), following the radius schedule."""
+        return unit(vector) * (radius * self.rho_scale)
+
+    def recall(self, name: str, default: Tensor | None = None) -> Tensor:
+        """Return the vector an earlier step stored under `name`; at first, `default` or zero."""
+        if name in self._memory:
+            return self._memory[name]
+        return self._space.zeros() if default is None else default
+
+    def store(self, name: str, vector: Tensor) -> Tensor:
+        """Keep a vector for later steps, if this one succeeds."""
+        self.updates[name] = vector
+        return vector
+
+    def restore(self, succeeded: bool) -> None:
+        """Return to w, with the buffers of the first pass, or those from before a failed step."""
+        self._space.write(self._weights)
+        (self._buffers_after if succeeded else self._buffers_before).restore()
+
+    def _differentiate(self, offset: Tensor | None, second_order: bool) -> Derivatives:
+        if self.loss is None:
+            if offset is not None:
+                raise RuntimeError("A rule's first pass must be at the unperturbed weights.")
+            loss = call_closure(self._closure, self._space.parameters)
+            self.loss = loss.detach()
+            self._buffers_after.save()
+        else:
+            self._space.write(self._weights if offset is None else self._weights + offset)
+            self._buffers_before.restore()
+            with self._same_random_draws():
+                loss = call_closure(self._closure, self._space.parameters)
+        with torch.enable_grad():
+            derivatives = Derivatives(loss, self._space, second_order)
+        if not all(self.reached):
+            self.reached = [a or b for a, b in zip(self.reached, derivatives.reached, strict=True)]
+        return derivatives
+
+    @contextmanager
+    def _same_random_draws(self) -> Iterator[None]:
+        if self._random is None:
+            yield
+            return
+        current = RandomState(self._space.device)
+        self._random.restore()
+        try:
+            yield
+        finally:
+            current.restore()

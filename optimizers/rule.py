@@ -1,0 +1,71 @@
+"""What an update rule declares, and the table of rules."""
+
+import inspect
+from collections.abc import Callable
+from typing import Annotated, ClassVar, NamedTuple, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
+from torch import Tensor
+
+from .probe import Probe
+
+Radius = Annotated[float, Field(ge=0, description="Perturbation radius ρ.")]
+
+
+class Passes(NamedTuple):
+    """The work of one step. A gradient is one forward and one backward pass."""
+
+    gradients: int = 1
+    hessian_products: int = 0
+
+    @property
+    def cost(self) -> int:
+        """Arithmetic relative to a plain step: a Hessian product is worth two gradients."""
+        return self.gradients + 2 * self.hessian_products
+
+
+class Rule(BaseModel):
+    """Turns passes over a batch into the direction that the base optimizer follows.
+
+    Fields are the rule's options. State that outlives a step goes through `Probe.store`.
+    """
+
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+    #: Whether each call of the closure should see a new batch.
+    fresh_batches: ClassVar[bool] = False
+
+    @property
+    def passes(self) -> Passes:
+        raise NotImplementedError
+
+    def search(self, probe: Probe) -> Tensor:
+        """Return the direction d as a flat vector."""
+        raise NotImplementedError
+
+
+class Plain(Rule):
+    """The base optimizer alone: d = g(w)."""
+
+    @property
+    def passes(self) -> Passes:
+        return Passes()
+
+
+RULES: dict[str, type[Rule]] = {"sgd": Plain, "adam": Plain, "adamw": Plain}
+RuleType = TypeVar("RuleType", bound=type[Rule])
+
+
+def register_optimizer(name: str) -> Callable[[RuleType], RuleType]:
+    """Class decorator that makes a rule available as `"optimizer": name`."""
+
+    def register(rule: RuleType) -> RuleType:
+        taken = RULES.get(name, rule)
+        # Running a notebook cell again redefines the same class.
+        if (taken.__module__, taken.__qualname__) != (rule.__module__, rule.__qualname__):
+            owner = getattr(inspect.getmodule(taken), "__file__", taken.__module__)
+            raise ValueError(f"The optimizer name {name!r} is already taken by {owner}.")
+        RULES[name] = rule
+        return rule
+
+    return register

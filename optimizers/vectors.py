@@ -1,0 +1,80 @@
+"""A set of parameters seen as one flat vector."""
+
+from collections.abc import Iterable, Sequence
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+
+def unit(vector: Tensor) -> Tensor:
+    """Return v / (‖v‖ + 1e-12), which is zero for a zero vector."""
+    return vector / (norm(vector) + 1e-12)
+
+
+def norm(vector: Tensor) -> Tensor:
+    """Return ‖v‖. `sum` adds pairwise, so it stays accurate over millions of float32 entries."""
+    return vector.square().sum().sqrt()
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy each source into its target with one multi-tensor call."""
+    if targets:
+        with torch.no_grad():
+            torch._foreach_copy_(list(targets), list(sources))
+
+
+class ParameterSpace:
+    """Converts between one tensor per parameter and one flat vector of at least float32.
+
+    A vector holds each parameter's entries in memory order, so channels-last weights are copied
+    without a transpose. Use `split` to read it by parameter.
+    """
+
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self.parameters = list(parameters)
+        if not self.parameters:
+            raise ValueError("No parameter requires a gradient.")
+        if len({p.device for p in self.parameters}) > 1:
+            raise ValueError("All trainable parameters must be on one device.")
+        self.device = self.parameters[0].device
+        self.dtype = reduce(torch.promote_types, (p.dtype for p in self.parameters), torch.float32)
+        self._sizes = [p.numel() for p in self.parameters]
+        self._strides = [torch.empty_like(p, device="meta").stride() for p in self.parameters]
+        self.size = sum(self._sizes)
+        # Views are made once: a conversion is then two calls, whatever the parameter count.
+        self._gathered, self._scattered = self.zeros(), self.zeros()
+        self._gathered_parts = self.split(self._gathered)
+        self._scattered_parts = self.split(self._scattered)
+
+    def zeros(self) -> Tensor:
+        return torch.zeros(self.size, dtype=self.dtype, device=self.device)
+
+    def split(self, vector: Tensor) -> list[Tensor]:
+        """Return views of `vector` shaped like the parameters."""
+        layout = zip(vector.split(self._sizes), self.parameters, self._strides, strict=True)
+        return [part.as_strided(p.shape, stride) for part, p, stride in layout]
+
+    def flatten(self, tensors: Sequence[Tensor | None]) -> Tensor:
+        """Join one tensor per parameter into a new vector. None counts as zero."""
+        targets, sources = self._gathered_parts, [t for t in tensors if t is not None]
+        if len(sources) < len(targets):
+            self._gathered.zero_()
+            targets = [part for part, t in zip(targets, tensors, strict=True) if t is not None]
+        copy_all(targets, sources)
+        return self._gathered.clone()
+
+    def scatter(self, vector: Tensor) -> list[Tensor]:
+        """Like `split`, but faster. The next call overwrites the result."""
+        self._scattered.copy_(vector)
+        return self._scattered_parts
+
+    def read(self) -> Tensor:
+        """Return a copy of the weights."""
+        return self.flatten(self.parameters)
+
+    def write(self, weights: Tensor) -> None:
+        """Set the weights."""
+        copy_all(self.parameters, self.scatter(weights))
+        # Autocast would otherwise go on using its casts of the previous weights.
+        torch.clear_autocast_cache()
