@@ -1,0 +1,1 @@
+"""Named parts that know nothing of learners: config files, data, metrics."""

@@ -1,0 +1,203 @@
+"""Reading JSON and YAML configs, `extends`, and KEY=VALUE overrides."""
+
+import json
+import logging
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from .errors import InputError, suggestion
+from .files import PROJECT_ROOT, user_path
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 200_000  # counted with YAML aliases expanded
+SUFFIXES = (".json", ".yaml", ".yml")
+Values = dict[str, Any]
+
+
+def find_config(name: str | Path, beside: Path | None = None) -> Path:
+    """Look for a config beside another one, then from the working folder, then among the bundled."""
+    path = user_path(name)
+    for folder in (*([beside] if beside else []), Path(), PROJECT_ROOT):
+        if (folder / path).exists():
+            return folder / path
+    known = [p for folder in {path.parent, PROJECT_ROOT / "exps"} for p in folder.glob("*.*")]
+    hint = suggestion(path.name, (p.name for p in known if p.suffix in SUFFIXES))
+    raise InputError(f"The config file {path} does not exist. {hint}")
+
+
+def read_config(
+    path: Path,
+    combine: Callable[[Values, Values], Values] | None = None,
+    _children: tuple[Path, ...] = (),
+) -> Values:
+    """Return a file's keys laid over those of the files it `extends`, by default with `merge`."""
+    combine = combine or merge
+    if path.resolve() in _children:
+        raise InputError(f"extends: cycle {' -> '.join(p.name for p in (*_children, path))}.")
+    if len(_children) >= MAX_DEPTH:
+        raise InputError(f"extends: more than {MAX_DEPTH} files deep at {path}.")
+    values = _parse_file(path)
+    values.pop("$schema", None)
+    parent = values.pop("extends", None)
+    values = anchor_paths(values, path.parent)
+    if parent is None:
+        return combine({}, values)
+    if not isinstance(parent, str):
+        raise InputError(f"{path}: extends must be the path of one config file.")
+    inherited = read_config(find_config(parent, path.parent), combine, (*_children, path.resolve()))
+    return combine(inherited, values)
+
+
+def anchor_paths(values: Values, folder: Path) -> Values:
+    """Read relative paths from the config's own folder, where they exist there."""
+
+    def anchor(value: Any) -> Any:
+        if isinstance(value, list):
+            return [anchor(item) for item in value]
+        if isinstance(value, dict):
+            return anchor_paths(value, folder)
+        if isinstance(value, str) and (folder / user_path(value)).exists():
+            return str((folder / user_path(value)).resolve())
+        return value
+
+    keys = ("plugins", "data_path", "extends", "base")
+    return values | {key: anchor(values[key]) for key in keys if key in values}
+
+
+def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Values:
+    """Lay `changes` over `base`. Objects merge key by key, and "a.b" reaches inside "a"."""
+    merged = dict(base)
+    for key, value in changes.items():
+        key, dot, rest = key.partition(".")
+        if dot:
+            value = {rest: value}
+        old = merged.get(key)
+        if isinstance(value, str) and isinstance(old, Mapping) and (lost := old.keys() - {"name"}):
+            logging.getLogger("flad").warning(
+                "%s=%s replaces the whole object, dropping %s. %s.name=%s would keep that.",
+                *(key, value, ", ".join(sorted(lost)), key, value),
+            )
+        if isinstance(value, Mapping):
+            # "optimizer": "flad" is short for {"name": "flad"}.
+            inner = {"name": old} if isinstance(old, str) else old
+            value = merge(inner if isinstance(inner, Mapping) else {}, value)
+        merged[key] = value
+    return merged
+
+
+def parse_assignments(assignments: Iterable[str]) -> list[tuple[str, Any]]:
+    """Read KEY=VALUE pairs. A value is JSON, a YAML list or object, or else text."""
+    pairs = []
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not key.strip() or key.count(".") > MAX_DEPTH:
+            raise InputError(f"Expected KEY=VALUE, not {assignment!r}.")
+        pairs.append((key.strip(), parse_value(text)))
+    return pairs
+
+
+def parse_value(text: str) -> Any:
+    words = {"true": True, "false": False, "null": None, "none": None}
+    if text.lower() in words:
+        return words[text.lower()]
+    if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text):
+        return int(text) if text.lstrip("+-").isdigit() else float(text)
+    return _guarded(_parse_yaml, text, text) if text.startswith(("[", "{", '"')) else text
+
+
+def _parse_file(path: Path) -> Values:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read the config {path}: {error.strerror}.") from None
+    if len(raw) > MAX_BYTES:
+        raise InputError(f"{path} is larger than a config may be (1 MiB).")
+    try:
+        text = raw.decode(json.detect_encoding(raw))
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    values = _guarded(
+        _parse_yaml if path.suffix.lower() in SUFFIXES[1:] else _parse_json, text, path
+    )
+    if not isinstance(values, dict):
+        raise InputError(f"{path} must hold one object of keys and values.")
+    return values
+
+
+def _guarded(parser: Callable[[str], Any], text: str, origin: object) -> Any:
+    try:
+        return parser(text)
+    except RecursionError:
+        raise InputError(f"{origin}: nested more than {MAX_DEPTH} levels deep.") from None
+    except (ValueError, yaml.YAMLError) as error:
+        raise InputError(f"{origin}: {error}") from None
+
+
+def _check_size(root: Any, children: Callable[[Any], Iterable[Any]]) -> None:
+    level, total = [root], 0
+    for _ in range(MAX_DEPTH):
+        deeper = []
+        for item in level:
+            deeper += children(item)
+            if total + len(deeper) > MAX_VALUES:
+                raise ValueError(f"more than {MAX_VALUES:,} values, with aliases expanded.")
+        level, total = deeper, total + len(deeper)
+    if level:
+        raise ValueError(f"nested more than {MAX_DEPTH} levels deep.")
+
+
+def _unique(pairs: Iterable[tuple[Any, Any]]) -> Values:
+    values: Values = {}
+    for key, value in pairs:
+        if key in values:
+            raise ValueError(f"the key {key!r} appears twice.")
+        values[key] = value
+    return values
+
+
+def _parse_json(text: str) -> Any:
+    try:
+        values = json.loads(text, object_pairs_hook=_unique)
+    except json.JSONDecodeError as error:
+        before, after = text[: error.pos].rstrip(), text[error.pos :]
+        line, problem = error.lineno, f"{error.msg} (column {error.colno})."
+        if after.startswith(("//", "/*", "#")):
+            problem = "JSON has no comments. Remove it, or use a YAML file."
+        elif "trailing comma" in error.msg or (before[-1:] == "," and after[:1] in ("}", "]")):
+            line, problem = before.count("\n") + 1, "JSON allows no trailing comma."
+        elif "escape" in error.msg:
+            problem = "write a backslash in JSON twice, or use / in paths."
+        raise ValueError(f"line {line}: {problem}") from None
+    _check_size(values, lambda v: v.values() if type(v) is dict else v if type(v) is list else ())
+    return values
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
+
+
+# YAML 1.1 reads 5e-4 as text: it wants a dot, and a sign in the exponent.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
+)
+
+
+def _yaml_children(node: Any) -> list[Any]:
+    if isinstance(node, yaml.MappingNode):
+        _unique((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+        return [part for pair in node.value for part in pair]
+    return list(node.value) if isinstance(node, yaml.SequenceNode) else []
+
+
+def _parse_yaml(text: str) -> Any:
+    loader = _Loader(text)
+    root = loader.get_single_node()
+    _check_size(root, _yaml_children)
+    return None if root is None else loader.construct_document(root)

@@ -1,0 +1,78 @@
+"""What a data set declares, and the table of data sets."""
+
+from pathlib import Path
+from typing import ClassVar, Literal, NamedTuple
+
+import numpy as np
+from pydantic import Field, PositiveFloat
+
+from ..options import Options
+from ..registry import Registry
+from .image_files import Framing, ImageFiles
+
+Part = Literal["train", "test"]
+
+
+class Shape(NamedTuple):
+    """What is known of a data set before its images are read."""
+
+    classes: int
+    channels: int
+    height: int
+    width: int
+    train_size: int
+
+
+class Split(NamedTuple):
+    """Images as uint8 of shape (n, height, width, channels), or as files, and their class numbers."""
+
+    images: np.ndarray | ImageFiles
+    labels: np.ndarray
+
+
+class Dataset(Options):
+    """A source of labelled images. Its fields are config keys; `root` is the data folder."""
+
+    #: Whether the images are the user's, so that a later `extend` may not find them again.
+    users_own: ClassVar[bool] = False
+
+    mean: list[float] | None = Field(
+        None, description="Channel means on a 0 to 1 scale; null computes them."
+    )
+    std: list[PositiveFloat] | None = Field(
+        None, description="Channel deviations on a 0 to 1 scale; null computes them."
+    )
+    crop_padding: int | None = Field(
+        0, ge=0, le=512, description="Black border for the random crop; null is 1/8 of the side."
+    )
+    flip: bool = Field(False, description="Mirror half of the training images.")
+    brightness: float = Field(0.0, ge=0, le=1, description="Scale brightness by up to ± this.")
+
+    def shape(self, root: Path) -> Shape:
+        raise NotImplementedError
+
+    def load(self, root: Path, part: Part) -> Split:
+        raise NotImplementedError
+
+    def class_names(self, root: Path) -> list[str]:
+        return [str(number) for number in range(self.shape(root).classes)]
+
+    def framing(self, root: Path) -> Framing:
+        """How an image file is brought to this data set's size."""
+        shape = self.shape(root)
+        return Framing(shape.height, shape.width, shape.channels)
+
+    def download(self, root: Path) -> None:
+        """Fetch whatever `load` would miss."""
+
+    def domains(self) -> int | None:
+        """The number of tasks of a domain-incremental data set; None for class-incremental."""
+        return None
+
+    def in_domain(self, images: np.ndarray, domain: int) -> np.ndarray:
+        """Return the images as task `domain` shows them."""
+        raise NotImplementedError
+
+
+DATASETS: Registry[type[Dataset]] = Registry("dataset")
+register_dataset = DATASETS.register

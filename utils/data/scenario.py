@@ -1,0 +1,193 @@
+"""A data set laid out as the tasks of one run."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..errors import InputError
+from ..files import digest
+from .dataset import Dataset, Part, Split
+from .decoding import pixel_checksum
+from .folder import hold_out
+from .image_files import Framing, ImageFiles
+from .samples import Samples, Source
+from .tasks import Task, TaskOptions
+from .transform import Transform
+
+STATISTICS_IMAGES = 5000
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that a trained model needs to know of its data. Classes are in the order of arrival."""
+
+    tasks: list[Task]
+    class_order: list[int]
+    class_names: list[str]
+    framing: Framing
+    mean: list[float]
+    std: list[float]
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Layout":
+        tasks = [Task(**task) for task in stored["tasks"]]
+        return cls(**stored | {"tasks": tasks, "framing": Framing(**stored["framing"])})
+
+
+@dataclass(frozen=True)
+class Assigned:
+    """Images with their labels in the run, and the task each belongs to (−1 for none)."""
+
+    images: np.ndarray | ImageFiles
+    labels: np.ndarray
+    tasks: np.ndarray
+
+    def __getitem__(self, rows: np.ndarray) -> "Assigned":
+        return Assigned(self.images[rows], self.labels[rows], self.tasks[rows])
+
+
+def join(parts: list[Assigned]) -> Assigned:
+    images: Any = [part.images for part in parts]
+    if isinstance(images[0], ImageFiles):
+        images = replace(images[0], files=[file for part in images for file in part.files])
+    else:
+        images = np.concatenate(images)
+    labels, tasks = zip(*((part.labels, part.tasks) for part in parts), strict=True)
+    return Assigned(images, np.concatenate(labels), np.concatenate(tasks))
+
+
+@dataclass(frozen=True)
+class ScenarioData:
+    """A run's images, before they go to a device."""
+
+    layout: Layout
+    train: Assigned
+    test: Assigned
+    validation: Assigned | None
+    fingerprint: str
+
+
+class Scenario:
+    """The training, test and validation samples of each task."""
+
+    def __init__(
+        self, content: ScenarioData, dataset: Dataset, device: torch.device, workers: int = 0
+    ) -> None:
+        self.content, self.layout = content, content.layout
+        framing, padding = self.layout.framing, dataset.crop_padding
+        self.transform = Transform(
+            self.layout.mean,
+            self.layout.std,
+            min(framing.height, framing.width) // 8 if padding is None else padding,
+            dataset.flip,
+            dataset.brightness,
+        )
+
+        def by_task(part: Assigned) -> list[Samples]:
+            source = Source(part.images, part.labels, self.transform, device, workers)
+            return [source.select(np.flatnonzero(part.tasks == t.index)) for t in self.layout.tasks]
+
+        self.train, self.test = by_task(content.train), by_task(content.test)
+        self.validation = by_task(content.validation) if content.validation else None
+
+
+def union(parts: list[Samples]) -> Samples:
+    return sum(parts[1:], parts[0])
+
+
+def load_split(dataset: Dataset, root: Path, part: Part) -> Split:
+    """Load one split and check that it is what the data set declared."""
+    (images, labels), shape = dataset.load(root, part), dataset.shape(root)
+    expected = (len(labels), shape.height, shape.width, shape.channels)
+    if isinstance(images, np.ndarray) and (images.dtype != np.uint8 or images.shape != expected):
+        raise InputError(
+            f"The {part} images must be uint8 of shape {expected}, "
+            f"not {images.dtype} of shape {images.shape}."
+        )
+    labels = np.asarray(labels, np.int64)
+    if not len(labels) or labels.min() < 0 or labels.max() >= shape.classes:
+        raise InputError(f"The {part} labels must run from 0 to {shape.classes - 1}.")
+    return Split(images, labels)
+
+
+def fingerprint(names: list[str], *splits: Split) -> str:
+    """Hash a data set's content, wherever and however it is stored."""
+    checksums = [
+        s.images.checksum if isinstance(s.images, ImageFiles) else pixel_checksum(s.images)
+        for s in splits
+    ]
+    return digest([names, checksums, [split.labels.tolist() for split in splits]])
+
+
+def load_scenario(dataset: Dataset, options: TaskOptions, seed: int, root: Path) -> ScenarioData:
+    """Read a data set, order its classes by `seed`, and divide it into tasks."""
+    dataset.download(root)
+    names = dataset.class_names(root)
+    tasks = options.tasks(len(names), dataset.domains())
+    order = options.order(names, seed, shuffled=dataset.domains() is None)
+    train, test = load_split(dataset, root, "train"), load_split(dataset, root, "test")
+    mean, std = _normalisation(dataset, train)
+    layout = Layout(tasks, order, [names[c] for c in order], dataset.framing(root), mean, std)
+    kept = _first_of_each_class(train, layout, options.train_per_class)
+    held = [
+        hold_out(len(rows), options.val_fraction, seed, label) if options.val_fraction else rows < 0
+        for label, rows in enumerate(kept)
+    ]
+    validation = None
+    if options.val_fraction:
+        if not all(marks.any() for marks in held):
+            raise InputError("val_fraction: every class needs at least two training images.")
+        validation = _assign(dataset, train, [r[h] for r, h in zip(kept, held, strict=True)], tasks)
+    return ScenarioData(
+        layout,
+        _assign(dataset, train, [rows[~h] for rows, h in zip(kept, held, strict=True)], tasks),
+        assign_test(dataset, options, test, layout),
+        validation,
+        fingerprint(names, train, test),
+    )
+
+
+def assign_test(dataset: Dataset, options: TaskOptions, test: Split, layout: Layout) -> Assigned:
+    rows = _first_of_each_class(test, layout, options.test_per_class)
+    return _assign(dataset, test, rows, layout.tasks)
+
+
+def _first_of_each_class(split: Split, layout: Layout, limit: int | None) -> list[np.ndarray]:
+    rows = [np.flatnonzero(split.labels == number)[:limit] for number in layout.class_order]
+    if missing := [name for name, r in zip(layout.class_names, rows, strict=True) if not len(r)]:
+        raise InputError(f"These classes lack training or test images: {', '.join(missing)}.")
+    return rows
+
+
+def _assign(dataset: Dataset, split: Split, rows: list[np.ndarray], tasks: list[Task]) -> Assigned:
+    images = split.images[np.concatenate(rows)]
+    labels = np.repeat(np.arange(len(rows)), [len(class_rows) for class_rows in rows])
+    if dataset.domains() is None:
+        return Assigned(images, labels, np.searchsorted([t.total for t in tasks], labels, "right"))
+    if isinstance(images, ImageFiles):
+        raise InputError("A domain-incremental data set must fit in memory.")
+    return join(
+        [Assigned(dataset.in_domain(images, t.index), labels, labels * 0 + t.index) for t in tasks]
+    )
+
+
+def _normalisation(dataset: Dataset, train: Split) -> tuple[list[float], list[float]]:
+    """Return the given mean and deviation, or those of up to 5,000 evenly spaced training images."""
+    if dataset.mean and dataset.std:
+        return dataset.mean, dataset.std
+    images = train.images
+    rows = np.arange(0, len(images), -(-len(images) // STATISTICS_IMAGES))
+    count, moments = 0, np.zeros((2, 1))
+    for part in np.array_split(rows, -(-len(rows) // 64)):
+        pixels = images.decode(part.tolist()) if isinstance(images, ImageFiles) else images[part]
+        values = pixels.reshape(-1, pixels.shape[3]) / 255
+        count, moments = count + len(values), moments + np.stack([values, values**2]).sum(1)
+    mean, square = moments / count
+    std = np.sqrt(np.maximum(square - mean**2, 1e-6))
+    return dataset.mean or mean.round(4).tolist(), dataset.std or std.round(4).tolist()

@@ -1,0 +1,99 @@
+"""Dividing classes into tasks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+from pydantic import Field, PositiveInt
+
+from ..errors import InputError, suggestion
+from ..options import Options
+from .image_files import plain_name
+
+
+@dataclass(frozen=True)
+class Task:
+    """Task `index` starts with `known` classes and ends with `total`.
+
+    Labels are numbered in the order of arrival. Later domain-incremental tasks add no class.
+    """
+
+    index: int
+    known: int
+    total: int
+
+    @property
+    def new(self) -> int:
+        return self.total - self.known
+
+
+class TaskOptions(Options):
+    """Which images a run uses, and in which task."""
+
+    init_cls: int = Field(0, ge=0, description="Classes in the first task; 0 is `increment`.")
+    increment: int = Field(10, ge=1, description="Classes per later task; the last may have fewer.")
+    task_sizes: list[PositiveInt] | None = Field(
+        None, min_length=1, description="Classes per task, in place of the two keys above."
+    )
+    shuffle: bool = Field(True, description="Draw the class order from `seed`, as PyCIL does.")
+    class_order: list[int] | list[str] | None = Field(
+        None, min_length=1, description="The classes to use, in order, by number or by name."
+    )
+    max_classes: PositiveInt | None = Field(None, description="Use the first n of the class order.")
+    train_per_class: PositiveInt | None = Field(None, description="Keep n training images a class.")
+    test_per_class: PositiveInt | None = Field(None, description="Keep n test images a class.")
+    val_fraction: float = Field(
+        0.0, ge=0, lt=1, description="Share of each class's training images held out to validate."
+    )
+
+    def tasks(self, available: int, domains: int | None = None) -> list[Task]:
+        count = self._class_count(available)
+        if domains is not None:
+            return [Task(index, count if index else 0, count) for index in range(domains)]
+        if self.task_sizes is not None:
+            if sum(self.task_sizes) != count:
+                raise InputError(
+                    f"task_sizes: they add up to {sum(self.task_sizes)}, but there are {count} "
+                    "classes. Set max_classes to use fewer."
+                )
+            totals = list(accumulate(self.task_sizes))
+        else:
+            first = self.init_cls or self.increment
+            if first > count:
+                raise InputError(
+                    f"init_cls: the first task would have {first} classes, but there are only "
+                    f"{count}. Set init_cls and increment."
+                )
+            totals = [*range(first, count, self.increment), count]
+        return [Task(i, ([0, *totals])[i], total) for i, total in enumerate(totals)]
+
+    def order(self, names: Sequence[str], seed: int, shuffled: bool = True) -> list[int]:
+        """Return the data set's class numbers in their order of arrival."""
+        if self.class_order is not None:
+            order = [c if isinstance(c, int) else _number(c, names) for c in self.class_order]
+        elif self.shuffle and shuffled:
+            # NumPy's legacy generator, since its newer one gives another order than PyCIL's.
+            order = np.random.RandomState(seed).permutation(len(names)).tolist()
+        else:
+            order = list(range(len(names)))
+        return order[: self._class_count(len(names))]
+
+    def _class_count(self, available: int) -> int:
+        for position, entry in enumerate(self.class_order or ()):
+            if isinstance(entry, int) and not 0 <= entry < available:
+                raise InputError(f"class_order: {entry} is not from 0 to {available - 1}.")
+            if entry in (self.class_order or ())[:position]:
+                raise InputError(f"class_order: {entry!r} appears twice.")
+        count = len(self.class_order) if self.class_order else available
+        if self.max_classes is not None and self.max_classes > count:
+            raise InputError(
+                f"max_classes: {self.max_classes} exceeds the {count} classes there are."
+            )
+        return self.max_classes or count
+
+
+def _number(name: str, names: Sequence[str]) -> int:
+    if plain_name(name) not in names:
+        raise InputError(f"class_order: there is no class {name!r}. {suggestion(name, names)}")
+    return names.index(plain_name(name))

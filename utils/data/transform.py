@@ -1,0 +1,55 @@
+"""Augmentation and normalisation of a whole batch, on its device."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+#: Uniform numbers per training image: crop row, crop column, flip, brightness.
+DRAWS = 4
+
+
+class Transform(nn.Module):
+    """Turns uint8 pixels (n, height, width, channels) into the network's input.
+
+    It draws no random numbers: the same pixels and `draws` give the same batch on any device.
+    """
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(
+        self,
+        mean: Sequence[float],
+        std: Sequence[float],
+        crop_padding: int = 0,
+        flip: bool = False,
+        brightness: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.crop_padding, self.flip, self.brightness = crop_padding, flip, brightness
+        self.register_buffer("scale", 1 / (255 * torch.tensor(std)))
+        self.register_buffer("shift", -torch.tensor(mean) / torch.tensor(std))
+
+    def forward(self, pixels: Tensor, draws: Tensor | None = None) -> Tensor:
+        if draws is not None and (self.crop_padding or self.flip):
+            pixels = self._crop_and_flip(pixels, draws)
+        values = pixels.to(self.scale.dtype)
+        if draws is not None and self.brightness:
+            factor = 1 + self.brightness * (2 * draws[:, 3] - 1)
+            # Rounded down and clipped, as an 8-bit image would be.
+            values = values.mul_(factor.view(-1, 1, 1, 1)).floor_().clamp_max_(255)
+        return values.mul_(self.scale).add_(self.shift).permute(0, 3, 1, 2)
+
+    def _crop_and_flip(self, pixels: Tensor, draws: Tensor) -> Tensor:
+        count, height, width, _ = pixels.shape
+        padding, device = self.crop_padding, pixels.device
+        corner = (draws[:, :2] * (2 * padding + 1)).long()
+        rows = corner[:, :1] + torch.arange(height, device=device)
+        columns = corner[:, 1:] + torch.arange(width, device=device)
+        if self.flip:
+            columns = torch.where(draws[:, 2:3] < 0.5, columns.flip(1), columns)
+        padded = F.pad(pixels, (0, 0, padding, padding, padding, padding))
+        images = torch.arange(count, device=device)
+        return padded[images[:, None, None], rows[:, :, None], columns[:, None, :]]

@@ -1,0 +1,61 @@
+"""Paths as users type them, and writes that leave either the old file or the whole new one."""
+
+import hashlib
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+from .errors import FladError, InputError
+
+PROJECT_ROOT = Path(__file__).resolve().parent.parent
+
+
+def user_path(text: str | Path) -> Path:
+    """Expand ~ and read backslashes as separators."""
+    if any(ord(character) < 32 for character in str(text)):
+        raise InputError(
+            f"The path {str(text)!r} holds a control character. In JSON, \\t and \\n are escapes: "
+            "use / in paths."
+        )
+    return Path(os.path.expanduser(str(text).replace("\\", "/")))
+
+
+def write_atomically(path: Path, content: bytes | memoryview | str) -> None:
+    """Replace `path` in one step, once the content is safely on disk."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise FladError(
+            f"Could not write {path}: {error.strerror}. Earlier files are intact; "
+            "put that right and run the same command again."
+        ) from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_atomically(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path}: {error}") from None
+    if not isinstance(content, dict):
+        raise InputError(f"Cannot read {path}: it does not hold a JSON object.")
+    return content
+
+
+def digest(content: Any) -> str:
+    """Return a short hash of JSON data, whatever the order of its keys."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]

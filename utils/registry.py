@@ -1,0 +1,57 @@
+"""Tables of named parts: learners, backbones and data sets."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, TypeVar
+
+from .errors import InputError, suggestion
+
+Part = TypeVar("Part")
+Registered = TypeVar("Registered")
+
+
+def canonical_name(key: str, name: object, valid: Iterable[str]) -> str:
+    """Return the valid name that `name` spells, ignoring case and punctuation ("C-Flat")."""
+    names = sorted(valid)
+    for candidate in names:
+        if isinstance(name, str) and _letters(candidate) == _letters(name):
+            return candidate
+    raise InputError(
+        f"{key}: unknown name {name!r}. {suggestion(name, names)} Choose from: {', '.join(names)}."
+    )
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[-_\s]", "", name.lower())
+
+
+class Registry(dict[str, Part], Generic[Part]):
+    """The parts that one config key chooses between."""
+
+    def __init__(self, key: str) -> None:
+        super().__init__()
+        self.key = key
+
+    def register(self, name: str) -> Callable[[Registered], Registered]:
+        """Decorator that makes a class or function available under `name`."""
+
+        def add(part: Any) -> Any:
+            if not re.fullmatch(r"\w[\w.-]*", name):
+                raise InputError(f"{self.key}: {name!r} must consist of letters, digits and _.-")
+            for other, taken in self.items():
+                # Running a notebook cell again redefines the same object.
+                if _letters(other) == _letters(name) and _origin(taken) != _origin(part):
+                    owner = getattr(inspect.getmodule(taken), "__file__", _origin(taken))
+                    raise InputError(f"{self.key}: the name {name!r} is already taken by {owner}.")
+            self[name] = part
+            return part
+
+        return add
+
+    def resolve(self, name: object) -> str:
+        return canonical_name(self.key, name, self)
+
+
+def _origin(part: Any) -> str:
+    return f"{part.__module__}.{part.__qualname__}"
