@@ -1,0 +1,38 @@
+"""Backbones and heads."""
+
+from . import mlp, pretrained, resnet  # noqa: F401 (they register)
+from .backbone import (
+    BACKBONES,
+    Backbone,
+    BackboneSpec,
+    FrozenBackbone,
+    StagedBackbone,
+    register_backbone,
+)
+from .heads import CosineHead, LinearHead
+
+__all__ = [
+    "BACKBONES",
+    "Backbone",
+    "BackboneSpec",
+    "CosineHead",
+    "FrozenBackbone",
+    "LinearHead",
+    "StagedBackbone",
+    "backbone_name",
+    "create_backbone",
+    "register_backbone",
+]
+
+
+def backbone_name(name: str) -> str:
+    """Return the canonical spelling of a `convnet_type`."""
+    return name if name.startswith(pretrained.PREFIX) else BACKBONES.resolve(name)
+
+
+def create_backbone(name: str, spec: BackboneSpec | None = None) -> Backbone:
+    """Build a backbone, by default for 32×32 colour images."""
+    spec = spec or BackboneSpec()
+    if name.startswith(pretrained.PREFIX):
+        return pretrained.TimmBackbone(name.removeprefix(pretrained.PREFIX), spec)
+    return BACKBONES[BACKBONES.resolve(name)](spec)

@@ -1,0 +1,94 @@
+"""What a backbone is, and the table of backbones."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from ..utils.errors import InputError
+from ..utils.registry import Registry
+
+Stem = Literal["auto", "3x3", "3x3_pooled", "7x7"]
+
+
+@dataclass(frozen=True)
+class BackboneSpec:
+    """The images a backbone will see, and the config keys that concern it."""
+
+    channels: int = 3
+    height: int = 32
+    width: int = 32
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+    stem: Stem = "auto"
+    hidden_sizes: tuple[int, ...] = (400, 400)
+    pretrained: bool = True
+
+
+class Backbone(nn.Module):
+    """Maps normalised images to one vector of `feature_size` numbers each."""
+
+    feature_size: int
+    has_maps = False
+
+    def features_and_maps(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Return the features and each stage's feature map (PODNet needs the maps)."""
+        return self(images), []
+
+    def split(self) -> tuple[nn.Module, "Backbone"]:
+        """Return the trunk and the last stage (MEMO needs them apart)."""
+        raise InputError("this backbone cannot be split into a trunk and a last stage.")
+
+
+class StagedBackbone(Backbone):
+    """A stem, a chain of stages, and the spatial average of the last one."""
+
+    has_maps = True
+
+    def __init__(self, stem: nn.Module, stages: list[nn.Module], feature_size: int) -> None:
+        super().__init__()
+        self.stem, self.stages = stem, nn.ModuleList(stages)
+        self.feature_size = feature_size
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.features_and_maps(images)[0]
+
+    def features_and_maps(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        x, maps = self.stem(images), []
+        for stage in self.stages:
+            x = stage(x)
+            maps.append(x)
+        return x.mean((2, 3)), maps
+
+    def split(self) -> tuple[nn.Module, Backbone]:
+        *early, last = self.stages
+        branch = StagedBackbone(nn.Identity(), [last], self.feature_size)
+        return nn.Sequential(self.stem, *early), branch
+
+
+class FrozenBackbone(Backbone):
+    """A backbone that never learns. The passes of one step share one evaluation of it."""
+
+    def __init__(self, inner: Backbone) -> None:
+        super().__init__()
+        self.inner, self.feature_size = inner.eval(), inner.feature_size
+        self._latest: tuple[Tensor, Tensor] | None = None
+
+    def train(self, mode: bool = True) -> "FrozenBackbone":
+        self.training, self._latest = mode, None
+        return self
+
+    def forward(self, images: Tensor) -> Tensor:
+        if not self.training:
+            return self.inner(images)
+        if self._latest is None or self._latest[0] is not images:
+            with torch.no_grad():
+                self._latest = images, self.inner(images)
+        return self._latest[1]
+
+
+Builder = Callable[[BackboneSpec], Backbone]
+BACKBONES: Registry[Builder] = Registry("convnet_type")
+register_backbone = BACKBONES.register

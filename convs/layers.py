@@ -1,0 +1,78 @@
+"""The convolution and BatchNorm layers that the backbones are made of."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .fast_conv import convolve
+from .fast_norm import normalise
+
+
+class Conv(nn.Conv2d):
+    """A same-padded convolution without bias, drawn from N(0, 2/(k²·c_out)) (He et al., 2015)."""
+
+    def __init__(self, inputs: int, outputs: int, size: int, stride: int = 1) -> None:
+        super().__init__(inputs, outputs, size, stride, size // 2, bias=False)
+        self.geometry = ((stride, stride), (size // 2, size // 2))
+
+    def reset_parameters(self) -> None:
+        nn.init.kaiming_normal_(self.weight, mode="fan_out", nonlinearity="relu")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.with_weights(x, self.weight)
+
+    def with_weights(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if not torch.is_grad_enabled():
+            return F.conv2d(x, weight, bias, *self.geometry)
+        y = convolve(x, weight, self.geometry)
+        return y if bias is None else y.add_(bias.view(1, -1, 1, 1))
+
+
+class Norm(nn.BatchNorm2d):
+    """BatchNorm, then an optional shortcut, then an optional ReLU."""
+
+    running_mean: Tensor
+    running_var: Tensor
+    num_batches_tracked: Tensor
+    momentum: float
+
+    def __init__(self, channels: int, relu: bool = True) -> None:
+        super().__init__(channels)
+        self.relu = relu
+
+    def forward(self, x: Tensor, shortcut: Tensor | None = None) -> Tensor:
+        # One image with a 1×1 map has no variance, so it uses the running statistics too.
+        if not self.training or x.numel() == x.shape[1]:
+            scale, shift = (values.view(1, -1, 1, 1) for values in self.frozen_affine())
+            return self.finish(torch.addcmul(shift, x, scale), shortcut)
+        self.num_batches_tracked.add_(1)
+        running = (self.running_mean, self.running_var, self.momentum, self.eps)
+        return normalise(x, self.weight, self.bias, shortcut, running, self.relu)
+
+    def frozen_affine(self) -> tuple[Tensor, Tensor]:
+        """Return the scale and shift that the running statistics amount to."""
+        scale = self.weight * (self.running_var + self.eps).rsqrt()
+        return scale, self.bias - self.running_mean.clone() * scale
+
+    def finish(self, y: Tensor, shortcut: Tensor | None) -> Tensor:
+        if shortcut is not None:
+            y = y.add_(shortcut)
+        return y.relu_() if self.relu else y
+
+
+class ConvNorm(nn.Module):
+    """`Conv` then `Norm`. In eval mode the norm is folded into the convolution's weights."""
+
+    def __init__(
+        self, inputs: int, outputs: int, size: int, stride: int = 1, relu: bool = True
+    ) -> None:
+        super().__init__()
+        self.conv = Conv(inputs, outputs, size, stride)
+        self.norm = Norm(outputs, relu)
+
+    def forward(self, x: Tensor, shortcut: Tensor | None = None) -> Tensor:
+        if self.norm.training:
+            return self.norm(self.conv(x), shortcut)
+        scale, shift = self.norm.frozen_affine()
+        y = self.conv.with_weights(x, self.conv.weight * scale.view(-1, 1, 1, 1), shift)
+        return self.norm.finish(y, shortcut)
