@@ -1,0 +1,38 @@
+"""Learning without forgetting."""
+
+from pydantic import Field
+from torch import Tensor
+
+from . import (
+    Batch,
+    Learner,
+    StandardOptions,
+    Temperature,
+    Weight,
+    distillation,
+    new_class_cross_entropy,
+    register_learner,
+)
+
+
+@register_learner("lwf")
+class LwF(Learner):
+    """Distillation without exemplars: L = CE(z[K:], y − K) + λ·KD(z[:K], z′) (Li and Hoiem, 2016)."""
+
+    class Options(StandardOptions):
+        defaults = {
+            "init_milestones": [60, 120, 160],
+            "epochs": 250,
+            "milestones": [60, 120, 180, 220],
+        }
+
+        T: Temperature = 2.0
+        lamda: Weight = Field(3.0, description="Weight λ of distillation.")
+
+    distils = True
+    domain_incremental = True
+
+    def loss(self, batch: Batch) -> Tensor:
+        logits = self.network(batch.images).logits
+        kept = distillation(logits, batch.constants, self.options.T)
+        return new_class_cross_entropy(logits, batch.labels, self.task) + self.options.lamda * kept

@@ -1,0 +1,57 @@
+"""MEMO."""
+
+from dataclasses import replace
+from typing import Literal
+
+from pydantic import Field
+from torch import nn
+
+from ..convs import Backbone
+from . import (
+    Epochs,
+    ExpandingLearner,
+    MemoryOptions,
+    Schedule,
+    StandardOptions,
+    Weight,
+    register_learner,
+)
+
+
+@register_learner("memo")
+class MEMO(ExpandingLearner):
+    """One shared trunk, and a copy of the last stage for each task (Zhou et al., ICLR 2023).
+
+    L = CE(z, y) + α·CE(z_aux, y_aux), followed by weight alignment.
+    """
+
+    class Options(StandardOptions, MemoryOptions):
+        train_base: bool = Field(True, description="Keep training the trunk after the first task.")
+        train_adaptive: bool = Field(False, description="Keep training the old branches.")
+        alpha_aux: Weight = Field(1.0, description="Weight α of the auxiliary loss.")
+        scheduler: Literal["steplr", "cosine"] = Field(
+            "steplr", description="Schedule of all tasks."
+        )
+        t_max: Epochs | None = Field(
+            None, description="Cosine length of later tasks; null: `epochs`."
+        )
+
+        def initial_schedule(self) -> Schedule:
+            return self._shaped(super().initial_schedule(), None)
+
+        def main_schedule(self) -> Schedule:
+            return self._shaped(super().main_schedule(), self.t_max)
+
+        def _shaped(self, schedule: Schedule, length: int | None) -> Schedule:
+            if self.scheduler == "steplr":
+                return schedule
+            return replace(schedule, shape="cosine", milestones=(), cosine_epochs=length)
+
+    default_backbone = "memo_resnet32"
+    ignored_keys = ("skip",)
+
+    def divide(self, backbone: Backbone) -> tuple[nn.Module, Backbone]:
+        return backbone.split()
+
+    def policy(self) -> tuple[bool, bool, float]:
+        return self.options.train_base, self.options.train_adaptive, self.options.alpha_aux
