@@ -1,0 +1,44 @@
+"""The command line. Each module here adds its own commands."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from ...utils.errors import FladError, InputError, suggestion
+from ..devices import VERSION
+from ..logs import to_console
+from . import analyze, check, new, reference, sweep, train, use
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        description="Class-incremental learning with any learner under any optimizer.",
+        epilog="Without a command, `run` is meant: --config exps/quickstart.json",
+    )
+    parser.add_argument("--version", action="version", version=VERSION)
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for module in (train, use, sweep, analyze, new, check, reference):
+        module.add_commands(commands)
+    words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if words[0].startswith("-") and words[0] not in ("-h", "--help", "--version"):
+        words.insert(0, "run")
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")  # Not every console can show ±.
+    try:
+        if not words[0].startswith("-") and words[0] not in commands.choices:
+            raise InputError(
+                f"Unknown command {words[0]!r}. {suggestion(words[0], commands.choices)}"
+            )
+        parsed = parser.parse_args(words)
+        with to_console(quiet=getattr(parsed, "json", False)):
+            return parsed.command(parsed) or 0
+    except FladError as error:
+        print(error if error.exit_code > 128 else f"Error: {error}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        print("Stopped. The same command goes on from the last checkpoint.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

@@ -1,0 +1,157 @@
+"""`run` and `extend`."""
+
+import json
+from typing import Any
+
+from ...utils.data import Dataset, TaskOptions
+from ...utils.errors import InputError
+from ...utils.files import user_path
+from ...utils.metrics import Spread
+from ...utils.options import default_values
+from ..config import Config, load_config, without
+from ..folder import folder_name
+from ..logs import log
+from ..plan import plan_run, plan_warnings
+from ..run import Launch, Results, run_seeds
+from . import arguments as shared
+from .arguments import Arguments, print_table
+
+
+def add_commands(commands: Any) -> None:
+    parser = shared.add_command(commands, "run", run)
+    parser.add_argument("--config", required=True, metavar="FILE", help="a JSON or YAML config")
+    shared.add_launch(parser)
+    shared.add_trust(parser)
+    parser.add_argument("--dry-run", action="store_true", help="print the config and its phases")
+    parser.add_argument("--cflat", action="store_true", help="use C-Flat and its recipe")
+    parser.add_argument("--rho", type=float, help="short for --set optimizer.rho=RHO")
+    parser.add_argument("--lamb", type=float, help="short for --set optimizer.lamb=LAMB")
+
+    parser = shared.add_command(commands, "extend", extend)
+    shared.add_stored_run(parser)
+    parser.add_argument("--data-path", required=True, metavar="DIR", help="the new classes' images")
+    shared.add_launch(parser)
+
+
+def run(arguments: Arguments) -> None:
+    """Train, resume or report a config."""
+    flags: list[tuple[str, Any]] = [("cflat", True), ("recipe", "cflat")] if arguments.cflat else []
+    flags += [
+        (key, vars(arguments)[key]) for key in ("rho", "lamb") if vars(arguments)[key] is not None
+    ]
+    config = load_config(
+        arguments.config, flags + shared.overrides(arguments), arguments.trust_plugins
+    )
+    if arguments.dry_run:
+        _print_plan(config, shared.launch(arguments))
+    else:
+        _print_summary(run_seeds(config, shared.launch(arguments)))
+
+
+def extend(arguments: Arguments) -> None:
+    """Teach a finished run new classes, without its training images."""
+    parent = shared.open_run(arguments, arguments.run)
+    config, path = parent.config, parent.folder.path.resolve()
+    if not parent.folder.finished:
+        raise InputError(f"{path} is unfinished. Finish it before extending it.")
+    if config.learner.reads_old_data or config.dataset.domains() is not None:
+        raise InputError(
+            "Only a class-incremental run whose learner needs no old data can be extended."
+        )
+    kept = without(config.values(), *type(config.dataset).model_fields, *TaskOptions.model_fields)
+    augmentation = config.dataset.model_dump(include=set(default_values(Dataset)))
+    values = (
+        kept
+        | augmentation
+        | {
+            "dataset": "folder",
+            "data_path": str(user_path(arguments.data_path)),
+            "mean": parent.layout.mean,
+            "std": parent.layout.std,
+            "shuffle": False,
+            "continues": str(path),
+        }
+    )
+    launch = shared.launch(arguments, default_output=path.parent.parent)
+    extension = load_config(values, shared.overrides(arguments))
+    if not any(
+        key in ("increment", "init_cls", "task_sizes") for key, _ in shared.overrides(arguments)
+    ):
+        split = extension.split
+        count = split.max_classes or len(
+            split.class_order or extension.dataset.class_names(launch.data_dir)
+        )
+        extension = load_config(values | {"increment": count}, shared.overrides(arguments))
+    _print_summary(run_seeds(extension, launch))
+
+
+def _print_plan(config: Config, launch: Launch) -> None:
+    plan, name = plan_run(config, launch.data_dir), config.optimizer.options.name
+    print(json.dumps(config.values(), indent=2), end="\n\n")
+    rows: list[list[object]] = [
+        [
+            "task",
+            "phase",
+            "epochs",
+            "optimizer",
+            "sharp epochs",
+            "lr",
+            "schedule",
+            "decay",
+            "steps (about)",
+        ]
+    ]
+    for phase in plan:
+        schedule, sharp = phase.schedule, phase.sharp_epochs
+        rows.append(
+            [
+                phase.task,
+                phase.name,
+                schedule.epochs,
+                name if sharp else config.optimizer.options.base,
+                f"{sharp.start + 1} to {sharp.stop}" if sharp else None,
+                f"{schedule.lr:g}",
+                f"steps {list(schedule.milestones)}"
+                if schedule.shape == "steps"
+                else schedule.shape,
+                f"{schedule.weight_decay:g}",
+                phase.steps,
+            ]
+        )
+    print_table(rows)
+    for seed in config.seeds:
+        print(f"Folder: {launch.output / folder_name(config.for_seed(seed))}")
+    for warning in plan_warnings(config, plan):
+        log.warning(warning)
+
+
+def _print_summary(runs: list[Results]) -> None:
+    columns = {
+        "top1": "top-1",
+        "top5": "top-5",
+        "nme_top1": "nearest mean",
+        "student_top1": "student",
+        "val_top1": "validation",
+    }
+    for results in runs:
+        shown = {key: title for key, title in columns.items() if results.get(key)}
+        rows = zip(results["classes_seen"], *(results[key] for key in shown), strict=True)
+        print(
+            f"\nSeed {results['seed']}{' (STALE)' if results['stale'] else ''}: {results['folder']}"
+        )
+        print_table(
+            [["task", "classes", *shown.values()], *([t, *row] for t, row in enumerate(rows))]
+        )
+        forgetting = (
+            "" if results["forgetting"] is None else f", forgetting {results['forgetting']:.2f}"
+        )
+        print(
+            f"AAA {results['aaa']:.2f}, Acc {results['acc']:.2f}{forgetting}, {results['seconds']:.0f} s"
+        )
+        for switch in results.get("stability", []):
+            steps = switch["recovery_steps"]
+            recovery = "not recovered" if steps is None else f"recovered after {steps} steps"
+            print(f"Switch to task {switch['task']}: drop {switch['max_drop']:.2f}, {recovery}")
+    if len(runs) > 1:
+        aaa, acc = (Spread.of([results[key] for results in runs]) for key in ("aaa", "acc"))
+        print(f"\nOver seeds: AAA {aaa}, Acc {acc}")

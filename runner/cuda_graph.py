@@ -1,0 +1,129 @@
+"""Replaying a whole step as one CUDA graph: small networks are bound by kernel launches."""
+
+import logging
+import warnings
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..optimizers.vectors import copy_all
+from ..utils.data.samples import RawBatch
+from .step import Step
+
+log = logging.getLogger("flad")
+#: Allowed gap between a replayed and an eager update, relative to the update. Some kernels add in
+#: no fixed order, and a ReLU that flips in a perturbed pass magnifies that.
+TOLERANCE = 0.05
+
+
+class _Captured(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: RawBatch
+    loss: Tensor
+
+    def replay(self, raw: RawBatch) -> Tensor:
+        for target, source in zip(self.inputs, raw, strict=True):
+            if target is not None and source is not None:
+                target.copy_(source)
+        self.graph.replay()
+        return self.loss
+
+
+class GraphedStep:
+    """A `Step` with one graph for each batch size and side of the transition.
+
+    The first step of a kind runs eagerly, which warms everything up. The second runs eagerly and,
+    from the same state, as a graph; the eager result is kept, and the graph only if they agree.
+    Rates and radii are tensors, so schedules need no new capture.
+    """
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._warm: set[tuple[int, bool]] = set()
+        self._graphs: dict[tuple[int, bool], _Captured | None] = {}
+        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+
+    @property
+    def in_use(self) -> bool:
+        return any(self._graphs.values())
+
+    def __call__(self, raw: RawBatch) -> Tensor:
+        kind = (len(raw.labels), self._step.optimizer.sharp)
+        if captured := self._graphs.get(kind):
+            return captured.replay(raw)
+        if kind in self._graphs:
+            return self._step(raw)
+        if kind in self._warm:
+            loss, self._graphs[kind] = self._capture(raw)
+            return loss
+        loss, obstacle = self._warm_up(raw)
+        self._warm.add(kind)
+        if obstacle:
+            log.info("This phase runs without a CUDA graph: its step %s.", obstacle)
+            self._graphs[kind] = None
+        return loss
+
+    def _warm_up(self, raw: RawBatch) -> tuple[Tensor, str | None]:
+        random_state = torch.cuda.get_rng_state()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            loss = self._step(raw)
+        torch.cuda.synchronize()
+        if self._step.optimizer.active_rule.fresh_batches:
+            return loss, "draws fresh batches"
+        unchanged = torch.equal(random_state, torch.cuda.get_rng_state())
+        return loss, None if unchanged else "draws random numbers"
+
+    def _capture(self, raw: RawBatch) -> tuple[Tensor, _Captured | None]:
+        step, model = self._step, self._step.phase.model
+        weights = [parameter.data for parameter in model.parameters()]
+        state = [*weights, *model.buffers(), *step.optimizer.state_tensors()]
+        before, cpu_random = [tensor.clone() for tensor in state], torch.get_rng_state()
+        loss, waits = self._watched_step(raw)
+        expected = [tensor.clone() for tensor in state]
+        try:
+            if waits or not torch.equal(cpu_random, torch.get_rng_state()):
+                raise RuntimeError("it reads from the GPU or draws random numbers on the CPU")
+            copy_all(state, before)
+            inputs = RawBatch(
+                raw.pixels.clone(),
+                raw.labels.clone(),
+                None if raw.draws is None else raw.draws.clone(),
+            )
+            graph = torch.cuda.CUDAGraph()
+            # Thread-local, so that a data loader may go on pinning memory meanwhile.
+            with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+                captured = _Captured(graph, inputs, step(inputs))
+            captured.replay(raw)
+            for part in (slice(len(weights)), slice(len(weights), None)):
+                _require_agreement(before[part], expected[part], state[part])
+        except RuntimeError as error:
+            reason = str(error).strip().splitlines()[0]
+            log.warning("This step cannot run as a CUDA graph, so it runs eagerly: %s.", reason)
+            return loss, None
+        finally:
+            copy_all(state, expected)
+        return loss, captured
+
+    def _watched_step(self, raw: RawBatch) -> tuple[Tensor, bool]:
+        """Step eagerly, and say whether the host waited for the GPU, which would spoil a capture."""
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                loss = self._step(raw)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return loss, any("called a synchronizing" in str(warning.message) for warning in caught)
+
+
+def _require_agreement(before: list[Tensor], eager: list[Tensor], replayed: list[Tensor]) -> None:
+    if not before:
+        return
+    start, wanted, found = (
+        torch.cat([tensor.flatten().double() for tensor in tensors])
+        for tensors in (before, eager, replayed)
+    )
+    error, update = (found - wanted).norm(), (wanted - start).norm()
+    if not error <= TOLERANCE * update + 1e-7 * wanted.norm():
+        raise RuntimeError(f"its replay differs from the eager step by {error / update:.1%}")

@@ -1,0 +1,207 @@
+"""Running a config: its folder, its data, its observers and its results."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..models.state import restore_learner
+from ..utils.data.scenario import Scenario, ScenarioData, load_scenario
+from ..utils.extras import import_extra
+from ..utils.files import user_path, write_json
+from ..utils.plotting import save_figure
+from .config import Config, load_config
+from .devices import choose_device, configured, environment
+from .extension import inherited_state, load_extension, save_memory
+from .figures import accuracy_figure
+from .fingerprints import code_fingerprint
+from .folder import RunFolder, folder_name
+from .logs import to_console, to_file
+from .loop import Trainer
+from .observers import Observer, View
+from .observers.accuracy import EpochAccuracy, StepAccuracy
+from .observers.console import Console
+from .observers.flatness import Flatness, Snapshots
+from .observers.loggers import LOGGERS
+from .plan import PlannedPhase, new_learner, plan_run, plan_warnings
+from .progress import Progress
+from .results import summarise
+from .sharing import SharedPhases, Sharing, phase_keys
+from .signals import STOP_SIGNALS, deferred
+
+log = logging.getLogger("flad")
+Results = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How to run a config, as opposed to what it says."""
+
+    output: Path = Path("runs")
+    data_dir: Path = Path("data")
+    fresh: bool = False
+    allow_stale: bool = False
+    quiet: bool = False
+    sharing: Sharing | None = None
+    stop_signals: Sequence[int] = STOP_SIGNALS
+    observers: Sequence[Observer] = ()
+
+
+def run(
+    config: str | Path | Mapping[str, Any],
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    output: str | Path = "runs",
+    data_dir: str | Path = "data",
+    fresh: bool = False,
+    allow_stale: bool = False,
+    quiet: bool = False,
+) -> Any:
+    """Run, resume or read a config, given as a file or as keys and values.
+
+    Returns the content of results.json with the run's `folder` added: one dict, or a list of them
+    if the config has several seeds.
+    """
+    checked = load_config(config, (overrides or {}).items())
+    results = run_seeds(
+        checked, Launch(user_path(output), user_path(data_dir), fresh, allow_stale, quiet)
+    )
+    return results if len(results) > 1 else results[0]
+
+
+def run_seeds(config: Config, launch: Launch) -> list[Results]:
+    with to_console(launch.quiet):
+        plan = plan_run(config, launch.data_dir)
+        for name in config.machine.loggers:
+            import_extra(name, name)
+        return [_run_seed(config.for_seed(seed), plan, launch) for seed in config.seeds]
+
+
+def load_data(config: Config, data_dir: Path) -> ScenarioData:
+    if config.machine.continues:
+        return load_extension(config, data_dir)
+    return load_scenario(config.dataset, config.split, config.seed, data_dir)
+
+
+def _locate(config: Config, launch: Launch) -> tuple[RunFolder, ScenarioData | None]:
+    """Find the run's folder. Other images under another path get their own; moved ones do not."""
+    folder = RunFolder(launch.output / folder_name(config))
+    if not folder.started or folder.config_values().get("data_path") == config.values().get(
+        "data_path"
+    ):
+        return folder, None
+    data = load_data(config, launch.data_dir)
+    if folder.read("run.json")["data"] != data.fingerprint:
+        folder = RunFolder(launch.output / folder_name(config, f"data-{data.fingerprint[:6]}"))
+    return folder, data
+
+
+def _run_seed(config: Config, plan: list[PlannedPhase], launch: Launch) -> Results:
+    folder, data = _locate(config, launch)
+    with folder.locked():
+        data = data or load_data(config, launch.data_dir)
+        if launch.fresh:
+            folder.set_aside()
+        if not folder.started:
+            folder.create(config, data)
+        stale = folder.verify(config, data, launch.allow_stale)
+        if folder.finished:
+            log.info("Already finished: %s (--fresh runs it again)", folder.path)
+        else:
+            with to_file(folder.path / "train.log"):
+                try:
+                    _train(config, plan, data, folder, launch)
+                except BaseException as error:
+                    log.debug("Stopped: %s", error)
+                    raise
+        if stale:
+            log.warning("These results are stale: %s.", " and ".join(stale))
+        return folder.read("results.json") | {"folder": str(folder.path), "stale": stale}
+
+
+def _train(
+    config: Config, plan: list[PlannedPhase], data: ScenarioData, folder: RunFolder, launch: Launch
+) -> None:
+    settings, machine = config.settings, config.machine
+    title = f"{settings.model_name} on {settings.dataset} under {config.optimizer.options.name}"
+    log.info(
+        "%s: %s, recipe %s, seed %d", title, settings.convnet_type, settings.recipe, config.seed
+    )
+    log.info("Folder: %s", folder.path)
+    for warning in plan_warnings(config, plan):
+        log.warning(warning)
+    device = choose_device(machine.device)
+    with ExitStack() as stack:
+        stack.enter_context(configured(device, settings.precision, machine.threads))
+        stop = stack.enter_context(deferred(launch.stop_signals))
+        current = _record_environment(folder, device)
+        checkpoints = folder.checkpoints(machine.checkpoint_seconds)
+        saved = checkpoints.newest() or (inherited_state(config) if machine.continues else None)
+        learner = new_learner(config, data.layout.framing, data.layout, pretrained=saved is None)
+        progress = saved[1] if saved else Progress()
+        if saved:
+            restore_learner(
+                learner, data.layout.tasks[: progress.task + progress.within_task], saved[0], device
+            )
+            log.info("Resuming at task %d, phase %d, step %d.", *progress.position)
+        scenario = Scenario(data, config.dataset, device, machine.num_workers)
+        view = View(learner, scenario, progress)
+        observers = [
+            stack.enter_context(closing(o)) for o in _observers(config, plan, view, folder, launch)
+        ]
+        shared = None
+        if launch.sharing and not any(observer.needs_every_phase for observer in observers):
+            code = {own: code_fingerprint(config, with_learner=own) for own in (False, True)}
+            contexts = [[code[not p.ordinary_start], data.fingerprint, current] for p in plan]
+            shared = SharedPhases(launch.sharing, phase_keys(config, plan), contexts, stop)
+        Trainer(
+            config, plan, scenario, learner, progress, device, checkpoints, stop, observers, shared
+        ).train()
+
+        results = summarise(config, data.layout, progress)
+        for observer in observers:
+            results |= observer.results(view)
+        exact = device.type == "cpu" and settings.precision == "tf32"
+        results |= current | {"precision": "fp32" if exact else settings.precision}
+        save_memory(folder.path / "memory.pt", config, learner, data)
+        save_figure(accuracy_figure(results, title), folder.path / "accuracy.png")
+        # Written last: its presence is what marks a run as finished.
+        write_json(
+            folder.path / "results.json", results | {"stale": folder.read("run.json")["mixed"]}
+        )
+        checkpoints.drop_recent()
+        for leftover in folder.path.rglob(".*.partial"):
+            leftover.unlink()
+
+
+def _record_environment(folder: RunFolder, device: torch.device) -> dict[str, Any]:
+    current, earlier = environment(device), folder.read("run.json")["environments"]
+    if current not in earlier:
+        if earlier:
+            log.warning(
+                "The hardware, thread count or versions have changed, so rounding will too."
+            )
+        folder.update(environments=[*earlier, current])
+    return current
+
+
+def _observers(
+    config: Config, plan: list[PlannedPhase], view: View, folder: RunFolder, launch: Launch
+) -> list[Observer]:
+    settings, observers = config.settings, list(launch.observers)
+    if settings.eval_every:
+        observers.append(EpochAccuracy(settings.eval_every))
+    if settings.step_eval:
+        observers.append(StepAccuracy(settings.step_eval, config.train_seed, folder.path))
+    if settings.track_flatness:
+        observers.append(Flatness(settings.track_flatness))
+    if settings.snapshot_every:
+        observers.append(Snapshots(settings.snapshot_every, folder.path / "snapshots"))
+    observers += [
+        LOGGERS[name](folder.path, config.values(), view) for name in config.machine.loggers
+    ]
+    return [*observers, Console(config, plan, view, launch.quiet)]

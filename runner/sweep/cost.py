@@ -1,0 +1,174 @@
+"""What a sweep will cost, and how much of it is shared."""
+
+import statistics
+import time
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from ...models import Learner, Phase
+from ...optimizers import Rule
+from ...optimizers.rule import Plain
+from ...utils.data import Batch
+from ...utils.data.image_files import Framing
+from ...utils.data.samples import RawBatch
+from ...utils.data.transform import DRAWS, Transform
+from ...utils.errors import InputError
+from ...utils.files import digest
+from ..config import Config, without
+from ..cuda_graph import GraphedStep
+from ..devices import choose_device, configured
+from ..logs import log
+from ..plan import (
+    CPU,
+    PlannedPhase,
+    declared_phases,
+    outline,
+    plan_warnings,
+    rehearse,
+    schedule_phases,
+)
+from ..sharing import phase_keys
+from ..step import Step
+from .definition import Cell
+
+#: On a CPU, steps are timed on a batch cut to about this many operations a gradient.
+_TIMED_FLOPS = 3e10
+
+
+def _structure(config: Config) -> str:
+    return digest([without(config.identity(), "optimizer"), config.values().get("data_path")])
+
+
+def planned(cells: list[Cell], data_dir: Path) -> list[list[PlannedPhase]]:
+    """Plan every run, building each learner once for all its optimizers and seeds."""
+    declared: dict[str, list[PlannedPhase]] = {}
+    plans, warnings = [], set()
+    for cell in cells:
+        key = _structure(cell.config)
+        try:
+            if key not in declared:
+                declared[key] = declared_phases(cell.config, outline(cell.config, data_dir))
+            plans.append(schedule_phases(cell.config, declared[key]))
+        except InputError as error:
+            raise InputError(f"In the run {cell.title}: {error}") from None
+        warnings |= set(plan_warnings(cell.config, plans[-1]))
+    for warning in sorted(warnings):
+        log.warning(warning)
+    return plans
+
+
+def first_users(
+    cells: list[Cell], plans: list[list[PlannedPhase]]
+) -> tuple[list[list[bool]], set[str]]:
+    """Mark the phases that each run is the first to need, and name those needed more than once."""
+    uses: Counter[str] = Counter()
+    marks = []
+    for cell, plan in zip(cells, plans, strict=True):
+        settings, keys = cell.config.settings, phase_keys(cell.config, plan)
+        tracked = settings.track_flatness and settings.track_flatness.every
+        watched = settings.eval_every or settings.step_eval or settings.snapshot_every or tracked
+        marks.append([bool(watched) or not uses[key] for key in keys])
+        uses.update([] if watched else keys)
+    return marks, {key for key, count in uses.items() if count > 1}
+
+
+class CostModel:
+    """Each phase's cost in operations or, if `timed`, in seconds.
+
+    Operations are counted on the learner's own loss. Seconds come from timing each rule on the
+    first phase of each network and scaling by operations.
+    """
+
+    def __init__(self, data_dir: Path, timed: bool) -> None:
+        self._data_dir, self._timed = data_dir, timed
+        self._operations: dict[str, list[tuple[float, float]]] = {}
+        self._paces: dict[str, float] = {}
+
+    def costs(self, cells: list[Cell], plans: list[list[PlannedPhase]]) -> list[list[float]]:
+        return [self._run_cost(cell.config, plan) for cell, plan in zip(cells, plans, strict=True)]
+
+    def _run_cost(self, config: Config, plan: list[PlannedPhase]) -> list[float]:
+        key, rule, costs = _structure(config), config.optimizer.rule, []
+        if key not in self._operations:
+            sketch = outline(config, self._data_dir)
+            self._operations[key] = [
+                _count(learner, phase, sketch.framing)
+                for learner, phase, _ in rehearse(config, sketch)
+            ]
+        for phase, (fixed, gradient) in zip(plan, self._operations[key], strict=True):
+            schedule = phase.schedule
+            images = (
+                schedule.steps * schedule.batch_size
+                if schedule.steps
+                else schedule.epochs * phase.images
+            )
+            share = len(phase.sharp_epochs) / schedule.epochs
+            per_image = (fixed + (1 - share) * gradient) * self._pace(config, Plain())
+            if share:
+                per_image += share * gradient * rule.passes.cost * self._pace(config, rule)
+            costs.append(images * per_image)
+        return costs
+
+    def _pace(self, config: Config, rule: Rule) -> float:
+        """Seconds per operation under `rule`, or 1."""
+        if not self._timed:
+            return 1.0
+        settings, sketch = config.settings, outline(config, self._data_dir)
+        network = settings.convnet_type.removeprefix("cosine_").removeprefix("memo_")
+        key = digest(
+            [
+                network,
+                str(sketch.framing),
+                config.options.batch_size,
+                settings.precision,
+                rule.passes,
+            ]
+        )
+        if key not in self._paces:
+            learner, phase, _ = next(rehearse(config, sketch))
+            self._paces[key] = _time(config, rule, learner, phase, sketch.framing)
+        return self._paces[key]
+
+
+def _count(learner: Learner, phase: Phase, framing: Framing) -> tuple[float, float]:
+    """Count the operations per image of a phase's constants, and of one gradient."""
+    phase.enter(learner)
+    images = torch.rand(2, framing.channels, framing.height, framing.width)
+    with FlopCounterMode(display=False) as counter:
+        with torch.no_grad():
+            batch = phase.prepare(Batch(images, torch.full((2,), learner.task.total - 1)))
+        fixed = counter.get_total_flops()
+        phase.evaluate(batch).backward()
+    return fixed / 2, max(1, counter.get_total_flops() - fixed) / 2
+
+
+def _time(config: Config, rule: Rule, learner: Learner, phase: Phase, framing: Framing) -> float:
+    operations, device = _count(learner, phase, framing)[1], choose_device(config.machine.device)
+    size = phase.schedule.batch_size
+    size = min(size, max(4, round(_TIMED_FLOPS / operations))) if device == CPU else size
+    shape = (size, framing.height, framing.width, framing.channels)
+    parts = (
+        torch.randint(256, shape, dtype=torch.uint8),
+        torch.zeros(size).long(),
+        torch.rand(size, DRAWS),
+    )
+    raw, times = RawBatch(*(part.to(device) for part in parts)), []
+    with configured(device, config.settings.precision, config.machine.threads):
+        groups = phase.enter(learner.to(device))
+        optimizer = replace(config.optimizer, rule=rule).build(
+            phase.model, groups, replace(phase.schedule, lr=1e-4)
+        )
+        transform = Transform([0.5], [0.25], 4, True).to(device)
+        step: Any = Step(phase, optimizer, transform, config.settings.precision == "bf16")
+        step = GraphedStep(step) if device != CPU and config.machine.cuda_graph else step
+        warm_up = 1 if device == CPU else 2
+        while len(times) < warm_up + 2 or (sum(times[warm_up:]) < 1 and len(times) < 30):
+            started = time.perf_counter()
+            float(step(raw))
+            times.append(time.perf_counter() - started)
+    return statistics.median(times[warm_up:]) / (size * operations * rule.passes.cost)

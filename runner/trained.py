@@ -1,0 +1,87 @@
+"""Opening a run folder to use its trained models."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ..models import Learner
+from ..models.state import restore_learner
+from ..utils.data.scenario import Layout, Scenario
+from ..utils.errors import InputError, StaleRunError
+from ..utils.files import user_path
+from .config import Config, resolve, untrusted
+from .fingerprints import code_changes, code_fingerprint
+from .folder import RunFolder
+from .plan import new_learner
+from .run import load_data
+
+log = logging.getLogger("flad")
+
+
+@dataclass(frozen=True)
+class TrainedRun:
+    folder: RunFolder
+    config: Config
+    layout: Layout
+
+    @classmethod
+    def open(
+        cls, path: str | Path, trust_plugins: bool = False, data_path: str | None = None
+    ) -> "TrainedRun":
+        """Read a run folder. Its copies of plugins run only with `trust_plugins`."""
+        folder = RunFolder(user_path(path))
+        if not folder.started:
+            inside = sorted(str(file.parent) for file in folder.path.glob("*/run.json"))
+            hint = f" Name one seed's folder: {', '.join(inside[:3])}" if inside else ""
+            raise InputError(f"{folder.path} is not a run folder: it has no run.json.{hint}")
+        record, values = folder.read("run.json"), folder.config_values()
+        copies = sorted(str(file) for file in (folder.path / "plugins").glob("*.py"))
+        values |= {"plugins": []} | ({"data_path": data_path} if data_path else {})
+        try:
+            # The user may have loaded the same code already, by --plugin or in a notebook.
+            config = resolve(values)
+        except InputError:
+            if not copies:
+                raise
+            if not trust_plugins:
+                raise untrusted(folder.path, ", ".join(copies)) from None
+            config = resolve(values | {"plugins": copies})
+        current = code_fingerprint(config)
+        for change in code_changes(
+            {k: v for k, v in record["code"].items() if k in current}, current
+        ):
+            log.warning("Since %s was trained, %s.", folder.path, change)
+        return cls(folder, config, Layout.from_json(record["layout"]))
+
+    def finished_tasks(self) -> list[int]:
+        checkpoints = self.folder.checkpoints()
+        return [
+            task.index for task in self.layout.tasks if checkpoints.task_path(task.index).exists()
+        ]
+
+    def learner(self, task: int | None = None, device: torch.device | None = None) -> Learner:
+        """Return the learner as it was after `task` (default: the last finished), in eval mode."""
+        finished = self.finished_tasks()
+        if not finished or (task is not None and task not in finished):
+            wanted = "any task" if task is None else f"task {task}"
+            raise InputError(
+                f"{self.folder.path} has no checkpoint of {wanted}. It has: {finished}."
+            )
+        if task is None and (task := finished[-1]) < len(self.layout.tasks) - 1:
+            log.warning("%s has no later checkpoint than that of task %d.", self.folder.path, task)
+        checkpoints = self.folder.checkpoints()
+        state, _ = checkpoints.load(checkpoints.task_path(task))
+        learner = new_learner(self.config, self.layout.framing, self.layout, pretrained=False)
+        restore_learner(
+            learner, self.layout.tasks[: task + 1], state, device or torch.device("cpu")
+        )
+        return learner.eval().requires_grad_(False)
+
+    def scenario(self, data_dir: Path, device: torch.device) -> Scenario:
+        """Load the images that the run was trained and tested on."""
+        data = load_data(self.config, data_dir)
+        if data.fingerprint != self.folder.read("run.json")["data"]:
+            raise StaleRunError(f"The data has changed since {self.folder.path} was trained.")
+        return Scenario(data, self.config.dataset, device, self.config.machine.num_workers)
