@@ -4,7 +4,7 @@ import ctypes
 import logging
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -38,21 +38,28 @@ def choose_device(setting: str | int | list[str | int]) -> torch.device:
 
 
 @contextmanager
-def configured(device: torch.device, precision: str, threads: int | None) -> Iterator[None]:
+def configured(
+    device: torch.device, precision: str, threads: int | None, deterministic: bool = False
+) -> Iterator[None]:
     """Set torch's global switches for a run, and give the caller back theirs."""
     keep_freed_memory()
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    before = (cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark), torch.get_num_threads()
-    cudnn.allow_tf32 = matmul.allow_tf32 = precision != "fp32"
-    cudnn.benchmark = True
-    torch.set_num_threads(threads or before[1])
-    try:
-        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            with private_randomness(device):
-                yield
-    finally:
-        cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark = before[0]
-        torch.set_num_threads(before[1])
+    switches = [
+        (cudnn, "allow_tf32", precision != "fp32"),
+        (matmul, "allow_tf32", precision != "fp32"),
+        (cudnn, "benchmark", not deterministic),
+        (cudnn, "deterministic", deterministic),
+    ]
+    with ExitStack() as stack:
+        for owner, name, value in switches if device.type == "cuda" else ():
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(threads or torch.get_num_threads())
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        stack.enter_context(private_randomness(device))
+        yield
 
 
 @cache

@@ -87,6 +87,9 @@ class Machine(Options):
     )
     num_workers: int = Field(4, ge=0, le=256, description="Processes that decode streamed images.")
     cuda_graph: bool = Field(True, description="Replay each step on a GPU as one CUDA graph.")
+    deterministic: bool = Field(
+        False, description="On a GPU, use only repeatable convolutions, which can be slower."
+    )
     checkpoint_seconds: float = Field(
         60, ge=0, description="Least time between saves within a task."
     )

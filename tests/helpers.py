@@ -1,0 +1,114 @@
+"""Small runs, and ways to look at them."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from flad.runner.checkpoints import load_file
+from flad.runner.commands import main
+from flad.runner.config import load_config
+from flad.runner.observers import Observer
+from flad.runner.run import Launch, run_seeds
+from flad.runner.trained import TrainedRun
+
+ROOT = Path(__file__).resolve().parent.parent
+DATA = ROOT / "tests" / "data"
+SIX = ["replay", "icarl", "podnet", "wa", "foster", "memo"]
+FIVE = ["sgd", "sam", "gam", "cflat", "flad"]
+
+
+def tiny(learner="replay", **changes):
+    """Three tasks of two digits, with two epochs of two steps in most phases."""
+    return {
+        "model_name": learner,
+        "dataset": "digits",
+        "convnet_type": "cosine_resnet8" if learner == "podnet" else "resnet8",
+        "increment": 2,
+        "max_classes": 6,
+        "train_per_class": 12,
+        "test_per_class": 10,
+        "memory_size": 24,
+        "memory_per_class": 4,
+        "batch_size": 20,
+        "epoch_scale": 0.012,
+        "device": "cpu",
+    } | changes
+
+
+def train(config, output="runs", observers=(), **launch):
+    settings = Launch(Path(output), quiet=True, observers=observers, **launch)
+    (results,) = run_seeds(load_config(config), settings)
+    return results
+
+
+def learner_of(results, task=None):
+    return TrainedRun.open(results["folder"]).learner(task)
+
+
+def final_state(folder):
+    last = max(Path(folder, "checkpoints").glob("task-*.pt"))
+    return load_file(last, "checkpoint")["learner"]
+
+
+def assert_same_run(first, second):
+    """Every weight, buffer and exemplar is bit-identical, and so is every figure."""
+    folders = [Path(run["folder"] if isinstance(run, dict) else run) for run in (first, second)]
+    torch.testing.assert_close(*map(final_state, folders), rtol=0, atol=0)
+    a, b = (json.loads((folder / "results.json").read_text()) for folder in folders)
+    for key in ("top1", "nme_top1", "accuracy_matrix"):
+        assert a[key] == b[key]
+    assert [p["final_loss"] for p in a["phases"]] == [p["final_loss"] for p in b["phases"]]
+
+
+class AtPhases(Observer):
+    """Calls `start(view, phase)` as each phase begins, and `end(view, phase)` after its last epoch."""
+
+    def __init__(self, start=None, end=None):
+        self.start, self.end = start, end
+
+    def phase_started(self, view, phase, plan):
+        if self.start:
+            self.start(view, phase)
+
+    def epoch_finished(self, view, phase, epoch, loss):
+        if self.end and epoch == phase.schedule.epochs:
+            self.end(view, phase)
+
+
+def write_config(values, name="config.json"):
+    Path(name).write_text(json.dumps(values))
+    return name
+
+
+def cli(capsys, *arguments):
+    """Run a command in this process, and return its exit code, output and errors."""
+    capsys.readouterr()
+    code = main([str(argument) for argument in arguments])
+    return code, *capsys.readouterr()
+
+
+def start_process(*arguments, **options):
+    command = [sys.executable, ROOT / "main.py", *map(str, arguments)]
+    return subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
+    )
+
+
+def coloured_images(label, count, size=12, seed=0):
+    """Noisy images whose mean colour tells the class."""
+    colour = np.array([(label >> bit) & 1 for bit in range(3)]) * 150 + 30
+    noise = np.random.default_rng([label, seed]).integers(0, 60, (count, size, size, 3))
+    return (colour + noise).astype(np.uint8)
+
+
+def write_images(folder, names, count, first_label=0, seed=0, size=12):
+    for label, name in enumerate(names, first_label):
+        Path(folder, name).mkdir(parents=True)
+        for number, pixels in enumerate(coloured_images(label, count, size, seed)):
+            Image.fromarray(pixels).save(Path(folder, name, f"{number}.png"))
+    return str(folder)
