@@ -42,7 +42,9 @@ def frozen_copy(module: Module) -> Module:
 def infer(network: nn.Module, samples: Samples) -> tuple[Tensor, Tensor]:
     """Return the logits and features of un-augmented images, leaving the network in eval mode."""
     network.eval()
-    outputs = [network(batch.images)[:2] for batch in samples.batches()]
+    # Feature maps outgrow a CPU's cache in a large batch; a network without them gains from one.
+    has_maps = any(isinstance(module, nn.Conv2d) for module in network.modules())
+    outputs = [network(batch.images)[:2] for batch in samples.batches(None if has_maps else 2048)]
     logits, features = zip(*outputs, strict=True)
     return torch.cat(logits), torch.cat(features)
 

@@ -10,7 +10,7 @@ from ..convs.layers import Norm
 
 log = logging.getLogger("flad")
 #: Pixels × gradient passes × BatchNorm layers from which compiling repays itself.
-_WORTHWHILE = {"cpu": 5e9, "cuda": 3e10}
+_WORTHWHILE = {"cpu": 5e9, "cuda": 2e11}
 
 
 def should_compile(

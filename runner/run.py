@@ -136,7 +136,9 @@ def _train(
         log.warning(warning)
     device = choose_device(machine.device)
     with ExitStack() as stack:
-        stack.enter_context(configured(device, settings.precision, machine.threads, machine.deterministic))
+        stack.enter_context(
+            configured(device, settings.precision, machine.threads, machine.deterministic)
+        )
         stop = stack.enter_context(deferred(launch.stop_signals))
         current = _record_environment(folder, device)
         checkpoints = folder.checkpoints(machine.checkpoint_seconds)

@@ -92,7 +92,9 @@ def test_a_run_moves_between_devices(base):
             train(config | {"device": device}, observers=[StopAt(step)])
     moved, unbroken = train(config), train(config, "unbroken")
     assert [p["steps"] for p in moved["phases"]] == [p["steps"] for p in unbroken["phases"]]
-    assert moved["phases"][0]["final_loss"] == pytest.approx(unbroken["phases"][0]["final_loss"], rel=0.2)
+    assert moved["phases"][0]["final_loss"] == pytest.approx(
+        unbroken["phases"][0]["final_loss"], rel=0.2
+    )
 
 
 def test_observers_and_resume_leave_a_deterministic_run_as_it_was():
