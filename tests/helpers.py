@@ -66,18 +66,13 @@ def assert_same_run(first, second):
 
 
 class AtPhases(Observer):
-    """Calls `start(view, phase)` as each phase begins, and `end(view, phase)` after its last epoch."""
+    """Calls `start(view, phase)` as each phase begins."""
 
-    def __init__(self, start=None, end=None):
-        self.start, self.end = start, end
+    def __init__(self, start):
+        self.start = start
 
     def phase_started(self, view, phase, plan):
-        if self.start:
-            self.start(view, phase)
-
-    def epoch_finished(self, view, phase, epoch, loss):
-        if self.end and epoch == phase.schedule.epochs:
-            self.end(view, phase)
+        self.start(view, phase)
 
 
 def write_config(values, name="config.json"):

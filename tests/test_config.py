@@ -1,0 +1,302 @@
+import json
+import random
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+from helpers import ROOT, cli, tiny, write_config
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from flad import InputError
+from flad.runner.config import load_config
+from flad.runner.folder import folder_name
+from flad.runner.plan import plan_run
+from flad.utils.config_files import read_config
+
+BASE = {"model_name": "icarl", "dataset": "cifar100"}
+PYCIL = {
+    "prefix": "reproduce",
+    "dataset": "cifar100",
+    "memory_size": 2000,
+    "memory_per_class": 20,
+    "fixed_memory": False,
+    "shuffle": True,
+    "init_cls": 50,
+    "increment": 50,
+    "convnet_type": "resnet32",
+    "device": ["0", "1", "2", "3"],
+    "seed": [1993],
+}
+
+
+@pytest.mark.parametrize(
+    ("learner", "keys"),
+    [(name, {}) for name in ("iCaRL", "wa", "der", "bic", "ewc", "lwf", "finetune")]
+    + [
+        ("replay", {"T": 2, "epochs": 170, "init_lr_decay": 0.1}),
+        ("podnet", {"convnet_type": "cosine_resnet32", "ft_epochs": 20, "nb_proxy": 10}),
+        ("foster", {"num_workers": 8, "wa_value": 1, "oofc": "ft", "lr": 0.1}),
+        ("memo", {"convnet_type": "memo_resnet32", "debug": False, "skip": False, "t_max": None}),
+    ],
+)
+def test_files_in_the_references_style_are_accepted(learner, keys):
+    config = load_config(PYCIL | {"model_name": learner} | keys)
+    assert {phase.task for phase in plan_run(config, Path("absent"))} == {0, 1}
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"memory_sise": 5}, ["memory_sise", "'memory_size'"]),
+        ({"model_name": "icarll"}, ["model_name", "'icarl'"]),
+        ({"dataset": "cifar1000"}, ["dataset", "'cifar100'"]),
+        ({"convnet_type": "resnet33"}, ["convnet_type", "'resnet3"]),
+        ({"optimizer": "flat"}, ["optimizer", "Did you mean"]),
+        ({"optimizer": {"name": "flad", "gama": 1}}, ["optimizer.gama", "'gamma'"]),
+        ({"optimizer": {"name": "sam", "gamma": 1}}, ["optimizer.gamma"]),
+        ({"optimizer": {"name": "flad", "rho": -1}}, ["optimizer.rho"]),
+        ({"optimizer": {"name": "flad", "transition": 1.5}}, ["optimizer.transition"]),
+        ({"optimizer": {"name": "flad", "order": "base_first"}}, ["optimizer.transition"]),
+        ({"optimizer": {"name": "flad", "direction": "nois"}}, ["'noise'"]),
+        ({"optimizer": {"name": "flad", "apply_to": ["mian"]}}, ["apply_to", "'main'"]),
+        ({"optimizer": {"name": "adam", "momentum": 0.5}}, ["optimizer.momentum"]),
+        ({"transition": 0.2}, ["optimizer.transition"]),
+        ({"ft_epochs": 3}, ["ft_epochs", "podnet"]),
+        ({"step_eval": {"evry": 2}}, ["step_eval.evry", "'every'"]),
+        ({"epochs": 0}, ["epochs"]),
+        ({"epochs": "10"}, ["epochs"]),
+        ({"epochs": True}, ["epochs"]),
+        ({"lrate": float("nan")}, ["lrate"]),
+        ({"init_cls": 101}, ["init_cls"]),
+        ({"max_classes": 101}, ["max_classes"]),
+        ({"task_sizes": [50, 49]}, ["task_sizes"]),
+        ({"class_order": [1, 1]}, ["class_order"]),
+        ({"memory_size": 99}, ["memory_size"]),
+        ({"mean": [0.1, 0.2]}, ["mean"]),
+        ({"seed": [1, 1]}, ["seed"]),
+        ({"seed": -1}, ["seed"]),
+        ({"device": "tpu"}, ["device"]),
+        ({"prefix": "../up"}, ["prefix"]),
+        ({"model_name": "memo", "convnet_type": "mlp"}, ["memo with mlp"]),
+        ({"model_name": "podnet", "convnet_type": "mlp"}, ["podnet with mlp"]),
+        ({"model_name": "der", "freeze_backbone": True}, ["freeze_backbone"]),
+        ({"model_name": "wa", "dataset": "rotated_mnist"}, ["needs new classes", "replay"]),
+        ({"track_flatness": {"parameters": ["haed.*"]}}, ["matches nothing"]),
+    ],
+)
+def test_mistakes_stop_before_any_data_is_touched(changes, words, capsys):
+    code, _, error = cli(
+        capsys, "--config", write_config(BASE | {"convnet_type": "resnet8"} | changes)
+    )
+    assert code == 2 and all(word in error for word in words), error
+    assert [path.name for path in Path().iterdir()] == ["config.json"]
+
+
+def dry_run(capsys, *arguments):
+    code, out, _ = cli(capsys, *arguments, "--dry-run")
+    assert code == 0
+    return json.JSONDecoder().raw_decode(out)[0]
+
+
+def test_set_beats_the_file_and_reaches_inside(capsys):
+    file = write_config(tiny(optimizer="flad", lrate=0.3))
+    shown = dry_run(
+        capsys,
+        "--config",
+        file,
+        "--set",
+        "lrate=5e-2",
+        "--set",
+        "optimizer.rho=0.1",
+        "--set",
+        "seed=[1,2]",
+    )
+    assert (shown["lrate"], shown["seed"]) == (0.05, [1, 2])
+    assert (shown["optimizer"]["name"], shown["optimizer"]["rho"]) == ("flad", 0.1)
+
+
+def test_cflat_flags_select_the_rule_and_the_recipe(capsys):
+    shown = dry_run(
+        capsys, "--config", write_config(tiny("wa")), "--cflat", "--rho", "0.1", "--lamb", "0.3"
+    )
+    assert (shown["recipe"], shown["kd_weighting"]) == ("cflat", "equal")
+    assert [shown["optimizer"][key] for key in ("name", "rho", "lamb", "apply_to")] == [
+        "cflat",
+        0.1,
+        0.3,
+        ["main"],
+    ]
+
+
+def test_replacing_an_optimizer_says_what_it_drops(caplog):
+    config = load_config(tiny(optimizer={"name": "sgd", "momentum": 0}), [("optimizer", "sam")])
+    assert config.optimizer.options.momentum == 0.9 and "dropping momentum" in caplog.text
+
+
+def test_extends_merges_objects_and_finds_its_parent_beside_it():
+    Path("sub").mkdir()
+    write_config(BASE | {"optimizer": {"name": "flad", "rho": 0.1}}, "sub/parent.json")
+    Path("sub/child.yaml").write_text(
+        "extends: parent.json\noptimizer: {gamma: 0}\nweight_decay: 5e-4\n"
+    )
+    config = load_config("sub/child.yaml")
+    assert (
+        config.optimizer.rule.rho,
+        config.optimizer.rule.gamma,
+        config.options.weight_decay,
+    ) == (0.1, 0, 5e-4)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("suffix", ["json", "yaml"])
+def test_files_as_people_save_them(encoding, suffix):
+    values = {"model_name": "iCaRL", "dataset": "CIFAR100", "optimizer": "C-Flat", "prefix": "é"}
+    text = (
+        json.dumps(values, indent=1, ensure_ascii=False) if suffix == "json" else yaml.dump(values)
+    )
+    Path(f"c.{suffix}").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert (
+        load_config(f"c.{suffix}").values()
+        == load_config(BASE | {"optimizer": "cflat", "prefix": "é"}).values()
+    )
+
+
+def test_home_and_backslashes_in_paths(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    config = load_config(BASE | {"dataset": "folder", "data_path": "~\\my\\images"})
+    assert config.dataset.data_path == str(tmp_path / "my" / "images")
+
+
+ALIASES = "a0: &a0 {x: 1}\n" + "".join(
+    f"a{n}: &a{n} {{<<: [{', '.join([f'*a{n - 1}'] * 9)}]}}\n" for n in range(1, 12)
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.json", '{\n"seed": 1,\n\n}', "line 2.*trailing comma"),
+        ("a.json", '{\n// why\n"seed": 1}', "line 2.*comments"),
+        ("a.json", '{"seed": 1, "seed": 2}', "'seed' appears twice"),
+        ("a.yaml", "optimizer:\n  rho: 1\n  rho: 2", "'rho' appears twice"),
+        ("a.json", '{"extends": "a.json"}', "cycle"),
+        ("a.json", '{"data_path": "C:\\temp\\new"}', "control character"),
+        ("a.json", "[1]", "one object"),
+        ("a.yaml", "", "one object"),
+        ("a.yaml", "a: !!python/object/apply:os.getcwd []", "constructor"),
+        ("a.json", "[" * 100_000, "nested"),
+        ("a.yaml", "a: &a [*a]", "nested"),
+        ("a.yaml", ALIASES, "aliases"),
+        ("a.json", " " * 2_000_000, "1 MiB"),
+    ],
+    ids=range(13),
+)
+def test_bad_files_are_refused_with_the_cause(name, text, message):
+    Path(name).write_text(text)
+    with pytest.raises(InputError, match=message):
+        read_config(Path(name))
+
+
+def test_what_does_and_does_not_make_another_run():
+    name = folder_name(load_config(BASE))
+    for same in (
+        {"device": "cpu", "threads": 3, "checkpoint_seconds": 1},
+        {"T": 2, "init_cls": 10},
+        {"train_seed": 1993},
+        {"optimizer": {"name": "sgd", "momentum": 0.9}},
+    ):
+        assert folder_name(load_config(BASE | same)) == name
+    others = [
+        {"T": 3},
+        {"flip": False},
+        {"recipe": "cflat"},
+        {"optimizer": {"momentum": 0}},
+        {"train_seed": 1},
+        {"step_eval": {}},
+    ]
+    assert len({name, *(folder_name(load_config(BASE | other)) for other in others)}) == 7
+
+
+CHOICES = {
+    "epochs": st.integers(1, 500),
+    "lrate": st.floats(1e-9, 10),
+    "milestones": st.lists(st.integers(1, 500), max_size=3),
+    "recipe": st.sampled_from(["pycil", "cflat"]),
+    "prefix": st.text("aé_ 1", max_size=5),
+    "optimizer": st.fixed_dictionaries(
+        {"name": st.sampled_from(["sam", "flad"])},
+        optional={"rho": st.floats(0, 1), "base": st.just("adam")},
+    ),
+    "step_eval": st.fixed_dictionaries({}, optional={"every": st.integers(1, 9)}),
+    "track_flatness": st.fixed_dictionaries({}, optional={"top_k": st.integers(1, 9)}),
+}
+PROPERTY = settings(
+    derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+
+
+@PROPERTY
+@given(st.fixed_dictionaries({}, optional=CHOICES), st.sampled_from(["json", "yaml"]))
+def test_a_resolved_config_is_the_same_run_in_any_order_and_format(changes, suffix):
+    config = load_config(BASE | changes)
+    items = list(config.values().items())
+    random.Random(0).shuffle(items)
+    Path(f"c.{suffix}").write_text(
+        json.dumps(dict(items)) if suffix == "json" else yaml.dump(dict(items), sort_keys=False)
+    )
+    again = load_config(f"c.{suffix}")
+    assert again.values() == config.values() and folder_name(again) == folder_name(config)
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4),
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.dictionaries(st.sampled_from(["name", "base", "x"]), inner, max_size=2)
+    ),
+    max_leaves=3,
+)
+
+
+@settings(PROPERTY, max_examples=600)
+@given(st.sampled_from([*load_config(BASE).values(), "extends", "rho", "cflat"]), JSON)
+def test_any_value_is_accepted_or_refused_cleanly(key, value):
+    try:
+        values = load_config(BASE | {key: value}).values()
+    except InputError as error:
+        assert str(error)
+    else:
+        assert load_config(values).values() == values
+
+
+def test_generated_files_are_current():
+    from helpers import start_process
+
+    for arguments, file in (
+        (["schema"], "exps/schema.json"),
+        (["schema", "--markdown"], "docs/config-reference.md"),
+    ):
+        assert start_process(*arguments).communicate()[0] == (ROOT / file).read_text(), (
+            "run: make reference"
+        )
+
+
+def test_the_schema_accepts_the_presets_and_spots_mistakes():
+    schema = json.loads((ROOT / "exps/schema.json").read_text())
+    for name in ("quickstart", "foster", "memo", "stability/rotated_mnist"):
+        jsonschema.validate(load_config(f"exps/{name}.json").values(), schema)
+    for wrong in ({"epochs": 0}, {"optimizer": {"rho": "big"}}, {"step_eval": {"evry": 1}}):
+        with pytest.raises(jsonschema.ValidationError):
+            jsonschema.validate(wrong, schema)
+
+
+def test_list_and_a_missing_gpu(capsys, monkeypatch):
+    assert all(
+        name in cli(capsys, "list")[1]
+        for name in ("foster", "gam_accelerated", "tinyimagenet", "preact_resnet18")
+    )
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    code, out, _ = cli(capsys, "--config", write_config(tiny(device=["0", "1"], max_classes=2)))
+    assert code == 0 and "No GPU is available" in out and "\r" not in out

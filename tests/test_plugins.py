@@ -1,0 +1,285 @@
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import cli, learner_of, tiny, train, write_config
+
+import flad
+from flad.convs import BACKBONES
+from flad.models import LEARNERS
+from flad.optimizers import RULES
+from flad.runner import plugins
+from flad.utils.data import DATASETS
+
+plugins.load_learners()
+BUILT_IN = sorted(LEARNERS)
+HEAD = "import random, torch\nimport flad\n\n\n"
+HEAD += "@flad.register_learner('mine')\nclass Mine(flad.ExemplarLearner):\n"
+PLAIN = HEAD + "    def loss(self, batch):\n        return super().loss(batch) * 1\n"
+
+
+@pytest.fixture(autouse=True)
+def forget():
+    """Unregisters all plugins, as a new process would start."""
+    tables = [
+        (table, dict(table))
+        for table in (LEARNERS, RULES, BACKBONES, DATASETS, plugins.loaded_sources)
+    ]
+
+    def restore():
+        for table, content in tables:
+            table.clear(), table.update(content)
+
+    yield restore
+    restore()
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_built_in_learners_keep_the_contract(name, capsys):
+    code, out, _ = cli(capsys, "check", name)
+    assert code == 0 and out.count("ok  ") == 5, out
+
+
+@pytest.mark.parametrize(
+    ("body", "check", "words"),
+    [
+        ("def loss(self, b): return super().loss(b) * (1 + random.random())", 0, "two calls"),
+        (
+            "def loss(self, b): self.n = getattr(self, 'n', 0) + 1; return super().loss(b)",
+            0,
+            "changes n",
+        ),
+        ("def loss(self, b): x = super().loss(b); x.backward(); return x", 0, "called backward"),
+        (
+            "def loss(self, b): w = self.network.head.bias; "
+            "return super().loss(b) + (w - w.detach()).square().sum().sqrt()",
+            1,
+            "not finite",
+        ),
+        (
+            "distils = True\n"
+            "    def loss(self, b): self.teacher.train()(b.images); return super().loss(b)",
+            2,
+            "frozen but changed",
+        ),
+        ("def loss(self, b): return super().loss(b).detach()", 3, "Under sgd"),
+        (
+            "def after_task(self, d): self.network.head.bias += random.random()",
+            4,
+            "differs after resuming",
+        ),
+        (
+            "def after_task(self, d): self.old = flad.frozen_copy(self.network)",
+            4,
+            "outside before_task",
+        ),
+        ("def after_task(self, d): self.seen = {1, 2}", 4, "Mine.seen holds a set"),
+    ],
+)
+def test_faulty_learners_fail_the_check_that_concerns_them(body, check, words):
+    from flad.runner.commands.check import Contract
+
+    Path("mine.py").write_text(f"{HEAD}    {body}\n")
+    plugins.load_plugin("mine.py")
+    with pytest.raises(Exception, match=words):
+        list(Contract("mine", []).checks().values())[check]()
+
+
+def test_check_reports_a_crash_with_its_line(capsys):
+    Path("mine.py").write_text(HEAD + "    def loss(self, batch):\n        return batch.imgs\n")
+    code, out, _ = cli(capsys, "check", "mine")
+    assert code == 1 and "FAIL" in out and "mine.py, line 8" in out
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("x = 1\ndef broken(:\n", ["line 2", "SyntaxError"]),
+        ("import flad\n\n1 / 0\n", ["line 3", "ZeroDivisionError"]),
+        ("\nfrom models.base import BaseLearner\n", ["line 2", "from flad import"]),
+        (PLAIN.replace("'mine'", "'iCaRL'"), ["line 5", "already taken", "icarl.py"]),
+        (
+            "import flad\n@flad.register_optimizer('sam')\nclass S(flad.Rule): pass\n",
+            ["line 2", "sam.py"],
+        ),
+    ],
+)
+def test_broken_plugins_are_located(source, words, capsys):
+    Path("mine.py").write_text(source)
+    code, _, error = cli(capsys, "--config", write_config(tiny()), "--plugin", "mine.py")
+    assert code == 2 and all(word in error for word in ["mine.py", *words]), error
+
+
+def test_a_run_folders_code_runs_only_when_trusted(capsys, forget):
+    Path("mine.py").write_text(PLAIN + "\nopen('ran', 'w').close()\n")
+    folder = train(tiny("mine", plugins=["mine.py"]))["folder"]
+    forget(), Path("ran").unlink()
+    for arguments in (
+        ["evaluate", folder],
+        ["export", folder],
+        ["analyze", folder],
+        ["predict", folder, "."],
+        ["extend", folder, "--data-path", "."],
+        ["--config", f"{folder}/config.json"],
+    ):
+        code, _, error = cli(capsys, *arguments)
+        assert code == 2 and "--trust-plugins" in error
+    assert cli(capsys, "report", "runs")[0] == cli(capsys, "status", "runs")[0] == 0
+    assert not Path("ran").exists()
+    Path("mine.py").unlink()
+    assert cli(capsys, "evaluate", folder, "--trust-plugins")[0] == 0 and Path("ran").exists()
+
+
+def test_an_edited_plugin_makes_its_runs_stale(capsys):
+    Path("mine.py").write_text(PLAIN)
+    train(tiny("mine", plugins=["mine.py"]))
+    shutil.copy("mine.py", "kept.txt")
+    Path("mine.py").write_text(PLAIN.replace("* 1", "* 2"))
+    assert "stale" in cli(capsys, "status", "runs")[1]
+    with pytest.raises(flad.StaleRunError, match=r"mine\.py"):
+        train(tiny("mine", plugins=["mine.py"]))
+
+
+def test_a_notebooks_learner_runs_and_redefining_it_is_noticed():
+    def define(source):
+        exec(source, {"__name__": "__main__"})
+
+    define(PLAIN)
+    first = flad.run(tiny("mine"), quiet=True)
+    define("\n\n" + PLAIN)
+    assert flad.run(tiny("mine"), quiet=True) == first
+    define(PLAIN.replace("* 1", "* 2"))
+    with pytest.raises(flad.StaleRunError, match="class Mine"):
+        flad.run(tiny("mine"), quiet=True)
+
+
+def test_optimizers_backbones_and_data_sets_extend_the_same_way():
+    Path("parts.py").write_text(
+        """
+import numpy as np, torch, flad
+
+@flad.register_optimizer("still")
+class Still(flad.Rule):
+    factor: float = 1.0
+    passes = property(lambda self: flad.Passes())
+    def search(self, probe): return probe.gradient() * self.factor
+
+@flad.register_backbone("pixels")
+class Pixels(flad.Backbone):
+    def __init__(self, spec):
+        super().__init__()
+        self.feature_size = spec.channels * spec.height * spec.width
+    def forward(self, images): return images.flatten(1)
+
+@flad.register_dataset("dots")
+class Dots(flad.Dataset):
+    copies: int = 3
+    def shape(self, root): return flad.Shape(4, 1, 2, 2, 4 * self.copies)
+    def load(self, root, part):
+        labels = np.arange(4).repeat(self.copies)
+        return flad.Split(255 * np.eye(4, dtype=np.uint8)[labels].reshape(-1, 2, 2, 1), labels)
+""".replace(
+            "    passes = property(lambda self: flad.Passes())",
+            "    @property\n    def passes(self): return flad.Passes()",
+        )
+    )
+    config = tiny(
+        plugins=["parts.py"],
+        dataset="dots",
+        copies=5,
+        convnet_type="pixels",
+        max_classes=4,
+        epoch_scale=0.3,
+    )
+    assert train(config | {"optimizer": "still"})["acc"] == 100
+    idle = train(config | {"optimizer": {"name": "still", "factor": 0}})
+    assert not learner_of(idle).network.head.bias.any()
+
+
+def test_new_refuses_to_overwrite_or_clash(capsys):
+    assert cli(capsys, "new", "learner", "keeper")[0] == 0
+    assert json.loads(Path("keeper.json").read_text())["plugins"] == ["keeper.py"]
+    for name in ("keeper", "icarl", "../up", "json", "flad"):
+        assert cli(capsys, "new", "learner", name)[0] == 2
+
+
+def test_a_tiny_vision_transformer_trains_under_flad_frozen_or_not(capsys):
+    config = tiny(
+        "icarl",
+        convnet_type="timm:test_vit",
+        pretrained=False,
+        max_classes=4,
+        steps=1,
+        batch_size=4,
+        train_per_class=3,
+        test_per_class=2,
+        optimizer={"name": "flad", "lr": 0.01},
+    )
+    for frozen in (False, True):
+        results = train(config | {"freeze_backbone": frozen})
+        before, after = (learner_of(results, task).network.backbone.state_dict() for task in (0, 1))
+        assert all(torch.equal(before[name], after[name]) for name in before) == frozen
+    for change, message in (
+        ({"model_name": "memo"}, "cannot be split"),
+        ({"convnet_type": "timm:resnot"}, "no model"),
+    ):
+        assert message in cli(capsys, "--config", write_config(config | change))[2]
+
+
+def test_a_timm_backbone_gets_its_own_size_and_normalisation():
+    from flad.convs import BackboneSpec, create_backbone
+
+    backbone = create_backbone(
+        "timm:resnet18", BackboneSpec(1, 8, 8, (0.3,), (0.2,), pretrained=False)
+    )
+    backbone.model = torch.nn.Identity()
+    seen = backbone(torch.full((1, 1, 8, 8), (0.8 - 0.3) / 0.2))
+    expected = (0.8 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
+    torch.testing.assert_close(seen, expected.view(1, 3, 1, 1).expand(1, 3, 224, 224))
+
+
+def test_a_frozen_backbone_runs_once_a_step():
+    backbone, calls, images = (
+        flad.convs.FrozenBackbone(BACKBONES["resnet8"](flad.BackboneSpec())).train(),
+        [],
+        torch.randn(2, 3, 8, 8),
+    )
+    backbone.inner.register_forward_hook(lambda *_: calls.append(1))
+    backbone(images), backbone(images), backbone(images.clone())
+    assert len(calls) == 2 and not backbone.inner.training
+
+
+def test_tensorboard_holds_the_results():
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    results = train(tiny(loggers=["tensorboard"]))
+    events = EventAccumulator(f"{results['folder']}/tensorboard").Reload()
+    assert [e.value for e in events.Scalars("test/top1")] == pytest.approx(results["top1"])
+    assert events.Scalars("train/loss")[-1].value == pytest.approx(
+        results["phases"][-1]["final_loss"]
+    )
+
+
+def test_wandb_offline_holds_the_results(monkeypatch, tmp_path):
+    import wandb
+
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    results = train(tiny(loggers=["wandb"]))
+    wandb.teardown()
+    (stored,) = Path(results["folder"]).glob("wandb/offline-run-*/*.wandb")
+    assert b"test/nme_top1" in stored.read_bytes() and b"train/loss" in stored.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("module", "change"),
+    [("wandb", {"loggers": ["wandb"]}), ("timm", {"convnet_type": "timm:resnet18"})],
+)
+def test_a_missing_extra_gives_the_install_command(module, change, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    code, _, error = cli(capsys, "--config", write_config(tiny(**change)))
+    assert code == 2 and f'pip install ".[{module}]"' in error and not Path("runs").exists()
