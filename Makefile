@@ -31,9 +31,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.runs: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e .
+	$(BIN)/python -m pip install --quiet -e .
 	touch $@
 
 .venv/.develops: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[dev]"
+	$(BIN)/python -m pip install --quiet -e ".[dev]"
 	touch $@ .venv/.runs

@@ -1,7 +1,8 @@
 """Tr(HΣ): how much of the gradient noise lies along sharp directions (Zhu et al., ICML 2019).
 
 Σ is the covariance of the gradient of a full batch. From B batches of n_b images, with n the
-largest and ḡ their weighted mean gradient, Σ̂ = Σ_b (n_b/n)·(g_b − ḡ)(g_b − ḡ)ᵀ / (B − 1) is unbiased.
+largest and ḡ their weighted mean gradient,
+Σ̂ = Σ_b (n_b/n)·(g_b − ḡ)(g_b − ḡ)ᵀ / (B − 1) is unbiased.
 """
 
 from collections.abc import Iterator

@@ -22,8 +22,8 @@ class Objective:
     """L(w) = Σ n_b·loss(batch b) / Σ n_b, with n_b the length of the batch's first tensor.
 
     `loss` returns a batch's mean loss. Without `batches` it takes no argument. Vectors are flat
-    (see `space`), and offsets are relative to the model's weights. Every measure leaves the weights,
-    buffers, gradients, modes and random state as they were.
+    (see `space`), and offsets are relative to the model's weights. Every measure leaves the
+    weights, buffers, gradients, modes and random state as they were.
 
     `keep_graphs` saves a third of each Hessian product, but holds every batch's graph in memory.
     """

@@ -1,4 +1,4 @@
-"""Spectrum and landscape figures. Each takes labelled measurements and draws them on shared axes."""
+"""Spectrum and landscape figures. Each draws labelled measurements on shared axes."""
 
 import math
 from typing import Any

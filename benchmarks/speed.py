@@ -192,9 +192,7 @@ def main() -> None:
         theirs, mine = (
             pools[c].submit(peak_megabytes, c, device, size).result() for c in contenders[:2]
         )
-        print(
-            f"Peak memory of a FLAD step: {mine:.0f} MB against {theirs:.0f} MB, {mine / theirs:.2f}×\n"
-        )
+        print(f"A FLAD step's peak memory: {mine:.0f} of {theirs:.0f} MB, {mine / theirs:.2f}×\n")
         if on_gpu:
             print_table(precision_errors(device, size))
             print()

@@ -1,4 +1,4 @@
-"""Training-mode BatchNorm + shortcut + ReLU as one operation with a closed-form second derivative."""
+"""Training-mode BatchNorm + shortcut + ReLU as one operation, with its own second derivative."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -50,7 +50,7 @@ class BiC(ExemplarLearner):
     balanced set that was held out.
     """
 
-    class Options(MainOptions, MemoryOptions):  # type: ignore[override]
+    class Options(MainOptions, MemoryOptions):
         defaults = {"milestones": [60, 100, 140]}
 
         T: Temperature = 2.0

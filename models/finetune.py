@@ -7,7 +7,7 @@ from . import Batch, Learner, StandardOptions, new_class_cross_entropy, register
 
 @register_learner("finetune")
 class Finetune(Learner):
-    """No defence against forgetting: L = CE(z[K:], y − K), over the new logits alone as in PyCIL."""
+    """No defence against forgetting: L = CE(z[K:], y − K), over the new logits as in PyCIL."""
 
     class Options(StandardOptions):
         defaults = {"epochs": 80, "milestones": [40, 70]}

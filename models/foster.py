@@ -48,7 +48,7 @@ class FOSTER(ExemplarLearner):
     Compression: L = −Σ q·log softmax(z_student/τ), with q ∝ w(β₂) ⊙ softmax(z/τ).
     """
 
-    class Options(MemoryOptions):  # type: ignore[override]
+    class Options(MemoryOptions):
         defaults = {"fixed_memory": True}
 
         init_epochs: Epochs = Field(200, description="Epochs of the first task.")

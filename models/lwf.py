@@ -17,7 +17,7 @@ from . import (
 
 @register_learner("lwf")
 class LwF(Learner):
-    """Distillation without exemplars: L = CE(z[K:], y − K) + λ·KD(z[:K], z′) (Li and Hoiem, 2016)."""
+    """Distillation, no exemplars: L = CE(z[K:], y − K) + λ·KD(z[:K], z′) (Li and Hoiem, 2016)."""
 
     class Options(StandardOptions):
         defaults = {

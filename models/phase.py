@@ -29,7 +29,7 @@ class Schedule:
     steps: int | None = None
 
     def factor(self, epoch: int) -> float:
-        """Return η_e/η₀ for e = 0, 1, …: decay^(milestones reached), (1 + cos(πe/E))/2 or 1/√(e+1)."""
+        """Return η_e/η₀, e from 0: decay^(milestones reached), (1 + cos(πe/E))/2 or 1/√(e+1)."""
         if self.shape == "cosine":
             return (1 + math.cos(math.pi * epoch / (self.cosine_epochs or self.epochs))) / 2
         if self.shape == "inverse_sqrt":
@@ -70,7 +70,7 @@ class TaskData:
 
 @dataclass(frozen=True, eq=False)
 class Phase:
-    """One stretch of training with a fresh optimizer. All outside `model` is frozen, in eval mode."""
+    """Training under one fresh optimizer. All outside `model` is frozen, in eval mode."""
 
     name: str
     schedule: Schedule

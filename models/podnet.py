@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 from pydantic import Field
@@ -61,10 +62,10 @@ def classification_loss(logits: Tensor, labels: Tensor) -> Tensor:
 class PODNet(ExemplarLearner):
     """Pooled-output distillation with a multi-proxy cosine head (Douillard et al., ECCV 2020).
 
-    L = L_cls + √(C/N)·(λ_c·L_spatial + λ_f·(1 − cos(f, f′))), on all data and then on a balanced set.
+    L = L_cls + √(C/N)·(λ_c·L_spatial + λ_f·(1 − cos(f, f′))), on all data, then a balanced set.
     """
 
-    class Options(MemoryOptions):  # type: ignore[override]
+    class Options(MemoryOptions):
         epochs: Epochs = Field(160, description="Epochs of every task, on a cosine schedule.")
         lrate: Rate = Field(0.1, description="Their first learning rate.")
         ft_epochs: int = Field(20, ge=0, description="Epochs of balanced fine-tuning; 0 skips it.")
@@ -96,7 +97,7 @@ class PODNet(ExemplarLearner):
         if self.task.index == 0:
             return [Phase("initial", schedule, self.network, self.loss)]
         old = self.network.head.old
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in self.network.parameters() if p is not old]},
             # Not frozen: they still enter a sharpness-aware perturbation, as in the C-Flat code.
             {"params": [old], "lr": 0.0, "weight_decay": 0.0},

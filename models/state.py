@@ -64,7 +64,7 @@ def _attributes(learner: Learner, convert: Callable[[Tensor], Tensor]) -> dict[s
             return value
         raise InputError(
             f"{type(learner).__name__}.{name} holds a {type(value).__name__}, which a checkpoint "
-            "cannot store. Use tensors, numbers, text, lists and dicts, and nn.ModuleList for modules."
+            "cannot store. Use tensors, numbers, text, lists, dicts, and nn.ModuleList for modules."
         )
 
     return {name: visit(name, v) for name, v in vars(learner).items() if name not in _NOT_STATE}

@@ -1,4 +1,4 @@
-"""Sharpness-aware optimizers for any training loop. Nothing here imports the rest of the project."""
+"""Sharpness-aware optimizers for any training loop. They import nothing else from the project."""
 
 from . import cflat, entropy, flad, gam, gam_accelerated, sam  # noqa: F401 (they register)
 from .hessian import Derivatives, twice_differentiable

@@ -107,7 +107,7 @@ class GraphedStep:
         return loss, captured
 
     def _watched_step(self, raw: RawBatch) -> tuple[Tensor, bool]:
-        """Step eagerly, and say whether the host waited for the GPU, which would spoil a capture."""
+        """Step eagerly, and say whether the host waited for the GPU, which spoils a capture."""
         with warnings.catch_warnings(record=True, action="always") as caught:
             torch.cuda.set_sync_debug_mode("warn")
             try:

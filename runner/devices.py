@@ -64,7 +64,7 @@ def configured(
 
 @cache
 def keep_freed_memory() -> None:
-    """Stop glibc from returning activations to the kernel, only to fault them in again each pass."""
+    """Stop glibc returning activations to the kernel, only to fault them in again each pass."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         mallopt = ctypes.CDLL(None).mallopt

@@ -94,7 +94,7 @@ def load_extension(config: Config, data_dir: Path) -> ScenarioData:
         def framing(self, root: Path) -> Any:
             return old.framing
 
-    dataset = Framed(**config.dataset.model_dump() | {"stream": streamed})
+    dataset = Framed.model_validate(config.dataset.model_dump() | {"stream": streamed})
     if repeated := sorted(set(dataset.class_names(data_dir)) & set(old.class_names)):
         raise InputError(f"The run already knows these classes: {', '.join(repeated)}.")
     new = load_scenario(dataset, config.split, config.seed, data_dir)

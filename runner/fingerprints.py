@@ -55,11 +55,10 @@ def code_fingerprint(config: Config, with_learner: bool = True) -> dict[str, str
         *type(config.dataset).__mro__,
     ]
     for part in [*parts, BACKBONES.get(config.settings.convnet_type, object)]:
-        if part.__module__.split(".")[0] not in ("flad", "torch", "pydantic", "builtins"):
-            if not part.__module__.startswith("flad_plugin_"):
-                hashes[f"class {part.__qualname__}"] = source_hash(
-                    marshal.dumps(_behaviour(part), 2)
-                )
+        if not part.__module__.startswith(
+            ("flad.", "flad_plugin_", "torch.", "pydantic.", "builtins")
+        ):
+            hashes[f"class {part.__qualname__}"] = source_hash(marshal.dumps(_behaviour(part), 2))
     return hashes
 
 

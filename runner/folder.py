@@ -137,8 +137,8 @@ class RunFolder:
             differing.append("optimizer")
         if differing or record["identity"] != config.identity():
             raise InputError(
-                f"{self.path} holds a run with other settings ({', '.join(differing) or 'see run.json'}). "
-                "Use --fresh to set it aside."
+                f"{self.path} holds a run with other settings "
+                f"({', '.join(differing) or 'see run.json'}). Use --fresh to set it aside."
             )
         reasons = code_changes(record["code"], code_fingerprint(config))
         if record["data"] != data.fingerprint:
@@ -147,7 +147,7 @@ class RunFolder:
         if reasons and not allow_stale:
             state = "finished" if self.finished else "unfinished"
             raise StaleRunError(
-                f"The {state} run in {self.path} is stale: {' and '.join(reasons)} since it started. "
+                f"The {state} run in {self.path} is stale: {' and '.join(reasons)}. "
                 "Use --fresh to run it anew (the old folder is kept), or --allow-stale to go on "
                 "with it, marked as stale."
             )

@@ -1,4 +1,4 @@
-"""The training loop: tasks, their phases, and the phases' steps. It names no learner and no rule."""
+"""The training loop: tasks, phases and steps. It names no learner and no rule."""
 
 import math
 import time
@@ -224,7 +224,7 @@ class Trainer:
         self.stop.check()
 
     def _call(self, purpose: str, hook: Callable[..., Any], *arguments: Any) -> Any:
-        """Run one of the learner's hooks from a state that does not depend on how it was reached."""
+        """Run a learner's hook from a state that does not depend on how it was reached."""
         self._seed(purpose)
         self.learner.eval()
         with torch.no_grad():

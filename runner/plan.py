@@ -105,7 +105,7 @@ def outline(config: Config, data_dir: Path) -> Outline:
 
 
 def rehearse(config: Config, sketch: Outline) -> Iterator[tuple[Learner, Phase, int]]:
-    """Grow an untrained learner through all tasks, yielding each phase and its likely image count."""
+    """Grow an untrained learner through all tasks, yielding each phase and its image count."""
     learner = new_learner(config, sketch.framing, pretrained=False)
     for task in sketch.tasks:
         try:

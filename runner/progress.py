@@ -1,6 +1,6 @@
 """Where a run stands, and what it has measured so far."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -23,7 +23,7 @@ class PhaseProgress:
 
 @dataclass
 class Progress:
-    """With the learner, this is the whole state of a run. Random streams follow from the position."""
+    """With the learner, the whole state of a run. Random streams follow from the position."""
 
     task: int = 0
     phase: int = 0
@@ -49,4 +49,4 @@ class Progress:
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> "Progress":
-        return cls(**data | {"current": PhaseProgress(**data["current"])})
+        return replace(cls(**data), current=PhaseProgress(**data["current"]))

@@ -58,7 +58,7 @@ class Sharing:
 
 
 class SharedPhases:
-    """One run's access to that folder. `contexts` holds, per phase, the code and hardware it uses."""
+    """One run's access to that folder. `contexts` holds each phase's code, data and hardware."""
 
     def __init__(
         self, sharing: Sharing, keys: list[str], contexts: list[Any], stop: StopRequest

@@ -69,8 +69,12 @@ class TrainedRun:
             raise InputError(
                 f"{self.folder.path} has no checkpoint of {wanted}. It has: {finished}."
             )
-        if task is None and (task := finished[-1]) < len(self.layout.tasks) - 1:
-            log.warning("%s has no later checkpoint than that of task %d.", self.folder.path, task)
+        if task is None:
+            task = finished[-1]
+            if task < len(self.layout.tasks) - 1:
+                log.warning(
+                    "%s has no later checkpoint than that of task %d.", self.folder.path, task
+                )
         checkpoints = self.folder.checkpoints()
         state, _ = checkpoints.load(checkpoints.task_path(task))
         learner = new_learner(self.config, self.layout.framing, self.layout, pretrained=False)

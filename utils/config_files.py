@@ -20,7 +20,7 @@ Values = dict[str, Any]
 
 
 def find_config(name: str | Path, beside: Path | None = None) -> Path:
-    """Look for a config beside another one, then from the working folder, then among the bundled."""
+    """Look for a config beside another, then in the working folder, then among the bundled."""
     path = user_path(name)
     for folder in (*([beside] if beside else []), Path(), PROJECT_ROOT):
         if (folder / path).exists():
@@ -142,7 +142,7 @@ def _guarded(parser: Callable[[str], Any], text: str, origin: object) -> Any:
 def _check_size(root: Any, children: Callable[[Any], Iterable[Any]]) -> None:
     level, total = [root], 0
     for _ in range(MAX_DEPTH):
-        deeper = []
+        deeper: list[Any] = []
         for item in level:
             deeper += children(item)
             if total + len(deeper) > MAX_VALUES:

@@ -24,7 +24,7 @@ def switches(points: Sequence[Point]) -> list[dict[str, Any]]:
 
     With A_pre the final value of the task before: max_drop = A_pre − min A over the task, and
     area = Σ max(0, A_pre − A)·Δstep. Recovery is the first point after the last minimum with
-    A ≥ A_pre, or None. `max_drop_until_end` looks over all remaining tasks, as the thesis's code does.
+    A ≥ A_pre, or None. `max_drop_until_end` looks over all later tasks, like the thesis's code.
     """
     curve = [point for point in points if point.tested == 0]
     entries = []

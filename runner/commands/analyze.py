@@ -54,7 +54,8 @@ def add_commands(commands: Any) -> None:
     for key in _FLAGS:
         field = AnalysisOptions.model_fields[key]
         choices = [c for c in getattr(field.annotation, "__args__", ()) if isinstance(c, str)]
-        text = f"{field.description} Default: {field.default}.{' Use commas.' if key in _LISTS else ''}"
+        text = f"{field.description} Default: {field.default}."
+        text += " Use commas." if key in _LISTS else ""
         parser.add_argument(
             f"--{key.replace('_', '-')}", metavar="|".join(choices) or None, help=text
         )
@@ -91,7 +92,9 @@ def analyze(arguments: Arguments) -> None:
         _draw(titled, run.folder.path, "", min(3, len(titled)))
         together += titled
     print(
-        f"{options.loss} loss on {options.data} {options.split} images, BatchNorm in {options.batchnorm} mode, parameters: {', '.join(options.parameters) or 'all'}"
+        f"{options.loss} loss on {options.data} {options.split} images, "
+        f"BatchNorm in {options.batchnorm} mode, "
+        f"parameters: {', '.join(options.parameters) or 'all'}"
     )
     _print_measures(together)
     if len(runs) > 1:
@@ -167,11 +170,9 @@ def _landscape(
         ]
         labels = [f"Random direction {i + 1}" for i in range(count)]
     losses = loss_landscape(objective, directions, axes)
-    return {
-        "labels": labels,
-        "axes": axes,
-        "loss": np.where(np.isfinite(losses), losses, None).tolist(),
-    } | found  # type: ignore[call-overload]
+    grid = losses.astype(object)
+    grid[~np.isfinite(losses)] = None  # JSON has no infinity.
+    return {"labels": labels, "axes": axes, "loss": grid.tolist()} | found
 
 
 def _axis_around(values: np.ndarray, points: int) -> list[float]:

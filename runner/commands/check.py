@@ -34,7 +34,7 @@ _TINY_RUN = {
     "test_per_class": 4,
     "batch_size": 8,
     "epoch_scale": 0.001,
-    "steps": 2,
+    "steps": 2000,  # two, once scaled
     "device": "cpu",
     "threads": 1,
 }
@@ -98,8 +98,8 @@ def _loss_repeats(loss: Callable[[], Tensor], parameters: list[Tensor], learner:
     second = loss().item()
     if first != second:
         raise Breach(
-            f"two calls on one batch gave {first!r} and {second!r}. Optimizers call the loss several "
-            "times a step, so it must keep no counter and draw only from torch's random stream."
+            f"two calls on one batch gave {first!r} and {second!r}. Optimizers call the loss "
+            "several times a step: it must keep no counter, and draw only from torch's stream."
         )
     if changed := _differences(before, _snapshot(learner)):
         raise Breach(f"the loss changes {changed[0]}. Do that in `constants` or `after_task`.")

@@ -86,5 +86,6 @@ def new(arguments: Arguments) -> None:
     write_json(settings, config)
     program = "python main.py" if sys.argv[0].endswith("main.py") else "flad"
     print(
-        f"Wrote {source} and {settings}. Next:\n  {program} check {target}\n  {program} --config {settings}"
+        f"Wrote {source} and {settings}. Next:\n"
+        f"  {program} check {target}\n  {program} --config {settings}"
     )

@@ -60,7 +60,7 @@ def _learner_options() -> Models:
 
 
 def _properties(*models: type[BaseModel]) -> dict[str, Any]:
-    """Describe each key; one that several models declare differently may take any of their forms."""
+    """Describe each key; one that models declare differently may take any of their forms."""
     forms: dict[str, list[Any]] = {}
     for model in models:
         full = model.model_json_schema()

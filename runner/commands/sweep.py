@@ -112,7 +112,8 @@ def _conclude(definition: Sweep, jobs: list[Job]) -> int:
     if taken := [phase for phase in phases if phase["shared"]]:
         saved, total = (sum(phase["seconds"] for phase in some) for some in (taken, phases))
         print(
-            f"{len(taken)} phases were shared, saving {saved:.0f} s of {total:.0f} s of training ({saved / total:.0%})."
+            f"{len(taken)} phases were shared, "
+            f"saving {saved:.0f} s of {total:.0f} s of training ({saved / total:.0%})."
         )
     if definition.file.select:
         for choice in selections(output, find_runs(output)):
@@ -120,7 +121,8 @@ def _conclude(definition: Sweep, jobs: list[Job]) -> int:
     for job in failed:
         print(f"FAILED {job.title}: {failure_path(job.path).read_text().splitlines()[0]}")
     print(
-        f"{len(jobs) - len(failed)} of {len(jobs)} runs finished. For the tables, use the command: report {output}"
+        f"{len(jobs) - len(failed)} of {len(jobs)} runs finished. "
+        f"For the tables, use the command: report {output}"
     )
     return 1 if failed else 0
 

@@ -146,7 +146,8 @@ def _print_summary(runs: list[Results]) -> None:
             "" if results["forgetting"] is None else f", forgetting {results['forgetting']:.2f}"
         )
         print(
-            f"AAA {results['aaa']:.2f}, Acc {results['acc']:.2f}{forgetting}, {results['seconds']:.0f} s"
+            f"AAA {results['aaa']:.2f}, Acc {results['acc']:.2f}{forgetting}, "
+            f"{results['seconds']:.0f} s"
         )
         for switch in results.get("stability", []):
             steps = switch["recovery_steps"]

@@ -153,7 +153,8 @@ def export(arguments: Arguments) -> None:
     """Write a torch.export program that loads without this project."""
     run = shared.open_run(arguments, arguments.run)
     learner, framing = run.learner(arguments.task), run.layout.framing
-    classifier = Classifier(run, learner).eval()
+    # The exporter does not expect channels-last weights.
+    classifier = Classifier(run, learner).eval().to(memory_format=torch.contiguous_format)
     example = torch.zeros(2, framing.height, framing.width, framing.channels, dtype=torch.uint8)
     with torch.no_grad():
         program = torch.export.export(

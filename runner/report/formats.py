@@ -156,7 +156,8 @@ def page(title: str, tables: Sequence[Table], pictures: Mapping[str, Picture]) -
     # The last table, of settings, is an appendix.
     content = "\n".join([*parts[:-1], *images, *parts[-1:]] if len(parts) > 1 else parts)
     return (
-        f'<!doctype html>\n<html lang="en"><meta charset="utf-8">\n<title>{html.escape(title)}</title>\n'
+        f'<!doctype html>\n<html lang="en"><meta charset="utf-8">\n'
+        f"<title>{html.escape(title)}</title>\n"
         f'<meta name="viewport" content="width=device-width">\n<style>{_STYLE}</style>\n'
         f"<h1>{html.escape(title)}</h1>\n{content}\n</html>\n"
     )

@@ -95,13 +95,8 @@ class Group:
 
 
 def group_runs(runs: list[Run]) -> list[Group]:
-    groups = []
-    for alike in partition(runs, lambda run: digest(run.identity)).values():
-        usual = next((run.data for run in alike if run.data), None)
-        groups += [
-            Group(_one_per_seed(part))
-            for part in partition(alike, lambda r: r.data or usual).values()
-        ]
+    by_identity = partition(runs, lambda run: digest(run.identity)).values()
+    groups = [Group(_one_per_seed(part)) for alike in by_identity for part in _by_data(alike)]
     _name_benchmarks(groups)
     for rivals in partition(groups, lambda group: (group.benchmark, group.learner)).values():
         _name_rivals(rivals)
@@ -109,6 +104,12 @@ def group_runs(runs: list[Run]) -> list[Group]:
     return sorted(
         groups, key=lambda g: (learners.index(g.learner), [*_ORDER, g.rule].index(g.rule))
     )
+
+
+def _by_data(runs: list[Run]) -> Iterable[list[Run]]:
+    """Separate runs on different images. Those that have not started go with the first."""
+    usual = next((run.data for run in runs if run.data), None)
+    return partition(runs, lambda run: run.data or usual).values()
 
 
 def _one_per_seed(runs: list[Run]) -> list[Run]:

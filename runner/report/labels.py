@@ -9,7 +9,7 @@ from ..settings import Machine
 
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         nested = (
             {f"{key}.{inner}": v for inner, v in value.items()} if isinstance(value, dict) else None

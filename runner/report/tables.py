@@ -44,11 +44,11 @@ def paper_table(groups: list[Group]) -> Table:
         rows.append([learner, method, *cells, _average_return(line)])
     header = [f"{name}: {title}" for name in benchmarks for title in _FIGURES.values()]
     note = (
-        "Top-1 accuracy of the head in percent: mean ± sample deviation over n seeds. AAA is the mean "
-        "over tasks and Acc the last. A learner's best mean is bold and its second best underlined "
-        "or italic; the tables below say whether such a gap is resolved. Average return is the mean "
-        "of FLAD minus C-Flat over a row's cells, in points. The FLAD paper's column of that name "
-        "cannot be recomputed from its published cells."
+        "Top-1 accuracy of the head in percent: mean ± sample deviation over n seeds. AAA is the "
+        "mean over tasks and Acc the last. A learner's best mean is bold and its second best "
+        "underlined or italic; the tables below say whether such a gap is resolved. Average "
+        "return is the mean of FLAD minus C-Flat over a row's cells, in points. The FLAD paper's "
+        "column of that name cannot be recomputed from its published cells."
     )
     return Table("Accuracy", ["Learner", "Optimizer", *header, "Average return"], rows, note)
 
@@ -128,15 +128,16 @@ def benchmark_tables(groups: list[Group]) -> list[Table]:
             {r["hardware"]["name"] for group in members for r in group.finished.values()}
         )
         note = (
-            f"Means per run, on {' and '.join(hardware) or 'no hardware yet'}. A shared phase counts in "
-            "every run that uses it, and runs that shared a processor slowed each other. Published figures "
-            "(Chen et al., AAAI 2026) stand only where benchmark and schedule are the paper's; it states "
-            "no memory budget."
+            f"Means per run, on {' and '.join(hardware) or 'no hardware yet'}. A shared phase "
+            "counts in every run that uses it, and runs that shared a processor slowed each "
+            "other. Published figures (Chen et al., AAAI 2026) stand only where benchmark and "
+            "schedule are the paper's; it states no memory budget."
         )
         tables.append(_without_empty_columns(f"{benchmark}: accuracy and cost", costs, note))
         note = (
-            "In points, paired by seed, with Student's 95% interval. A difference whose interval holds "
-            "zero is not resolved. The intervals are not corrected for the number of comparisons."
+            "In points, paired by seed, with Student's 95% interval. A difference whose interval "
+            "holds zero is not resolved. The intervals are not corrected for the number of "
+            "comparisons."
         )
         tables.append(_without_empty_columns(f"{benchmark}: differences", gaps, note))
     return tables
@@ -162,11 +163,12 @@ def stability_tables(groups: list[Group]) -> list[Table]:
                 "Optimizer": group.method,
                 "n": str(len(group.finished)),
             }
-            final = dict(names)
+            final, last_rows = (
+                dict(names),
+                [r["accuracy_matrix"][-1] for r in group.finished.values()],
+            )
             for task in range(tasks):
-                final[f"Task {task}"] = _with_error(
-                    group.spread(lambda r: r["accuracy_matrix"][-1][task])
-                )
+                final[f"Task {task}"] = _with_error(Spread.of([row[task] for row in last_rows]))
                 final[f"Published, task {task}"] = _published(row, f"acc{task}", "error")
             finals.append(
                 final
@@ -179,9 +181,9 @@ def stability_tables(groups: list[Group]) -> list[Table]:
         note = "Mean ± standard error. Published figures are from Sycheva (2025)."
         tables.append(_without_empty_columns(f"{benchmark}: final accuracy by task", finals, note))
         note += (
-            " MD is the first task's largest drop, in points; beside a published figure it is taken "
-            "over all later tasks, as the thesis's code does. RS counts steps from the switch to "
-            "recovery, and averages only the runs that recovered."
+            " MD is the first task's largest drop, in points; beside a published figure it is "
+            "taken over all later tasks, as the thesis's code does. RS counts steps from the "
+            "switch to recovery, and averages only the runs that recovered."
         )
         tables.append(_without_empty_columns(f"{benchmark}: stability gap", dips, note))
     return tables

@@ -157,7 +157,8 @@ def _time(config: Config, rule: Rule, learner: Learner, phase: Phase, framing: F
         torch.zeros(size).long(),
         torch.rand(size, DRAWS),
     )
-    raw, times = RawBatch(*(part.to(device) for part in parts)), []
+    raw = RawBatch(*(part.to(device) for part in parts))
+    times: list[float] = []
     with configured(device, config.settings.precision, config.machine.threads):
         groups = phase.enter(learner.to(device))
         optimizer = replace(config.optimizer, rule=rule).build(

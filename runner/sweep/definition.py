@@ -55,7 +55,7 @@ class SweepFile(Options):
     overrides: list[Override] = []
     select: Selection | None = None
     plot: Plot | None = None
-    slurm: SlurmOptions = SlurmOptions()
+    slurm: SlurmOptions = SlurmOptions.model_validate({})
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ class Job:
         return self.launch.output / self.folder
 
     def run(self) -> bool:
-        """Run it, keeping the reason beside its folder if it fails. `Interrupted` passes through."""
+        """Run it, keeping any failure's reason beside its folder. `Interrupted` passes through."""
         try:
             run_seeds(resolve(self.values), self.launch)
         except Interrupted:

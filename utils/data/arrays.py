@@ -45,7 +45,7 @@ class Arrays(OwnData):
 
     def shape(self, root: Path) -> Shape:
         names, splits = self._content
-        count, height, width, channels = np.shape(splits["train"].images)
+        count, height, width, channels = np.asarray(splits["train"].images).shape
         return Shape(len(names), channels, height, width, count)
 
     def class_names(self, root: Path) -> list[str]:

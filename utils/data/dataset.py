@@ -24,7 +24,7 @@ class Shape(NamedTuple):
 
 
 class Split(NamedTuple):
-    """Images as uint8 of shape (n, height, width, channels), or as files, and their class numbers."""
+    """Images, as uint8 (n, height, width, channels) or as files, and their class numbers."""
 
     images: np.ndarray | ImageFiles
     labels: np.ndarray

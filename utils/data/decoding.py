@@ -23,7 +23,7 @@ _CHUNK = 256
 def read_images(
     paths: list[str], framing: Framing, in_memory: bool, cache_folder: Path
 ) -> np.ndarray | ImageFiles:
-    """Return the pixels, or else files known to be readable. All corrupt files are named at once."""
+    """Return the pixels, or else files known to be readable. Corrupt files are all named."""
     place = digest([os.path.abspath(paths[0]), astuple(framing), in_memory])
     cache, signature = cache_folder / f"{place}.npz", digest([_stamp(path) for path in paths])
     content = _read_cache(cache, signature)

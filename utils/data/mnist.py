@@ -56,7 +56,7 @@ class MNIST(Dataset):
 
 @register_dataset("digits")
 class Digits(Dataset):
-    """1,797 digits of 8×8 pixels that come with scikit-learn. Every fifth of a class is for testing."""
+    """scikit-learn's 1,797 digits of 8×8 pixels. Every fifth of a class is for testing."""
 
     def shape(self, root: Path) -> Shape:
         return Shape(10, 1, 8, 8, 1442)

@@ -90,11 +90,12 @@ class Source:
             pin_memory=self.device.type == "cuda",
             generator=torch.Generator(),  # or it would draw from the global stream
         )
-        for parts in loader:
-            pixels, rows, draws = (
-                p if p is None else p.to(self.device, non_blocking=True) for p in parts
+        for pixels, rows, draws in loader:
+            yield RawBatch(
+                pixels.to(self.device, non_blocking=True),
+                self._device_labels[rows.to(self.device, non_blocking=True)],
+                None if draws is None else draws.to(self.device, non_blocking=True),
             )
-            yield RawBatch(pixels, self._device_labels[rows], draws)
 
 
 @dataclass(frozen=True, eq=False)

@@ -37,7 +37,7 @@ class Layout:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Layout":
         tasks = [Task(**task) for task in stored["tasks"]]
-        return cls(**stored | {"tasks": tasks, "framing": Framing(**stored["framing"])})
+        return replace(cls(**stored), tasks=tasks, framing=Framing(**stored["framing"]))
 
 
 @dataclass(frozen=True)
@@ -178,7 +178,7 @@ def _assign(dataset: Dataset, split: Split, rows: list[np.ndarray], tasks: list[
 
 
 def _normalisation(dataset: Dataset, train: Split) -> tuple[list[float], list[float]]:
-    """Return the given mean and deviation, or those of up to 5,000 evenly spaced training images."""
+    """Return the given mean and deviation, or those of evenly spaced training images."""
     if dataset.mean and dataset.std:
         return dataset.mean, dataset.std
     images = train.images
