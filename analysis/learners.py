@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..convs import FrozenBackbone
 from ..models import ExemplarLearner, Learner, Phase, Schedule
 from ..optimizers import Derivatives, ParameterSpace
 from ..utils.data import Samples
@@ -57,6 +58,8 @@ def learner_objective(
         matching_parameters(learner, options.parameters),
         options.batchnorm == "train",
     )
+    if train_mode and any(isinstance(module, FrozenBackbone) for module in learner.modules()):
+        raise InputError('batchnorm: a frozen backbone has no "train" mode.')
     phase = Phase("analysis", Schedule(1, 0, 0, 1), learner.network)
     if options.loss == "learner":
         phase = next(p for p in learner.phases() if p.model is learner.network)

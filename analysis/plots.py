@@ -74,6 +74,7 @@ def plane_figure(measured: Labelled, columns: int, surface: bool) -> Any:
         if surface:
             drawn = panel.plot_surface(x, y, grid, cmap="viridis", norm=scale)
             panel.set(zlim=(0, high))
+            panel.set_box_aspect(None, zoom=0.85)  # or the axis labels are cut off
         else:
             levels = np.geomspace(low, high, 21)
             drawn = panel.contourf(x, y, grid.clip(low, high), levels, cmap="viridis", norm=scale)
