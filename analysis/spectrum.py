@@ -4,6 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 from tqdm import tqdm
 
@@ -64,7 +65,11 @@ def top_eigenpairs(
         else:
             operator = LinearOperator((space.size, space.size), multiply, dtype=np.float64)
             code = {"largest": "LA", "smallest": "SA", "magnitude": "LM"}[which]
-            values, columns = eigsh(operator, k, which=code, tol=tolerance, v0=start)
+            # ARPACK tests convergence only when its basis is full, so a small one stops sooner.
+            basis = min(space.size, 2 * k + 4)
+            # Idle BLAS threads would spin on the cores that the Hessian product needs.
+            with ThreadpoolController().select(internal_api="openblas").limit(limits=1):
+                values, columns = eigsh(operator, k, which=code, ncv=basis, tol=tolerance, v0=start)
         rank = {"largest": -values, "smallest": values, "magnitude": -abs(values)}[which]
         order = np.argsort(rank)[:k]
         values, rows = values[order], columns.T[order]

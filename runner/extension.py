@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from ..models import ExemplarLearner, Learner
-from ..utils.data import Split, Task
+from ..utils.data import Shape, Split
 from ..utils.data.decoding import read_images
 from ..utils.data.folder import Folder
-from ..utils.data.image_files import ImageFiles
+from ..utils.data.image_files import Framing, ImageFiles
 from ..utils.data.scenario import (
     Assigned,
     Layout,
@@ -83,15 +83,11 @@ def load_extension(config: Config, data_dir: Path) -> ScenarioData:
     class Framed(Folder):
         """The new images, brought to the size and channels that the network knows."""
 
-        def shape(self, root: Path) -> Any:
-            size = old.framing
-            return (
-                super()
-                .shape(root)
-                ._replace(channels=size.channels, height=size.height, width=size.width)
-            )
+        def shape(self, root: Path) -> Shape:
+            found, size = super().shape(root), old.framing
+            return found._replace(channels=size.channels, height=size.height, width=size.width)
 
-        def framing(self, root: Path) -> Any:
+        def framing(self, root: Path) -> Framing:
             return old.framing
 
     dataset = Framed.model_validate(config.dataset.model_dump() | {"stream": streamed})
@@ -101,8 +97,7 @@ def load_extension(config: Config, data_dir: Path) -> ScenarioData:
     known, first = old.tasks[-1].total, len(old.tasks)
     layout = replace(
         old,
-        tasks=old.tasks
-        + [Task(t.index + first, t.known + known, t.total + known) for t in new.layout.tasks],
+        tasks=old.tasks_followed_by(new.layout.tasks),
         class_order=old.class_order
         + [max(old.class_order) + 1 + c for c in new.layout.class_order],
         class_names=old.class_names + new.layout.class_names,

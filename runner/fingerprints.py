@@ -2,9 +2,9 @@
 
 import marshal
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from ..convs import BACKBONES
@@ -35,14 +35,24 @@ def _read_project() -> dict[str, str]:
 PROJECT_HASHES = _read_project()
 
 
-def learner_files(*learners: type) -> set[str]:
-    return {f"{c.__module__.removeprefix('flad.').replace('.', '/')}.py" for c in learners}
+def _files(parts: Iterable[Any]) -> set[str]:
+    """Return the project files in which these classes, functions or modules are defined."""
+    names = (
+        p.__name__ if isinstance(p, ModuleType) else getattr(p, "__module__", "") for p in parts
+    )
+    return {f"{str(name).removeprefix('flad.').replace('.', '/')}.py" for name in names}
+
+
+def _files_used_by(learner: type) -> set[str]:
+    """Return the files of the learner and its parents, and of whatever those import by name."""
+    modules = [sys.modules.get(parent.__module__, sys) for parent in learner.__mro__]
+    return _files([*learner.__mro__, *(part for m in modules for part in list(vars(m).values()))])
 
 
 def code_fingerprint(config: Config, with_learner: bool = True) -> dict[str, str]:
     """Hash each file that can shape this run's numbers. Other learners' files cannot."""
-    own = learner_files(*config.learner.__mro__) if with_learner else set()
-    skipped = (*_ONLY_PRESENTATION, *(learner_files(*LEARNERS.values()) - own))
+    own = _files_used_by(config.learner) if with_learner else set()
+    skipped = (*_ONLY_PRESENTATION, *(_files(LEARNERS.values()) - own))
     skipped += () if config.settings.track_flatness else ("analysis/",)
     hashes = {name: value for name, value in PROJECT_HASHES.items() if not name.startswith(skipped)}
     plugins = [path for path in map(Path, config.machine.plugins) if path in loaded_sources]

@@ -14,7 +14,7 @@ from ..utils.errors import FladError, InputError, StaleRunError
 from ..utils.files import digest, read_json, write_atomically, write_json
 from .checkpoints import FORMAT_VERSION, Checkpoints, require_readable_version
 from .config import Config, without
-from .fingerprints import code_changes, code_fingerprint
+from .fingerprints import PROJECT_HASHES, code_changes, code_fingerprint
 from .plugins import loaded_sources
 from .settings import Machine
 
@@ -140,7 +140,7 @@ class RunFolder:
                 f"{self.path} holds a run with other settings "
                 f"({', '.join(differing) or 'see run.json'}). Use --fresh to set it aside."
             )
-        reasons = code_changes(record["code"], code_fingerprint(config))
+        reasons = code_changes(record["code"], PROJECT_HASHES | code_fingerprint(config))
         if record["data"] != data.fingerprint:
             reasons.append("the data has changed")
         self.update(stale=reasons)

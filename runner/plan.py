@@ -82,16 +82,11 @@ def new_learner(
 
 def outline(config: Config, data_dir: Path) -> Outline:
     shape, split = config.dataset.shape(data_dir), config.split
-    tasks, framing, first = (
-        split.tasks(shape.classes, config.dataset.domains()),
-        config.dataset.framing(data_dir),
-        0,
-    )
+    tasks, first = split.tasks(shape.classes, config.dataset.domains()), 0
+    framing = config.dataset.framing(data_dir)
     if config.machine.continues:
         parent = Layout.from_json(read_json(Path(config.machine.continues) / "run.json")["layout"])
-        first, known, framing = len(parent.tasks), parent.tasks[-1].total, parent.framing
-        later = [Task(t.index + first, t.known + known, t.total + known) for t in tasks]
-        tasks = parent.tasks + later
+        tasks, first, framing = parent.tasks_followed_by(tasks), len(parent.tasks), parent.framing
     for key in ("mean", "std"):
         if len(getattr(config.dataset, key) or [0]) not in (1, framing.channels):
             raise InputError(

@@ -12,6 +12,9 @@ from flad.convs import BACKBONES
 from flad.models import LEARNERS
 from flad.optimizers import RULES
 from flad.runner import plugins
+from flad.runner.commands.contract import Contract
+from flad.runner.config import load_config
+from flad.runner.fingerprints import code_fingerprint
 from flad.utils.data import DATASETS
 
 plugins.load_learners()
@@ -80,8 +83,6 @@ def test_built_in_learners_keep_the_contract(name, capsys):
     ],
 )
 def test_faulty_learners_fail_the_check_that_concerns_them(body, check, words):
-    from flad.runner.commands.check import Contract
-
     Path("mine.py").write_text(f"{HEAD}    {body}\n")
     plugins.load_plugin("mine.py")
     with pytest.raises(Exception, match=words):
@@ -141,6 +142,12 @@ def test_an_edited_plugin_makes_its_runs_stale(capsys):
     assert "stale" in cli(capsys, "status", "runs")[1]
     with pytest.raises(flad.StaleRunError, match=r"mine\.py"):
         train(tiny("mine", plugins=["mine.py"]))
+
+
+def test_a_helper_from_another_learners_file_is_fingerprinted():
+    Path("mine.py").write_text("from flad.models.podnet import row_norms\n" + PLAIN)
+    files = code_fingerprint(load_config(tiny("mine", plugins=["mine.py"])))
+    assert "models/podnet.py" in files and "models/foster.py" not in files
 
 
 def test_a_notebooks_learner_runs_and_redefining_it_is_noticed():

@@ -5,10 +5,12 @@ from pathlib import Path
 from ...utils.files import write_atomically
 from ...utils.plotting import png_bytes
 from . import formats, tables
+from .flatness import flatness_table
 from .groups import group_runs
 from .plots import figures
 from .runs import find_runs
 from .selection import selection_table
+from .stability import stability_tables
 
 
 def write_report(folder: Path, data_dir: Path) -> list[Path]:
@@ -20,8 +22,8 @@ def write_report(folder: Path, data_dir: Path) -> list[Path]:
         tables.paper_table(groups),
         *tables.benchmark_tables(groups),
         selection_table(folder, runs),
-        *tables.stability_tables(groups),
-        tables.flatness_table(groups),
+        *stability_tables(groups),
+        flatness_table(groups),
         tables.problem_table(runs, folder),
         tables.settings_table(groups),
     ]

@@ -14,8 +14,8 @@ from ..figures import draw_band, gap_figure
 from ..observers.accuracy import read_curves
 from ..sweep.definition import describe
 from ..sweep.manifest import read_manifest
+from .flatness import FLATNESS
 from .groups import Group, partition
-from .tables import FLATNESS
 
 Curve = Callable[[dict[str, Any]], tuple[list[float], list[float]]]
 

@@ -1,15 +1,14 @@
-"""The tables of a report."""
+"""The tables of accuracy, cost and settings."""
 
 import statistics
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...utils.metrics import Spread
 from .formats import Marked, Table, Text
 from .groups import Group, partition
 from .labels import assignments, flatten
-from .published import Row, table1_cell, thesis_row
+from .published import Row, table1_cell
 from .runs import Run
 
 _FIGURES = {"aaa": "AAA", "acc": "Acc"}
@@ -30,7 +29,7 @@ def _measured(group: Group | None, figure: str) -> Text:
     return Marked(f"{spread} [{remarks}]" if remarks else str(spread), rank)
 
 
-def _published(row: Row | None, column: str, spread: str = "std") -> str:
+def published_cell(row: Row | None, column: str, spread: str = "std") -> str:
     return f"{row[column]} ± {row[f'{column}_{spread}']}" if row and row[column] else ""
 
 
@@ -81,12 +80,12 @@ def phase_total(key: str) -> Callable[[dict[str, Any]], float]:
     return lambda results: sum(phase[key] for phase in results["phases"])
 
 
-def _mean(group: Group, figure: Any, style: str) -> str:
+def mean_cell(group: Group, figure: Any, style: str) -> str:
     spread = group.spread(figure)
     return format(spread.mean, style) if spread else ""
 
 
-def _without_empty_columns(title: str, rows: list[dict[str, Text]], note: str) -> Table:
+def without_empty_columns(title: str, rows: list[dict[str, Text]], note: str) -> Table:
     header = [
         key
         for key in dict.fromkeys(k for row in rows for k in row)
@@ -106,16 +105,16 @@ def benchmark_tables(groups: list[Group]) -> list[Table]:
             for figure, title in _FIGURES.items():
                 row |= {
                     title: _measured(group, figure),
-                    f"Published {title}": _published(table1_cell(group), figure),
+                    f"Published {title}": published_cell(table1_cell(group), figure),
                 }
             costs.append(
                 row
                 | {
-                    "Nearest-mean Acc": _mean(group, "nme_acc", ".2f"),
-                    "Forgetting": _mean(group, "forgetting", ".2f"),
-                    "Training (s)": _mean(group, phase_total("seconds"), ",.0f"),
-                    "Gradients": _mean(group, phase_total("backward_passes"), ",.0f"),
-                    "Hessian products": _mean(group, phase_total("hessian_products"), ",.0f"),
+                    "Nearest-mean Acc": mean_cell(group, "nme_acc", ".2f"),
+                    "Forgetting": mean_cell(group, "forgetting", ".2f"),
+                    "Training (s)": mean_cell(group, phase_total("seconds"), ",.0f"),
+                    "Gradients": mean_cell(group, phase_total("backward_passes"), ",.0f"),
+                    "Hessian products": mean_cell(group, phase_total("hessian_products"), ",.0f"),
                 }
             )
             for other in (group.baseline, group.partner("cflat") if group.rule == "flad" else None):
@@ -133,113 +132,14 @@ def benchmark_tables(groups: list[Group]) -> list[Table]:
             "other. Published figures (Chen et al., AAAI 2026) stand only where benchmark and "
             "schedule are the paper's; it states no memory budget."
         )
-        tables.append(_without_empty_columns(f"{benchmark}: accuracy and cost", costs, note))
+        tables.append(without_empty_columns(f"{benchmark}: accuracy and cost", costs, note))
         note = (
             "In points, paired by seed, with Student's 95% interval. A difference whose interval "
             "holds zero is not resolved. The intervals are not corrected for the number of "
             "comparisons."
         )
-        tables.append(_without_empty_columns(f"{benchmark}: differences", gaps, note))
+        tables.append(without_empty_columns(f"{benchmark}: differences", gaps, note))
     return tables
-
-
-def _with_error(spread: Spread | None, digits: int = 2) -> str:
-    if spread is None:
-        return ""
-    error = spread.standard_error
-    return f"{spread.mean:.{digits}f}" + ("" if error is None else f" ± {error:.{digits}f}")
-
-
-def stability_tables(groups: list[Group]) -> list[Table]:
-    tables = []
-    watched = [group for group in groups if any("stability" in r for r in group.finished.values())]
-    for benchmark, members in partition(watched, lambda group: group.benchmark).items():
-        finals: list[dict[str, Text]] = []
-        dips: list[dict[str, Text]] = []
-        for group in members:
-            row, tasks = thesis_row(group), group.runs[0].tasks
-            names: dict[str, Text] = {
-                "Learner": group.learner,
-                "Optimizer": group.method,
-                "n": str(len(group.finished)),
-            }
-            final, last_rows = (
-                dict(names),
-                [r["accuracy_matrix"][-1] for r in group.finished.values()],
-            )
-            for task in range(tasks):
-                final[f"Task {task}"] = _with_error(Spread.of([row[task] for row in last_rows]))
-                final[f"Published, task {task}"] = _published(row, f"acc{task}", "error")
-            finals.append(
-                final
-                | {
-                    "min-ACC": _with_error(group.spread("min_acc")),
-                    "WC-ACC": _with_error(group.spread("wc_acc")),
-                }
-            )
-            dips += [names | _switch_cells(group, switch, row) for switch in range(1, tasks)]
-        note = "Mean ± standard error. Published figures are from Sycheva (2025)."
-        tables.append(_without_empty_columns(f"{benchmark}: final accuracy by task", finals, note))
-        note += (
-            " MD is the first task's largest drop, in points; beside a published figure it is "
-            "taken over all later tasks, as the thesis's code does. RS counts steps from the "
-            "switch to recovery, and averages only the runs that recovered."
-        )
-        tables.append(_without_empty_columns(f"{benchmark}: stability gap", dips, note))
-    return tables
-
-
-def _switch_cells(group: Group, switch: int, row: Row | None) -> dict[str, Text]:
-    def spread(key: str) -> Spread | None:
-        return group.spread(lambda results: results["stability"][switch - 1][key])
-
-    recovery = spread("recovery_steps")
-    lost = len(group.finished) - (recovery.n if recovery else 0)
-    return {
-        "Switch": str(switch),
-        "MD": _with_error(spread("max_drop_until_end" if row else "max_drop")),
-        "Published MD": _published(row, f"md{switch}", "error"),
-        "RS": "; ".join(
-            filter(None, [_with_error(recovery, 0), f"{lost} not recovered" if lost else ""])
-        ),
-        "Published RS": _published(row, f"rs{switch}", "error"),
-        "RS from the minimum": _with_error(spread("recovery_from_minimum"), 0),
-        "Area": _with_error(spread("area"), 0),
-    }
-
-
-FLATNESS: dict[str, Callable[[dict[str, Any]], float | None]] = {
-    "Top eigenvalue": lambda found: found.get("eigenvalues", [None])[0],
-    "Trace": lambda found: found.get("trace", {}).get("value"),
-    "Tr(HΣ)": lambda found: found.get("noise", {}).get("value"),
-    "Sharpness, zeroth order": lambda found: found.get("sharpness", {}).get("zeroth_order"),
-    "Sharpness, first order": lambda found: found.get("sharpness", {}).get("first_order"),
-}
-
-
-def flatness_table(groups: list[Group]) -> Table:
-    rows: list[dict[str, Text]] = []
-    for group in groups:
-        if group.finished and all(results.get("flatness") for results in group.finished.values()):
-            row: dict[str, Text] = {
-                "Benchmark": group.benchmark,
-                "Learner": group.learner,
-                "Optimizer": group.method,
-            }
-            row |= {
-                "Acc": str(group.spread("acc")),
-                "Forgetting": _mean(group, "forgetting", ".2f"),
-            }
-            for title, read in FLATNESS.items():
-                if spread := group.spread(lambda results: read(results["flatness"][-1])):  # noqa: B023
-                    row[title] = f"{spread.mean:.4g}" + (
-                        f" ± {spread.deviation:.2g}" if spread.deviation else ""
-                    )
-            choices = assignments(
-                group.config["track_flatness"], ("data", "split", "samples", "loss", "batchnorm")
-            )
-            rows.append(row | {"Measured on": choices})
-    return _without_empty_columns("Flatness", rows, "After the last task: mean ± sample deviation.")
 
 
 def problem_table(runs: list[Run], folder: Path) -> Table:

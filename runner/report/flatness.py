@@ -1,0 +1,42 @@
+"""The table of flatness measured during training."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .formats import Table, Text
+from .groups import Group
+from .labels import assignments
+from .tables import mean_cell, without_empty_columns
+
+FLATNESS: dict[str, Callable[[dict[str, Any]], float | None]] = {
+    "Top eigenvalue": lambda found: found.get("eigenvalues", [None])[0],
+    "Trace": lambda found: found.get("trace", {}).get("value"),
+    "Tr(HΣ)": lambda found: found.get("noise", {}).get("value"),
+    "Sharpness, zeroth order": lambda found: found.get("sharpness", {}).get("zeroth_order"),
+    "Sharpness, first order": lambda found: found.get("sharpness", {}).get("first_order"),
+}
+
+
+def flatness_table(groups: list[Group]) -> Table:
+    rows: list[dict[str, Text]] = []
+    for group in groups:
+        if group.finished and all(results.get("flatness") for results in group.finished.values()):
+            row: dict[str, Text] = {
+                "Benchmark": group.benchmark,
+                "Learner": group.learner,
+                "Optimizer": group.method,
+            }
+            row |= {
+                "Acc": str(group.spread("acc")),
+                "Forgetting": mean_cell(group, "forgetting", ".2f"),
+            }
+            for title, read in FLATNESS.items():
+                if spread := group.spread(lambda results: read(results["flatness"][-1])):  # noqa: B023
+                    row[title] = f"{spread.mean:.4g}" + (
+                        f" ± {spread.deviation:.2g}" if spread.deviation else ""
+                    )
+            choices = assignments(
+                group.config["track_flatness"], ("data", "split", "samples", "loss", "batchnorm")
+            )
+            rows.append(row | {"Measured on": choices})
+    return without_empty_columns("Flatness", rows, "After the last task: mean ± sample deviation.")

@@ -1,0 +1,72 @@
+"""The stability-gap tables."""
+
+from ...utils.metrics import Spread
+from .formats import Table, Text
+from .groups import Group, partition
+from .published import Row, thesis_row
+from .tables import published_cell, without_empty_columns
+
+
+def _with_error(spread: Spread | None, digits: int = 2) -> str:
+    if spread is None:
+        return ""
+    error = spread.standard_error
+    return f"{spread.mean:.{digits}f}" + ("" if error is None else f" ± {error:.{digits}f}")
+
+
+def stability_tables(groups: list[Group]) -> list[Table]:
+    tables = []
+    watched = [group for group in groups if any("stability" in r for r in group.finished.values())]
+    for benchmark, members in partition(watched, lambda group: group.benchmark).items():
+        finals: list[dict[str, Text]] = []
+        dips: list[dict[str, Text]] = []
+        for group in members:
+            row, tasks = thesis_row(group), group.runs[0].tasks
+            names: dict[str, Text] = {
+                "Learner": group.learner,
+                "Optimizer": group.method,
+                "n": str(len(group.finished)),
+            }
+            final, last_rows = (
+                dict(names),
+                [r["accuracy_matrix"][-1] for r in group.finished.values()],
+            )
+            for task in range(tasks):
+                final[f"Task {task}"] = _with_error(Spread.of([row[task] for row in last_rows]))
+                final[f"Published, task {task}"] = published_cell(row, f"acc{task}", "error")
+            finals.append(
+                final
+                | {
+                    "min-ACC": _with_error(group.spread("min_acc")),
+                    "WC-ACC": _with_error(group.spread("wc_acc")),
+                }
+            )
+            dips += [names | _switch_cells(group, switch, row) for switch in range(1, tasks)]
+        note = "Mean ± standard error. Published figures are from Sycheva (2025)."
+        tables.append(without_empty_columns(f"{benchmark}: final accuracy by task", finals, note))
+        note += (
+            " MD is the first task's largest drop, in points; beside a published figure it is "
+            "taken over all later tasks, as the thesis's code does. RS counts steps from the "
+            "switch to recovery, and averages only the runs that recovered."
+        )
+        tables.append(without_empty_columns(f"{benchmark}: stability gap", dips, note))
+    return tables
+
+
+def _switch_cells(group: Group, switch: int, row: Row | None) -> dict[str, Text]:
+    def spread(key: str) -> Spread | None:
+        return group.spread(lambda results: results["stability"][switch - 1][key])
+
+    recovery = spread("recovery_steps")
+    lost = len(group.finished) - (recovery.n if recovery else 0)
+    return {
+        "Switch": str(switch),
+        "MD": _with_error(spread("max_drop_until_end" if row else "max_drop")),
+        "Published MD": published_cell(row, f"md{switch}", "error"),
+        "RS": "; ".join(
+            filter(None, [_with_error(recovery, 0), f"{lost} not recovered" if lost else ""])
+        ),
+        "Published RS": published_cell(row, f"rs{switch}", "error"),
+        "RS from the minimum": _with_error(spread("recovery_from_minimum"), 0),
+        "Area": _with_error(spread("area"), 0),
+    }
