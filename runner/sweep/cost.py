@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
+from tqdm import tqdm
 
 from ...models import Learner, Phase
 from ...optimizers import Rule
 from ...optimizers.rule import Plain
-from ...utils.data import Batch
+from ...utils.data import Batch, TaskOptions
 from ...utils.data.image_files import Framing
 from ...utils.data.samples import RawBatch
 from ...utils.data.transform import DRAWS, Transform
@@ -48,7 +49,7 @@ def planned(cells: list[Cell], data_dir: Path) -> list[list[PlannedPhase]]:
     """Plan every run, building each learner once for all its optimizers and seeds."""
     declared: dict[str, list[PlannedPhase]] = {}
     plans, warnings = [], set()
-    for cell in cells:
+    for cell in tqdm(cells, "Planning", leave=False, disable=None):
         key = _structure(cell.config)
         try:
             if key not in declared:
@@ -87,17 +88,19 @@ class CostModel:
     def __init__(self, data_dir: Path, timed: bool) -> None:
         self._data_dir, self._timed = data_dir, timed
         self._operations: dict[str, list[tuple[float, float]]] = {}
+        self._counts: dict[str, tuple[float, float]] = {}
         self._paces: dict[str, float] = {}
 
     def costs(self, cells: list[Cell], plans: list[list[PlannedPhase]]) -> list[list[float]]:
-        return [self._run_cost(cell.config, plan) for cell, plan in zip(cells, plans, strict=True)]
+        shown = tqdm(cells, "Costing", leave=False, disable=None)
+        return [self._run_cost(cell.config, plan) for cell, plan in zip(shown, plans, strict=True)]
 
     def _run_cost(self, config: Config, plan: list[PlannedPhase]) -> list[float]:
         key, rule, costs = _structure(config), config.optimizer.rule, []
         if key not in self._operations:
             sketch = outline(config, self._data_dir)
             self._operations[key] = [
-                _count(learner, phase, sketch.framing)
+                self._counted(config, learner, phase, sketch.framing)
                 for learner, phase, _ in rehearse(config, sketch)
             ]
         for phase, (fixed, gradient) in zip(plan, self._operations[key], strict=True):
@@ -113,6 +116,16 @@ class CostModel:
                 per_image += share * gradient * rule.passes.cost * self._pace(config, rule)
             costs.append(images * per_image)
         return costs
+
+    def _counted(
+        self, config: Config, learner: Learner, phase: Phase, framing: Framing
+    ) -> tuple[float, float]:
+        """Count once for all phases that differ only in the size of their head."""
+        method = without(config.identity(), "optimizer", "dataset", *TaskOptions.model_fields)
+        key = digest([method, str(framing), phase.name, len(list(learner.modules()))])
+        if key not in self._counts:
+            self._counts[key] = _count(learner, phase, framing)
+        return self._counts[key]
 
     def _pace(self, config: Config, rule: Rule) -> float:
         """Seconds per operation under `rule`, or 1."""
