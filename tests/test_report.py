@@ -91,7 +91,7 @@ def test_published_figures_stand_only_beside_the_papers_protocol(capsys):
     _, rows = report(capsys)
     shown = [row for row in rows if row["published_acc"]]
     assert [(row["published_aaa"], row["published_acc"]) for row in shown] == [("61.84", "41.68")]
-    assert "memory_size=200," in shown[0]["variant"]
+    assert shown[0]["variant"].endswith("memory_size=200")
 
 
 def test_stale_runs_are_marked_and_superseded_ones_left_out(capsys, monkeypatch):
