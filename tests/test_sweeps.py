@@ -138,6 +138,13 @@ def test_set_replaces_an_axis_and_beats_overrides():
         load_config(file)
 
 
+def test_set_need_only_fit_the_chosen_slice():
+    sweep = load_sweep(sweep_file({"optimizer": ["sgd", "flad"]}), [("optimizer.gamma", 0.1)])
+    assert [cell.config.optimizer.rule.gamma for cell in sweep.only(["optimizer=flad"])] == [0.1]
+    with pytest.raises(InputError, match=r"optimizer=sgd: optimizer\.gamma"):
+        sweep.only([])
+
+
 def test_selection_reads_validation_accuracy_alone(capsys):
     file = sweep_file({"init_lr": [0.1, 0.01]}, select={"over": ["init_lr"]})
     assert "needs val_fraction" in cli(capsys, "sweep", "--config", file)[2]

@@ -65,6 +65,8 @@ class Cell:
     labels: dict[str, Any]
     config: Config
     folder: Path
+    #: Why a command-line override does not fit this run. That matters only if the run is chosen.
+    misfit: str | None = None
 
     @property
     def title(self) -> str:
@@ -137,6 +139,9 @@ class Sweep:
             cells = [cell for cell in cells if _matches(cell.labels, cell.config, key, values)]
         if not cells:
             raise InputError("--only: no run meets all of these conditions.")
+        for cell in cells:
+            if cell.misfit:
+                raise InputError(f"In the run {cell.title}: {cell.misfit}")
         return cells
 
 
@@ -178,7 +183,7 @@ def load_sweep(source: str | Path, overrides: Iterable[tuple[str, Any]] = ()) ->
                 f"select or plot: there is no axis {axis!r}. {suggestion(axis, file.axes)}"
             )
     cells = _cells(file, last)
-    if file.select and not all(cell.config.split.val_fraction for cell in cells):
+    if file.select and not all(cell.config.split.val_fraction or cell.misfit for cell in cells):
         raise InputError(
             "select: choosing a setting needs val_fraction. Test labels never take part."
         )
@@ -198,13 +203,19 @@ def _cells(file: SweepFile, last: list[tuple[str, Any]]) -> list[Cell]:
         for _, changes in point:
             values = merge(values, changes)
         try:
-            config = _resolve_case(file, labels, values, last)
+            config, misfit = _resolve_case(file, labels, values, last), None
         except InputError as error:
-            raise InputError(f"In the run {describe(labels)}: {error}") from None
+            try:
+                config, misfit = _resolve_case(file, labels, values, []), str(error)
+            except InputError:
+                raise InputError(f"In the run {describe(labels)}: {error}") from None
         for seed in config.seeds:
             one = config.for_seed(seed)
             cell = Cell(
-                labels | ({"seed": seed} if len(config.seeds) > 1 else {}), one, folder_name(one)
+                labels | ({"seed": seed} if len(config.seeds) > 1 else {}),
+                one,
+                folder_name(one),
+                misfit,
             )
             twin = cells.setdefault(cell.folder, cell)
             if twin.config.values().get("data_path") != one.values().get("data_path"):
