@@ -35,7 +35,7 @@ def accuracy_figure(results: Mapping[str, Any], title: str) -> Any:
         panel.set(xlabel="After task", ylabel="Top-1 accuracy (%)", title=name, ylim=(-2, 102))
         panel.xaxis.get_major_locator().set_params(integer=True)
         if len(panel.lines) <= 10:
-            panel.legend(fontsize="small")
+            panel.legend(fontsize="small", loc="lower left")
     figure.suptitle(literal(title))
     return figure
 
