@@ -23,7 +23,7 @@ BACKBONE_KEYS = ("convnet_type", "stem", "hidden_sizes", "pretrained", "freeze_b
 OBSERVER_KEYS = ("eval_every", "step_eval", "track_flatness", "snapshot_every")
 #: The C-Flat repository's command-line options, which its files may also hold.
 SHORTHAND_KEYS = ("cflat", "rho", "lamb")
-_SPLIT_KEYS = ("init_cls", "increment", "task_sizes")
+SPLIT_KEYS = ("init_cls", "increment", "task_sizes")
 
 
 @dataclass(frozen=True)
@@ -232,5 +232,5 @@ def _check_domain_incremental(
             f"model_name: {settings.model_name} needs new classes in every task, which "
             f"{settings.dataset} does not bring. These learners can: {able}."
         )
-    for key in changed_values(split).keys() & _SPLIT_KEYS:
+    for key in changed_values(split).keys() & SPLIT_KEYS:
         raise InputError(f"{key}: every task of {settings.dataset} has all the classes.")

@@ -8,7 +8,7 @@ from ...utils.errors import InputError
 from ...utils.files import user_path
 from ...utils.metrics import Spread
 from ...utils.options import default_values
-from ..config import Config, load_config, without
+from ..config import SPLIT_KEYS, Config, load_config, without
 from ..folder import folder_name
 from ..logs import log
 from ..plan import plan_run, plan_warnings
@@ -73,15 +73,14 @@ def extend(arguments: Arguments) -> None:
         }
     )
     launch = shared.launch(arguments, default_output=path.parent.parent)
-    extension = load_config(values, shared.overrides(arguments))
-    if not any(
-        key in ("increment", "init_cls", "task_sizes") for key, _ in shared.overrides(arguments)
-    ):
+    overrides = shared.overrides(arguments)
+    extension = load_config(values, overrides)
+    if not any(key in SPLIT_KEYS for key, _ in overrides):
         split = extension.split
         count = split.max_classes or len(
             split.class_order or extension.dataset.class_names(launch.data_dir)
         )
-        extension = load_config(values | {"increment": count}, shared.overrides(arguments))
+        extension = load_config(values | {"increment": count}, overrides)
     _print_summary(run_seeds(extension, launch))
 
 
