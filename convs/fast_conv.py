@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
-from torch.nn import functional as F
 
-Geometry = tuple[tuple[int, ...], tuple[int, ...]]  # stride, padding
-Pair = tuple[Tensor | None, Tensor | None]
+from .conv_kernels import Geometry, Pair
+from .kernels import Kernels, selected_kernels
 
 
 def convolve(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
@@ -25,25 +24,19 @@ def convolve(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
     return result
 
 
-def _backward(grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, wanted: Any) -> Pair:
-    grad_x, grad_weight, _ = torch.ops.aten.convolution_backward(
-        grad, x, weight, None, *geometry, (1, 1), False, (0, 0), 1, (*wanted, False)
-    )
-    return grad_x if wanted[0] else None, grad_weight if wanted[1] else None
-
-
 class _Convolution(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.geometry = geometry
-        return F.conv2d(x, weight, None, *geometry)
+        ctx.kernels, ctx.geometry = selected_kernels(), geometry
+        return ctx.kernels.conv_forward(x, weight, geometry)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        run = _ConvolutionBackward.apply if torch.is_grad_enabled() else _backward
-        x, weight = ctx.saved_tensors
-        return *run(grad, x, weight, ctx.geometry, ctx.needs_input_grad[:2]), None
+        arguments = grad, *ctx.saved_tensors, ctx.geometry, ctx.needs_input_grad[:2]
+        if torch.is_grad_enabled():
+            return *_ConvolutionBackward.apply(*arguments, ctx.kernels), None
+        return *ctx.kernels.conv_backward(*arguments), None
 
 
 class _ConvolutionBackward(Function):
@@ -55,12 +48,18 @@ class _ConvolutionBackward(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, grad: Tensor, x: Tensor, weight: Tensor, geometry: Geometry, wanted: Any
+        ctx: Any,
+        grad: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        geometry: Geometry,
+        wanted: Any,
+        kernels: Kernels,
     ) -> Pair:
         ctx.save_for_backward(grad, x, weight)
-        ctx.geometry = geometry
+        ctx.kernels, ctx.geometry = kernels, geometry
         ctx.set_materialize_grads(False)
-        return _backward(grad, x, weight, geometry, wanted)
+        return kernels.conv_backward(grad, x, weight, geometry, wanted)
 
     @staticmethod
     @once_differentiable
@@ -70,11 +69,10 @@ class _ConvolutionBackward(Function):
         for_grad = None
         for left, right in ((u, weight), (x, v)):
             if needs_grad and left is not None and right is not None:
-                term = F.conv2d(left, right, None, *ctx.geometry)
-                for_grad = term if for_grad is None else for_grad.add_(term)
+                for_grad = ctx.kernels.conv_forward(left, right, ctx.geometry, addend=for_grad)
         wanted = (needs_x and v is not None, needs_weight and u is not None)
         pair: Pair = (None, None)
         if any(wanted):
             u, v = x if u is None else u, weight if v is None else v
-            pair = _backward(grad, u, v, ctx.geometry, wanted)
-        return for_grad, *pair, None, None
+            pair = ctx.kernels.conv_backward(grad, u, v, ctx.geometry, wanted)
+        return for_grad, *pair, None, None, None

@@ -2,10 +2,11 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+from .conv_kernels import finish
 from .fast_conv import convolve
 from .fast_norm import normalise
+from .kernels import selected_kernels
 
 
 class Conv(nn.Conv2d):
@@ -21,11 +22,19 @@ class Conv(nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:
         return self.with_weights(x, self.weight)
 
-    def with_weights(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def with_weights(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        shortcut: Tensor | None = None,
+        relu: bool = False,
+    ) -> Tensor:
+        """Return x ⋆ weight + bias + shortcut, through a ReLU if asked for."""
         if not torch.is_grad_enabled():
-            return F.conv2d(x, weight, bias, *self.geometry)
+            return selected_kernels().conv_forward(x, weight, self.geometry, bias, shortcut, relu)
         y = convolve(x, weight, self.geometry)
-        return y if bias is None else y.add_(bias.view(1, -1, 1, 1))
+        return finish(y if bias is None else y.add_(bias.view(1, -1, 1, 1)), shortcut, relu)
 
 
 class Norm(nn.BatchNorm2d):
@@ -44,7 +53,7 @@ class Norm(nn.BatchNorm2d):
         # One image with a 1×1 map has no variance, so it uses the running statistics too.
         if not self.training or x.numel() == x.shape[1]:
             scale, shift = (values.view(1, -1, 1, 1) for values in self.frozen_affine())
-            return self.finish(torch.addcmul(shift, x, scale), shortcut)
+            return finish(torch.addcmul(shift, x, scale), shortcut, self.relu)
         self.num_batches_tracked.add_(1)
         running = (self.running_mean, self.running_var, self.momentum, self.eps)
         return normalise(x, self.weight, self.bias, shortcut, running, self.relu)
@@ -53,11 +62,6 @@ class Norm(nn.BatchNorm2d):
         """Return the scale and shift that the running statistics amount to."""
         scale = self.weight * (self.running_var + self.eps).rsqrt()
         return scale, self.bias - self.running_mean.clone() * scale
-
-    def finish(self, y: Tensor, shortcut: Tensor | None) -> Tensor:
-        if shortcut is not None:
-            y = y.add_(shortcut)
-        return y.relu_() if self.relu else y
 
 
 class ConvNorm(nn.Module):
@@ -74,5 +78,5 @@ class ConvNorm(nn.Module):
         if self.norm.training:
             return self.norm(self.conv(x), shortcut)
         scale, shift = self.norm.frozen_affine()
-        y = self.conv.with_weights(x, self.conv.weight * scale.view(-1, 1, 1, 1), shift)
-        return self.norm.finish(y, shortcut)
+        weight = self.conv.weight * scale.view(-1, 1, 1, 1)
+        return self.conv.with_weights(x, weight, shift, shortcut, self.norm.relu)

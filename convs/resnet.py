@@ -17,7 +17,9 @@ class PadShortcut(nn.Module):
     """Keeps every other row and column, and appends as many zero channels again."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, 0, x.shape[1]))
+        # A slice's gradient is laid out in the order of its axes, so put the channels last.
+        kept = x.permute(0, 2, 3, 1)[:, ::2, ::2]
+        return F.pad(kept, (0, x.shape[1])).permute(0, 3, 1, 2)
 
 
 class Block(nn.Module):

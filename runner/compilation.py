@@ -1,4 +1,4 @@
-"""Deciding whether a phase uses the compiled BatchNorm kernels."""
+"""Deciding whether a phase uses compiled kernels: C++ on the CPU, `torch.compile` on a GPU."""
 
 import logging
 from functools import cache
@@ -6,18 +6,32 @@ from functools import cache
 import torch
 from torch import nn
 
+from ..convs.cpu.check import check_cpu_kernels
 from ..convs.layers import Norm
+from ..optimizers import Rule
+from ..utils.data.image_files import Framing
+from .plan import PlannedPhase
 
 log = logging.getLogger("flad")
 #: Pixels × gradient passes × BatchNorm layers from which compiling repays itself.
-_WORTHWHILE = {"cpu": 5e9, "cuda": 2e11}
+_WORTHWHILE = {"cpu": 1e8, "cuda": 2e11}
+
+
+def phase_pixel_passes(plan: PlannedPhase, rule: Rule, framing: Framing) -> int:
+    """Count the pixels that a phase takes gradients of."""
+    batch = min(plan.schedule.batch_size, plan.images)
+    return plan.passes(rule.passes).cost * batch * framing.height * framing.width
 
 
 def should_compile(
     setting: bool | str, model: nn.Module, pixel_passes: int, device: torch.device
 ) -> bool:
     """Decide from the phase alone, so that a resumed or shared phase rounds as an unbroken one."""
-    layers = sum(isinstance(module, Norm) and module.training for module in model.modules())
+    # The CPU's kernels serve frozen layers too.
+    layers = sum(
+        isinstance(module, Norm) and (module.training or device.type == "cpu")
+        for module in model.modules()
+    )
     if not layers or setting is False or device.type not in _WORTHWHILE:
         return False
     wanted = setting is True or layers * pixel_passes >= _WORTHWHILE[device.type]
@@ -26,11 +40,14 @@ def should_compile(
 
 @cache
 def compiler_works(device: torch.device) -> bool:
-    log.info("Compiling the BatchNorm kernels: about a minute the first time, cached afterwards.")
     try:
-        torch.compile(lambda x: x.sin() + 1, fullgraph=True)(torch.ones(8, device=device))
+        if device.type == "cpu":
+            check_cpu_kernels()
+        else:
+            log.info("Compiling BatchNorm: about a minute the first time, cached afterwards.")
+            torch.compile(lambda x: x.sin() + 1, fullgraph=True)(torch.ones(8, device=device))
     except Exception as error:  # Each backend has its own exceptions.
-        reason = str(error).strip().splitlines()[0]
-        log.warning("torch.compile does not work here, so the run goes on without it (%s).", reason)
+        reason = str(error).strip().partition("\n")[0]
+        log.warning("Compiling does not work here, so the run goes on without it (%s).", reason)
         return False
     return True

@@ -25,7 +25,8 @@ _ONLY_PRESENTATION = (
 
 
 def _read_project() -> dict[str, str]:
-    paths = [path for folder in _FOLDERS for path in (PROJECT_ROOT / folder).rglob("[!.]*.py")]
+    found = (path for folder in _FOLDERS for path in (PROJECT_ROOT / folder).rglob("[!.]*"))
+    paths = [path for path in found if path.suffix in (".py", ".cpp", ".h")]
     return {
         p.relative_to(PROJECT_ROOT).as_posix(): source_hash(p.read_bytes()) for p in sorted(paths)
     }

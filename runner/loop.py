@@ -19,7 +19,7 @@ from ..utils.errors import FladError, InputError
 from ..utils.modes import undisturbed
 from ..utils.seeding import seed_globally
 from .checkpoints import Checkpoints
-from .compilation import should_compile
+from .compilation import phase_pixel_passes, should_compile
 from .config import Config
 from .cuda_graph import GraphedStep
 from .evaluation import accuracy, evaluate
@@ -106,10 +106,8 @@ class Trainer:
             # The new groups suit this device; the stored ones may not.
             groups = optimizer.state_dict()["param_groups"]
             optimizer.load_state_dict(current.optimizer | {"param_groups": groups})
-        passes, framing = plan.passes(choice.rule.passes), self.scenario.layout.framing
-        pixels = (
-            passes.cost * min(schedule.batch_size, len(samples)) * framing.height * framing.width
-        )
+        passes = plan.passes(choice.rule.passes)
+        pixels = phase_pixel_passes(plan, choice.rule, self.scenario.layout.framing)
         compiled = should_compile(self.config.settings.compile, phase.model, pixels, self.device)
         step = self._make_step(phase, optimizer, samples, compiled)
         batches = samples.stream(

@@ -50,7 +50,7 @@ class Settings(Options):
         "tf32", description="Arithmetic of convolutions and matrix products; tf32 is fp32 on a CPU."
     )
     compile: bool | Literal["auto"] = Field(
-        "auto", description="Fuse BatchNorm's kernels; auto does in phases long enough to repay it."
+        "auto", description="Use compiled kernels; auto does in phases long enough to repay it."
     )
     eval_every: PositiveInt | None = Field(None, description="Record test accuracy every n epochs.")
     step_eval: StepEvaluation | None = Field(None, description="Measure the stability gap.")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..convs.fast_norm import NATIVE, compiled_kernels, use_kernels
+from ..convs.kernels import CPU_KERNELS, NATIVE, Kernels, fused_kernels, use_kernels
 from ..models import Phase
 from ..optimizers import RuleOptimizer
 from ..utils.data import Batch
@@ -33,9 +33,7 @@ class Step:
             optimizer.base.register_step_pre_hook(self._mask_gradients)
 
     def __call__(self, raw: RawBatch) -> Tensor:
-        # The short last batch has another size in every task, and each would need compiling.
-        fused = self._compiled and len(raw.labels) == self.phase.schedule.batch_size
-        with use_kernels(compiled_kernels() if fused else NATIVE):
+        with use_kernels(self._kernels(raw)):
             batch, calls = self._prepare(raw), 0
 
             def closure() -> Tensor:
@@ -47,6 +45,13 @@ class Step:
                     return self.phase.evaluate(batch)
 
             return self.optimizer.step(closure)
+
+    def _kernels(self, raw: RawBatch) -> Kernels:
+        if self._compiled and raw.pixels.is_cpu:
+            return CPU_KERNELS
+        # The short last batch has another size in every task, and each would need compiling.
+        full = len(raw.labels) == self.phase.schedule.batch_size
+        return fused_kernels() if self._compiled and full else NATIVE
 
     def _prepare(self, raw: RawBatch) -> Batch:
         with torch.no_grad(), self._autocast(raw):

@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+from helpers import CAN_COMPILE
 
 # Tests run side by side, and exact comparisons need one thread count everywhere.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -13,3 +14,15 @@ torch.set_num_threads(1)
 def _own_folder_and_seed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def compiler():
+    if not CAN_COMPILE:
+        pytest.skip("needs Linux and g++")
+
+
+@pytest.fixture
+def winograd_at_any_size(monkeypatch):
+    """Keep small test inputs from being handed to PyTorch's convolution."""
+    monkeypatch.setattr("flad.convs.cpu.conv.repays", lambda *_: True)

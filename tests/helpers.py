@@ -1,6 +1,7 @@
 """Small runs, and ways to look at them."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,7 @@ from flad.runner.trained import TrainedRun
 
 ROOT = Path(__file__).resolve().parent.parent
 DATA = ROOT / "tests" / "data"
+CAN_COMPILE = sys.platform == "linux" and bool(shutil.which("g++"))
 SIX = ["replay", "icarl", "podnet", "wa", "foster", "memo"]
 FIVE = ["sgd", "sam", "gam", "cflat", "flad"]
 

@@ -18,12 +18,14 @@ from ...analysis.learners import choose_samples, learner_objective, measure
 from ...analysis.options import AnalysisOptions
 from ...analysis.plots import Labelled, line_figure, plane_figure, spectrum_figure
 from ...analysis.spectrum import Eigenpairs
+from ...convs.kernels import CPU_KERNELS, NATIVE, use_kernels
 from ...utils.config_files import find_config, merge, parse_assignments, parse_value, read_config
 from ...utils.errors import InputError
 from ...utils.files import digest, user_path, write_json
 from ...utils.options import parse
 from ...utils.plotting import save_figure
 from ..checkpoints import FORMAT_VERSION, load_file
+from ..compilation import should_compile
 from ..devices import configured
 from ..logs import log
 from ..report.labels import distinguish
@@ -45,6 +47,8 @@ _FLAGS = (
     "top_k",
 )
 _LISTS = ("measures", "parameters")
+#: About how many gradients an analysis costs, for deciding whether to compile.
+_TYPICAL_PASSES = 100
 
 
 def add_commands(commands: Any) -> None:
@@ -117,9 +121,15 @@ def _analyse_run(
             if options.landscape == "path"
             else None
         )
-        found, pairs = measure(objective, options)
-        if options.landscape != "none":
-            found["landscape"] = _landscape(objective, options, pairs, path)
+        framing = scenario.layout.framing
+        pixels = _TYPICAL_PASSES * len(samples) * framing.height * framing.width
+        compiled = device.type == "cpu" and should_compile(
+            run.config.settings.compile, objective.model, pixels, device
+        )
+        with use_kernels(CPU_KERNELS if compiled else NATIVE):
+            found, pairs = measure(objective, options)
+            if options.landscape != "none":
+                found["landscape"] = _landscape(objective, options, pairs, path)
         entries.append({"task": learner.task.index, **found, "parameter_names": names})
     if not entries:
         raise InputError(f"data: {run.folder.path} has no {options.data} images at that task.")

@@ -20,6 +20,7 @@ from ...utils.data.samples import RawBatch
 from ...utils.data.transform import DRAWS, Transform
 from ...utils.errors import InputError
 from ...utils.files import digest
+from ..compilation import phase_pixel_passes, should_compile
 from ..config import Config, without
 from ..cuda_graph import GraphedStep
 from ..devices import choose_device, configured
@@ -111,9 +112,9 @@ class CostModel:
                 else schedule.epochs * phase.images
             )
             share = len(phase.sharp_epochs) / schedule.epochs
-            per_image = (fixed + (1 - share) * gradient) * self._pace(config, Plain())
+            per_image = (fixed + (1 - share) * gradient) * self._pace(config, Plain(), plan)
             if share:
-                per_image += share * gradient * rule.passes.cost * self._pace(config, rule)
+                per_image += share * gradient * rule.passes.cost * self._pace(config, rule, plan)
             costs.append(images * per_image)
         return costs
 
@@ -127,7 +128,7 @@ class CostModel:
             self._counts[key] = _count(learner, phase, framing)
         return self._counts[key]
 
-    def _pace(self, config: Config, rule: Rule) -> float:
+    def _pace(self, config: Config, rule: Rule, plan: list[PlannedPhase]) -> float:
         """Seconds per operation under `rule`, or 1."""
         if not self._timed:
             return 1.0
@@ -139,12 +140,14 @@ class CostModel:
                 str(sketch.framing),
                 config.options.batch_size,
                 settings.precision,
+                settings.compile,
                 rule.passes,
             ]
         )
         if key not in self._paces:
             learner, phase, _ = next(rehearse(config, sketch))
-            self._paces[key] = _time(config, rule, learner, phase, sketch.framing)
+            longest = max(phase_pixel_passes(p, rule, sketch.framing) for p in plan)
+            self._paces[key] = _time(config, rule, learner, phase, sketch.framing, longest)
         return self._paces[key]
 
 
@@ -160,7 +163,9 @@ def _count(learner: Learner, phase: Phase, framing: Framing) -> tuple[float, flo
     return fixed / 2, max(1, counter.get_total_flops() - fixed) / 2
 
 
-def _time(config: Config, rule: Rule, learner: Learner, phase: Phase, framing: Framing) -> float:
+def _time(
+    config: Config, rule: Rule, learner: Learner, phase: Phase, framing: Framing, pixel_passes: int
+) -> float:
     operations, device = _count(learner, phase, framing)[1], choose_device(config.machine.device)
     size = phase.schedule.batch_size
     size = min(size, max(4, round(_TIMED_FLOPS / operations))) if device == CPU else size
@@ -178,7 +183,12 @@ def _time(config: Config, rule: Rule, learner: Learner, phase: Phase, framing: F
             phase.model, groups, replace(phase.schedule, lr=1e-4)
         )
         transform = Transform([0.5], [0.25], 4, True).to(device)
-        step: Any = Step(phase, optimizer, transform, config.settings.precision == "bf16")
+        # On a GPU, compiling takes a minute and changes the pace little.
+        compiled = device == CPU and should_compile(
+            config.settings.compile, phase.model, pixel_passes, device
+        )
+        bf16 = config.settings.precision == "bf16"
+        step: Any = Step(phase, optimizer, transform, bf16, compiled)
         step = GraphedStep(step) if device != CPU and config.machine.cuda_graph else step
         warm_up = 1 if device == CPU else 2
         while len(times) < warm_up + 2 or (sum(times[warm_up:]) < 1 and len(times) < 30):

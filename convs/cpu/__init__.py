@@ -1,0 +1,1 @@
+"""Convolution and BatchNorm for the CPU in C++, built on first use."""
