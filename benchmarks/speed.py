@@ -6,199 +6,126 @@ Each contender lives in a process of its own, and they take turns, so that both 
 import argparse
 import multiprocessing
 import statistics
-import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import ExitStack
-from functools import cache
-from itertools import accumulate
-from typing import Any
 
-import textbook
+import inspection
 import torch
-from torch.nn import functional as F
+from contenders import step_seconds
 
-from flad import LinearHead, Network, Phase, Schedule
-from flad.convs import create_backbone
-from flad.optimizers import Derivatives, ParameterSpace, unit
 from flad.runner.commands.arguments import print_table
-from flad.runner.compilation import compiler_works
-from flad.runner.cuda_graph import GraphedStep
-from flad.runner.devices import choose_device, configured, device_name
-from flad.runner.optimizer_choice import OptimizerChoice
-from flad.runner.step import Step
-from flad.utils.data.samples import RawBatch
-from flad.utils.data.transform import DRAWS, Transform
+from flad.runner.devices import choose_device, device_name
 
 RULES = ("sgd", "sam", "cflat", "gam", "flad")
-CLASSES, LR = 10, 0.01
-_settings = ExitStack()  # held for the life of a contender's process
+Milliseconds = dict[tuple[str, str], float]  # by rule and contender
 
 
-def network(device: torch.device) -> Network:
-    model = Network(create_backbone("resnet32"), LinearHead(64, CLASSES))
-    return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+def process(threads: int) -> ProcessPoolExecutor:
+    spawn = multiprocessing.get_context("spawn")
+    return ProcessPoolExecutor(1, spawn, torch.set_num_threads, (threads,))
 
 
-@cache
-def make_step(
-    contender: str, rule: str, device: torch.device, size: int, graph: bool
-) -> Callable[[], Any]:
-    """Build a step and warm it up. Ours augments its batch; the textbook is handed one."""
-    labels = torch.randint(CLASSES, (size,), device=device)
-    if contender == "textbook":
-        model, images = (
-            textbook.resnet32(CLASSES).to(device),
-            torch.randn(size, 3, 32, 32, device=device),
-        )
-        optimizer = textbook.Textbook(rule, model, LR)
-
-        def run() -> Any:
-            return optimizer.step(lambda: F.cross_entropy(model(images), labels))
-    else:
-        _settings.enter_context(configured(device, contender, None))
-        phase = Phase("main", Schedule(1, LR, 2e-4, size), network(device))
-        ours = OptimizerChoice.parse(rule, "all").build(
-            phase.model, phase.enter(phase.model), phase.schedule
-        )
-        transform = Transform([0.5], [0.25], 4, True, 0.25).to(device)
-        eager = Step(phase, ours, transform, contender == "bf16", compiler_works(device))
-        step = GraphedStep(eager) if graph else eager
-        pixels = torch.randint(256, (size, 32, 32, 3), dtype=torch.uint8, device=device)
-        raw = RawBatch(pixels, labels, torch.rand(size, DRAWS, device=device))
-
-        def run() -> Any:
-            return step(raw)
-
-    for _ in range(3 if device.type == "cuda" else 1):
-        run()
-    return run
+def time_steps(
+    pools: dict[str, Executor], device: torch.device, size: int, rounds: int, seconds: float
+) -> Milliseconds:
+    times: dict[tuple[str, str], list[float]] = {(r, c): [] for r in RULES for c in pools}
+    for _ in range(rounds):
+        for (rule, contender), found in times.items():
+            job = pools[contender].submit(step_seconds, contender, rule, device, size, seconds)
+            found.append(1000 * job.result())
+    return {key: statistics.median(found) for key, found in times.items()}
 
 
-def step_seconds(
-    contender: str, rule: str, device: torch.device, size: int, seconds: float
-) -> float:
-    """Step for about `seconds`, and return the mean time of a step."""
-    run, count = make_step(contender, rule, device, size, device.type == "cuda"), 0
-    started = time.perf_counter()
-    while not count or time.perf_counter() - started < seconds:
-        run()
-        count += 1
-        if device.type == "cuda" and count % 4 == 0:
-            torch.cuda.synchronize()
-    if device.type == "cuda":
-        torch.cuda.synchronize()
-    return (time.perf_counter() - started) / count
-
-
-def peak_megabytes(contender: str, device: torch.device, size: int) -> float:
-    """Return the most that the tensors of one FLAD step hold at once."""
-    run = make_step(contender, "flad", device, size, False)
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        resting = torch.cuda.memory_allocated()
-        run()
-        return (torch.cuda.max_memory_allocated() - resting) / 1e6
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        run()
-    events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
-    return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns()))) / 1e6
-
-
-def precision_errors(device: torch.device, size: int) -> list[list[object]]:
-    """Compare the gradient and H·unit(g) of a new network with their float64 values."""
-    torch.manual_seed(0)
-    model = network(device)
-    images, labels = (
-        torch.randn(size, 3, 32, 32, device=device),
-        torch.randint(CLASSES, (size,), device=device),
-    )
-    rows: list[list[object]] = [
-        ["precision", "gradient error", "Hessian product error", "its cosine"]
-    ]
-    for precision in ("fp64", "fp32", "tf32", "bf16"):
-        dtype = torch.float64 if precision == "fp64" else torch.float32
-        with configured(device, precision, None):
-            with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16"):
-                loss = F.cross_entropy(model.to(dtype)(images.to(dtype)).logits, labels)
-            found = Derivatives(loss, ParameterSpace(model.parameters()), second_order=True)
-            pair = found.gradient.double(), found.hessian_product(unit(found.gradient)).double()
-        if precision == "fp64":
-            exact = pair
-            continue
-        errors = [f"{(a - b).norm() / b.norm():.1e}" for a, b in zip(pair, exact, strict=True)]
-        rows.append([precision, *errors, f"{F.cosine_similarity(pair[1], exact[1], 0):.4f}"])
+def steps_table(ms: Milliseconds, ours: list[str]) -> inspection.Table:
+    rows: inspection.Table = [["step, ms", "textbook", *ours, *(f"speed-up, {c}" for c in ours)]]
+    for rule in RULES:
+        theirs, mine = ms[rule, "textbook"], [ms[rule, contender] for contender in ours]
+        rows.append([rule, theirs, *mine, *(theirs / time for time in mine)])
     return rows
 
 
-def process() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+def sharing_table(
+    pools: list[Executor],
+    ours: str,
+    ms: Milliseconds,
+    device: torch.device,
+    size: int,
+    seconds: float,
+) -> inspection.Table:
+    """Compare the steps per second of several runs at once, which is their runs per hour."""
 
+    def rate(contender: str, rule: str) -> float:
+        for span in (0, seconds):  # All build and warm up first, then run together.
+            jobs = [p.submit(step_seconds, contender, rule, device, size, span) for p in pools]
+            total = sum(1 / job.result() for job in jobs)
+        return total
 
-def shared_card(pools: list[ProcessPoolExecutor], device: torch.device, size: int) -> None:
-    rows: list[list[object]] = [
-        [
-            "steps/s, all runs",
-            "textbook alone",
-            f"textbook ×{len(pools)}",
-            f"ours ×{len(pools)}",
-            "over alone",
-            "over shared",
-        ]
+    count = len(pools)
+    rows: inspection.Table = [
+        ["steps/s", "textbook", f"{count} of it", f"{count} of ours", "over one", f"over {count}"]
     ]
     for rule in ("sgd", "flad"):
-        rates = []
-        for contender, active in (("textbook", pools[:1]), ("textbook", pools), ("tf32", pools)):
-            for seconds in (0, 2):  # All build and warm up first, then run together.
-                jobs = [
-                    p.submit(step_seconds, contender, rule, device, size, seconds) for p in active
-                ]
-                rate = sum(1 / job.result() for job in jobs)
-            rates.append(rate)
-        rows.append([rule, *rates, rates[2] / rates[0], rates[2] / rates[1]])
-    print_table(rows)
+        alone, theirs, mine = 1000 / ms[rule, "textbook"], rate("textbook", rule), rate(ours, rule)
+        rows.append([rule, alone, theirs, mine, mine / alone, mine / theirs])
+    return rows
 
 
-def main() -> None:
+def show(table: inspection.Table) -> None:
+    print_table(table)
+    print(flush=True)
+
+
+def read_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--batch-size", type=int, default=128)
-    parser.add_argument("--sharing", type=int, default=4, help="runs that share a GPU")
+    parser.add_argument(
+        "--sharing",
+        type=int,
+        default=4,
+        help="runs at once, at most one a core; 0 skips that table",
+    )
     arguments = parser.parse_args()
+    if arguments.rounds < 1 or arguments.batch_size < 1 or arguments.sharing < 0:
+        parser.error("--rounds and --batch-size must be positive, and --sharing not negative")
+    return arguments
+
+
+def main() -> None:
+    arguments, threads = read_arguments(), torch.get_num_threads()
     device, size = choose_device(arguments.device), arguments.batch_size
     on_gpu = device.type == "cuda"
-    print(f"{device_name(device)}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
-    contenders = ["textbook", *(["tf32", "bf16"] if on_gpu else ["fp32"])]
+    ours, seconds = (["tf32", "bf16"], 0.3) if on_gpu else (["fp32"], 1.5)
+    print(f"{device_name(device)}, {threads} threads, torch {torch.__version__}\n", flush=True)
     with ExitStack() as stack:
-        pools = {name: stack.enter_context(process()) for name in contenders}
-        times: dict[tuple[str, str], list[float]] = {(r, c): [] for r in RULES for c in contenders}
-        for _ in range(arguments.rounds):
-            for (rule, contender), found in times.items():
-                job = pools[contender].submit(
-                    step_seconds, contender, rule, device, size, 0.3 if on_gpu else 1.5
-                )
-                found.append(1000 * job.result())
-        ms = {key: statistics.median(found) for key, found in times.items()}
-        ours = contenders[1:]
-        print_table(
-            [["step, ms", *contenders, *(f"speed-up, {c}" for c in ours)]]
-            + [
-                [r, *(ms[r, c] for c in contenders), *(ms[r, "textbook"] / ms[r, c] for c in ours)]
-                for r in RULES
-            ]
-        )
-        print(f"\nOur FLAD step over our SGD step: {ms['flad', ours[0]] / ms['sgd', ours[0]]:.2f}")
+        pools: dict[str, Executor] = {
+            name: stack.enter_context(process(threads)) for name in ("textbook", *ours)
+        }
+        ms = time_steps(pools, device, size, arguments.rounds, seconds)
+        show(steps_table(ms, ours))
+        print(f"Our FLAD step over our SGD step: {ms['flad', ours[0]] / ms['sgd', ours[0]]:.2f}")
         theirs, mine = (
-            pools[c].submit(peak_megabytes, c, device, size).result() for c in contenders[:2]
+            pools[name].submit(inspection.peak_megabytes, name, device, size).result()
+            for name in ("textbook", ours[0])
         )
-        print(f"A FLAD step's peak memory: {mine:.0f} of {theirs:.0f} MB, {mine / theirs:.2f}×\n")
+        print(f"A FLAD step's peak memory: {mine:.0f} of {theirs:.0f} MB, {mine / theirs:.2f}×")
+        print(f"Its floor without recomputing: {inspection.kept_megabytes(size):.0f} MB")
+        operations = inspection.step_operations(size)
+        print(f"Its arithmetic, with direct convolutions: {operations / 1e9:.0f} GFLOP")
         if on_gpu:
-            print_table(precision_errors(device, size))
             print()
-            shared_card(
-                [stack.enter_context(process()) for _ in range(arguments.sharing)], device, size
-            )
+        else:
+            rate = inspection.cpu_operations_per_second()
+            print(f"That takes {1000 * operations / rate:.0f} ms at {rate / 1e9:.0f} GFLOP/s\n")
+            show(pools["fp32"].submit(inspection.cpu_profile, size).result())
+    show(inspection.precision_errors(device, size))
+    if count := arguments.sharing if on_gpu else min(arguments.sharing, threads):
+        with ExitStack() as stack:
+            sharers: list[Executor] = [
+                stack.enter_context(process(max(1, threads // count))) for _ in range(count)
+            ]
+            show(sharing_table(sharers, ours[0], ms, device, size, 4 * seconds))
 
 
 if __name__ == "__main__":
