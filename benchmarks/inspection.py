@@ -1,56 +1,77 @@
 """Where a FLAD step's time and memory go, and what each precision costs in accuracy."""
 
 import time
-from collections import Counter
+import timeit
+from collections import defaultdict
+from collections.abc import Callable
 from itertools import accumulate
+from typing import Any
 
 import torch
-from contenders import CLASSES, make_step, network
+from contenders import CLASSES, LR, make_step, network
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from flad.convs.kernels import CPU_KERNELS, NATIVE, use_kernels
+from flad.convs.kernels import CPU_KERNELS, NATIVE, Kernels, use_kernels
 from flad.convs.layers import Conv
 from flad.optimizers import Derivatives, ParameterSpace, create_optimizer, unit
 from flad.runner.compilation import compiler_works
 from flad.runner.devices import configured
 
 Table = list[list[object]]
-_META = torch.device("meta")
+_CPU, _META = torch.device("cpu"), torch.device("meta")
 
 
-def cpu_profile(size: int) -> Table:
-    """Split our step's time by what it is spent on."""
-    run = make_step("fp32", "flad", torch.device("cpu"), size, False)
-    with torch.autograd.profiler.profile() as profile:
-        run()
-    parts = {"conv": "convolution", "norm": "BatchNorm, shortcut, ReLU", "add": "adding gradients"}
-    spent: Counter[str] = Counter()
-    for event in profile.key_averages():
-        name = event.key.lower().replace("vector_norm", "")
-        part = next((title for word, title in parts.items() if word in name), "the rest")
-        spent[part] += event.self_cpu_time_total
-    rows: Table = [[part, f"{us / spent.total():.0%}"] for part, us in spent.most_common()]
-    return [["our FLAD step", "time"], *rows]
+def cpu_profile(size: int, steps: int = 3) -> Table:
+    """Split our step's time between its kernels. PyTorch's profiler would add page faults."""
+    spent: dict[str, float] = defaultdict(float)
+
+    def timed(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*arguments: Any, **options: Any) -> Any:
+            started = time.perf_counter()
+            result = kernel(*arguments, **options)
+            spent[name] += time.perf_counter() - started
+            return result
+
+        return run
+
+    kernels = CPU_KERNELS if compiler_works(_CPU) else NATIVE
+    step = timed("whole step", _flad_step(_CPU, size))
+    with (
+        configured(_CPU, "fp32", None),
+        use_kernels(Kernels(*map(timed, Kernels._fields, kernels))),
+    ):
+        step()
+        spent.clear()
+        for _ in range(steps):
+            step()
+    total = spent.pop("whole step")
+    spent["the rest"] = total - sum(spent.values())
+    rows: Table = [
+        [name, 1000 * s / steps, f"{s / total:.0%}"] for name, s in sorted(spent.items())
+    ]
+    return [["our FLAD step", "ms", "share"], *rows]
+
+
+def _flad_step(device: torch.device, size: int) -> Callable[[], Any]:
+    model, images = network(device), torch.randn(size, 32, 32, 3, device=device).permute(0, 3, 1, 2)
+    labels = torch.randint(CLASSES, (size,), device=device)
+    optimizer = create_optimizer("flad", model, lr=LR)
+    return lambda: optimizer.step(lambda: F.cross_entropy(model(images).logits, labels))
 
 
 def step_operations(size: int) -> int:
     """Count the floating-point operations of a FLAD step whose convolutions are direct."""
-    model, images = network(_META), torch.empty(size, 3, 32, 32, device=_META)
-    optimizer = create_optimizer("flad", model, lr=0.1)
     with FlopCounterMode(display=False) as counter:
-        optimizer.step(lambda: model(images).logits.square().sum())
+        _flad_step(_META, size)()
     return counter.get_total_flops()
 
 
-def cpu_operations_per_second(side: int = 2048) -> float:
-    """Return the best rate of a large matrix product, which no direct convolution beats."""
-    matrix, times = torch.randn(side, side), []
-    for _ in range(10):
-        started = time.perf_counter()
-        matrix @ matrix
-        times.append(time.perf_counter() - started)
-    return 2 * side**3 / min(times)
+def cpu_operations_per_second() -> float:
+    """Return the best rate that PyTorch's convolution reaches, on a shape that favours it."""
+    x, weight = (torch.randn(64, side, side, 64).permute(0, 3, 1, 2) for side in (16, 3))
+    fastest = min(timeit.repeat(lambda: F.conv2d(x, weight, padding=1), number=1, repeat=200))
+    return 2 * x.numel() * weight[0].numel() / fastest
 
 
 def kept_megabytes(size: int) -> float:

@@ -5,6 +5,7 @@ Each contender lives in a process of its own, and they take turns, so that both 
 
 import argparse
 import multiprocessing
+import os
 import statistics
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import ExitStack
@@ -78,7 +79,7 @@ def show(table: inspection.Table) -> None:
 def read_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--batch-size", type=int, default=128)
     parser.add_argument(
         "--sharing",
@@ -93,6 +94,7 @@ def read_arguments() -> argparse.Namespace:
 
 
 def main() -> None:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would print between the tables.
     arguments, threads = read_arguments(), torch.get_num_threads()
     device, size = choose_device(arguments.device), arguments.batch_size
     on_gpu = device.type == "cuda"
@@ -116,7 +118,7 @@ def main() -> None:
         if on_gpu:
             print()
         else:
-            rate = inspection.cpu_operations_per_second()
+            rate = pools["fp32"].submit(inspection.cpu_operations_per_second).result()
             print(f"That takes {1000 * operations / rate:.0f} ms at {rate / 1e9:.0f} GFLOP/s\n")
             show(pools["fp32"].submit(inspection.cpu_profile, size).result())
     show(inspection.precision_errors(device, size))
