@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_same_run, cli, tiny, train
+from helpers import assert_same_run, cli, start_process, tiny, train, write_config
 
 from flad.convs import create_backbone
 from flad.convs.cpu import library
@@ -58,6 +58,14 @@ def test_a_build_that_computes_wrongly_is_not_used(compiler, fresh_build, monkey
     monkeypatch.setitem(library._SOURCES, "winograd.h", source.replace(b"(2 * aa", b"(2.01 * aa"))
     assert not compilation.compiler_works(CPU)
     assert "disagree with PyTorch" in caplog.text
+
+
+def test_ctrl_c_during_the_build_does_not_change_the_kernels(compiler):
+    interrupting = {"CXX": """sh -c 'kill -INT -$PPID; exec g++ "$@"' sh"""}
+    config = write_config(tiny(compile=True))
+    process = start_process("--config", config, env=os.environ | interrupting, process_group=0)
+    output, _ = process.communicate()
+    assert process.returncode == 128 + signal.SIGINT and "does not work" not in output, output
 
 
 def test_auto_compiles_long_phases_only(monkeypatch):

@@ -46,7 +46,10 @@ def build(dtype: torch.dtype) -> ctypes.CDLL:
         for name, source in _SOURCES.items():
             Path(folder, name).write_bytes(source)
         command = [*compiler, *_FLAGS, f"-Dreal={_C_TYPES[dtype]}", *units, "-o", "kernels.so"]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+        # In a group of its own: Ctrl-C would pass for a broken compiler, and change the kernels.
+        done = subprocess.run(
+            command, cwd=folder, capture_output=True, text=True, errors="replace", process_group=0
+        )
         if done.returncode:
             errors = [line for line in done.stderr.splitlines() if "error" in line]
             raise OSError(errors[0] if errors else f"{compiler[0]} exited with {done.returncode}")
