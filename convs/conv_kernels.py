@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .tensors import finish
+
 Geometry = tuple[tuple[int, ...], tuple[int, ...]]  # stride, padding
 Pair = tuple[Tensor | None, Tensor | None]
 
@@ -18,12 +20,6 @@ def native_forward(
 ) -> Tensor:
     """Return x ⋆ weight + bias + addend, through a ReLU if asked for."""
     return finish(F.conv2d(x, weight, bias, *geometry), addend, relu)
-
-
-def finish(y: Tensor, addend: Tensor | None, relu: bool) -> Tensor:
-    if addend is not None:
-        y = y.add_(addend)
-    return y.relu_() if relu else y
 
 
 def native_backward(

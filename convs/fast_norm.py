@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
 from .kernels import Kernels, selected_kernels
 from .norm_kernels import Running, Saved
+from .tensors import dense
 
 
 def normalise(
@@ -20,10 +20,7 @@ def normalise(
 
 def _plain(tensor: Any) -> Any:
     """Give kernels one layout and no autograd flags: any variety would cost a compilation."""
-    if tensor is None:
-        return None
-    layout = torch.channels_last if tensor.dim() == 4 else torch.contiguous_format
-    return tensor.detach().contiguous(memory_format=layout)
+    return None if tensor is None else dense(tensor.detach())
 
 
 class _Norm(Function):

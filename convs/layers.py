@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from .conv_kernels import finish
 from .fast_conv import convolve
 from .fast_norm import normalise
 from .kernels import selected_kernels
+from .tensors import finish
 
 
 class Conv(nn.Conv2d):

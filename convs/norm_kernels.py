@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .tensors import finish
+
 Running = tuple[Tensor, Tensor, float, float]  # mean, variance, momentum, ε
 Sums = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -44,9 +46,7 @@ def native_forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the output, the batch mean and s, and update the running statistics."""
     y, mean, invstd = torch.native_batch_norm(x, weight, bias, *running[:2], True, *running[2:])
-    if shortcut is not None:
-        y.add_(shortcut)
-    return y.relu_() if relu else y, mean, invstd
+    return finish(y, shortcut, relu), mean, invstd
 
 
 def fusable_forward(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..kernels import CPU_KERNELS, NATIVE, Kernels
 from ..norm_kernels import Saved
+from .conv import SAME
 from .library import build
 
 
@@ -26,13 +27,13 @@ def _trial(kernels: Kernels) -> list[Any]:
 
     # Enough images for every thread to have its tiles.
     x, y, grad, v = draw(4, 3 * torch.get_num_threads(), 32, 9, 10)
-    filters, same = draw(32, 32, 3, 3), ((1, 1), (1, 1))
+    filters = draw(32, 32, 3, 3)
     weight, bias, mean, invstd, a, b = draw(6, 32)
     saved, running = Saved(x, y, weight, mean, invstd), (mean.clone(), invstd.abs(), 0.1, 1e-5)
     first = kernels.norm_backward(grad, saved, True)
     return [
-        kernels.conv_forward(x, filters, same, bias, y, True),
-        *kernels.conv_backward(grad, x, filters, same, (True, True)),
+        kernels.conv_forward(x, filters, SAME, bias, y, True),
+        *kernels.conv_backward(grad, x, filters, SAME, (True, True)),
         *kernels.norm_forward(x, weight, bias, y, running, True),
         *running[:2],
         *first,

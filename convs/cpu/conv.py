@@ -8,7 +8,8 @@ from torch import Tensor
 from ..conv_kernels import Geometry, Pair, native_backward, native_forward
 from .library import PANEL, accepts, call
 
-_SAME = ((1, 1), (1, 1))
+#: Stride 1 and padding 1, the only geometry that the kernels take.
+SAME = ((1, 1), (1, 1))
 
 
 def forward(
@@ -58,7 +59,7 @@ def _suits(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
     outputs, inputs = weight.shape[:2]
     return (
         x.dim() == 4
-        and geometry == _SAME
+        and geometry == SAME
         and weight.shape[1:] == (x.shape[1], 3, 3)
         and inputs % PANEL == outputs % PANEL == 0
         and not torch.is_autocast_enabled("cpu")

@@ -12,6 +12,8 @@ from tempfile import TemporaryDirectory
 import torch
 from torch import Tensor
 
+from ..tensors import dense
+
 #: The kernels take channel counts that are multiples of this.
 PANEL = 16
 _C_TYPES = {torch.float32: "float", torch.float64: "double"}
@@ -63,12 +65,6 @@ def accepts(*tensors: Tensor | None) -> bool:
     return dtype in _C_TYPES and all(
         type(t) in (Tensor, torch.nn.Parameter) and t.is_cpu and t.dtype == dtype for t in given
     )
-
-
-def dense(tensor: Tensor) -> Tensor:
-    """Lay a tensor out as the kernels read it: without gaps, and with the channels last."""
-    layout = torch.channels_last if tensor.dim() == 4 else torch.contiguous_format
-    return tensor.contiguous(memory_format=layout)
 
 
 def call(name: str, threads: int, *arguments: Tensor | float | None) -> None:
