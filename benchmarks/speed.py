@@ -85,7 +85,7 @@ def read_arguments() -> argparse.Namespace:
         "--sharing",
         type=int,
         default=4,
-        help="runs at once, at most one a core; 0 skips that table",
+        help="runs at once (on a CPU, at most one a core); 0 skips that table",
     )
     arguments = parser.parse_args()
     if arguments.rounds < 1 or arguments.batch_size < 1 or arguments.sharing < 0:
