@@ -1,0 +1,119 @@
+"""Golden numbers: a few float64 steps of every learner, rule, kind of backbone and data format.
+
+`make revisions` runs this file. It records new cases, and accepts other numbers for a known case
+only once a part that the case uses has a higher revision.
+"""
+
+import json
+import pickle
+import struct
+from pathlib import Path
+
+import numpy as np
+import torch
+from helpers import DATA, coloured_images, final_state, tiny, train, write_images
+
+FILE = DATA / "golden.json"
+#: Float64 rounding differs between processors by about 1e-13 over these steps.
+TOLERANCE = 1e-8
+LEARNERS = {
+    "bic": {"split_ratio": 0.34},
+    "der": {},
+    "ewc": {},
+    "finetune": {},
+    "foster": {"oofc": "az", "is_teacher_wa": True, "is_student_wa": True},
+    "icarl": {},
+    "joint": {"grow_batch": True},
+    "lwf": {},
+    "memo": {},
+    "podnet": {},
+    "replay": {},
+    "wa": {},
+}
+RULES = {
+    "sgd": {"nesterov": True},
+    "adam": {},
+    "adamw": {},
+    "sam": {"rho_schedule": "fourth_root", "lr_schedule": "inverse_sqrt"},
+    "gam": {},
+    "gam_accelerated": {},
+    "cflat": {"transition": 0.5},
+    "flad": {},
+    "entropy": {"inner_steps": 3},
+}
+SMALL = {"convnet_type": "mlp", "hidden_sizes": [12], "max_classes": 4}
+WIDE = {"max_classes": 2, "steps": 1, "batch_size": 4, "train_per_class": 2, "test_per_class": 2}
+MEASURED = {"measures": ["trace", "sharpness"], "probes": 2, "ascent_steps": 2}
+CASES = {
+    **{f"learner {name}": tiny(name, **options) for name, options in LEARNERS.items()},
+    **{
+        f"rule {name}": tiny(max_classes=4, optimizer={"name": name, "lr": 0.02} | options)
+        for name, options in RULES.items()
+    },
+    "recipe cflat": tiny("wa", **SMALL, recipe="cflat", optimizer="cflat"),
+    "backbone resnet18": tiny("finetune", **WIDE, convnet_type="resnet18", stem="7x7"),
+    "backbone preact_resnet18": tiny("finetune", **WIDE, convnet_type="preact_resnet18"),
+    "data cifar10": tiny(**SMALL, dataset="cifar10"),
+    "data mnist": tiny(**SMALL, dataset="mnist", val_fraction=0.25),
+    "data rotated_digits": tiny(**SMALL, dataset="rotated_digits", increment=10),
+    "data permuted_mnist": tiny(**SMALL, dataset="permuted_mnist", increment=10),
+    "data folder": tiny(**SMALL, dataset="folder", data_path="own", image_size=8),
+    "data npz": tiny(**SMALL, dataset="npz", data_path="own.npz"),
+    "measures": tiny(**SMALL, step_eval={"samples": 9}, track_flatness=MEASURED),
+}
+
+
+def write_data():
+    """Write a few made-up images in each format, into the working folder."""
+    labels = np.arange(10).repeat(8)
+    images = np.concatenate([coloured_images(label, 8, 32) for label in range(10)])
+    cifar, mnist = Path("data/cifar-10-batches-py"), Path("data/MNIST/raw")
+    cifar.mkdir(parents=True), mnist.mkdir(parents=True)
+    batch = {"data": images.transpose(0, 3, 1, 2).reshape(80, -1), "labels": labels.tolist()}
+    for name in (*(f"data_batch_{k}" for k in range(1, 6)), "test_batch"):
+        (cifar / name).write_bytes(pickle.dumps(batch))
+    (cifar / "batches.meta").write_bytes(pickle.dumps({"label_names": list("abcdefghij")}))
+    for part in ("train", "t10k"):
+        for kind, array in (("images", images[:, :28, :28, 0]), ("labels", labels)):
+            header = struct.pack(f">3sB{array.ndim}I", b"\0\0\x08", array.ndim, *array.shape)
+            content = header + array.astype(np.uint8).tobytes()
+            (mnist / f"{part}-{kind}-idx{array.ndim}-ubyte").write_bytes(content)
+    write_images("own", "abcd", 8)
+    np.savez("own.npz", x=images[:, :8, :8], y=labels)
+
+
+def tensors(value):
+    if isinstance(value, torch.Tensor):
+        return [value.double().flatten()]
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return [tensor for item in items for tensor in tensors(item)]
+
+
+def numbers(name):
+    """Run a case in the working folder, and return its figures and a summary of its last state."""
+    if name.startswith("data"):
+        write_data()
+    torch.set_default_dtype(torch.float64)
+    try:
+        results = train(CASES[name])
+    finally:
+        torch.set_default_dtype(torch.float32)
+    found = [phase["final_loss"] for phase in results["phases"]]
+    found += [*results["top1"], *(results["nme_top1"] or ()), *results.get("val_top1", ())]
+    found += [switch["area"] for switch in results.get("stability", ())]
+    for entry in results.get("flatness", ()):
+        found += [entry["trace"]["value"], *entry["sharpness"].values()]
+    state = final_state(results["folder"])
+    for kind in ("modules", "attributes"):
+        flat = torch.cat([torch.zeros(0).double(), *tensors(state[kind])])
+        found += [float(flat.norm()), float(flat @ torch.arange(len(flat)).double().sin())]
+    return found
+
+
+def agree(found, expected):
+    return len(found) == len(expected) and np.allclose(found, expected, TOLERANCE, TOLERANCE)
+
+
+def write(golden):
+    lines = (f" {json.dumps(name)}: {json.dumps(golden[name])}" for name in sorted(golden))
+    FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
