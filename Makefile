@@ -2,26 +2,35 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCE := analysis convs models optimizers runner utils
 
-.PHONY: demo test lint types reference
+.PHONY: demo test lint as-wheel types imports revisions reference
 
 demo: .venv/.runs
 	$(BIN)/python main.py --config exps/quickstart.json
 
-test: lint types
+test: lint types imports
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: .venv/.develops
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 
-# mypy does not follow `__path__`, so it reads a folder of links laid out as the wheel is.
-types: .venv/.develops
+# mypy and import-linter do not follow `__path__`, so they read a copy laid out as the wheel is.
+as-wheel:
 	rm -rf .types && mkdir -p .types/flad
-	ln -s ../../flad.py .types/flad/__init__.py
-	for part in $(SOURCE); do ln -s ../../$$part .types/flad/$$part; done
-	ln -s ../main.py ../benchmarks .types/
+	cp flad.py .types/flad/__init__.py
+	cp -R $(SOURCE) .types/flad/
+	cp -R main.py benchmarks .types/
+
+types: .venv/.develops as-wheel
 	cd .types && ../$(BIN)/mypy --config-file ../pyproject.toml --cache-dir ../.mypy_cache \
 		flad main.py benchmarks/*.py
+
+imports: .venv/.develops as-wheel
+	cd .types && ../$(BIN)/lint-imports --config ../pyproject.toml --no-cache
+
+# After a change to the source: checks the golden numbers, then records the files' syntax.
+revisions: .venv/.develops
+	$(BIN)/python tests/golden.py
 
 reference: .venv/.runs
 	$(BIN)/python main.py schema > exps/schema.json

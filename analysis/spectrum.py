@@ -9,8 +9,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..optimizers import norm
-from ..utils.metrics import Spread
 from ..utils.seeding import generator
+from .metrics import Spread
 from .objective import Objective
 
 

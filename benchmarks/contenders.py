@@ -12,11 +12,11 @@ from torch.nn import functional as F
 
 from flad import LinearHead, Network, Phase, Schedule
 from flad.convs import create_backbone
-from flad.runner.compilation import compiler_works
-from flad.runner.cuda_graph import GraphedStep
-from flad.runner.devices import configured
-from flad.runner.optimizer_choice import OptimizerChoice
-from flad.runner.step import Step
+from flad.runner.config.optimizer_choice import OptimizerChoice
+from flad.runner.training.compilation import compiler_works
+from flad.runner.training.cuda_graph import GraphedStep
+from flad.runner.training.devices import configured
+from flad.runner.training.step import Step
 from flad.utils.data.samples import RawBatch
 from flad.utils.data.transform import DRAWS, Transform
 

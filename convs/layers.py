@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from .fast_conv import convolve
-from .fast_norm import normalise
 from .kernels import selected_kernels
-from .tensors import finish
+from .kernels.fast_conv import convolve
+from .kernels.fast_norm import normalise
+from .kernels.tensors import finish
 
 
 class Conv(nn.Conv2d):

@@ -3,12 +3,12 @@
 from ..convs import CosineHead, LinearHead
 from ..utils.data import Batch, Samples, Task
 from ..utils.errors import InputError
-from .base import LEARNERS, Learner, register_learner
-from .exemplars import ExemplarLearner
-from .expansion import Branches, ExpandingLearner
-from .losses import distillation, new_class_cross_entropy
-from .network import Network, batch_gradients, frozen_copy, infer
-from .options import (
+from .core.base import LEARNERS, Learner, register_learner
+from .core.exemplars import ExemplarLearner
+from .core.expansion import Branches, ExpandingLearner
+from .core.losses import distillation, new_class_cross_entropy
+from .core.network import Network, batch_gradients, frozen_copy, infer
+from .core.options import (
     Epochs,
     LearnerOptions,
     MainOptions,
@@ -18,7 +18,7 @@ from .options import (
     Temperature,
     Weight,
 )
-from .phase import Phase, Schedule, TaskData
+from .core.phase import Phase, Schedule, TaskData
 
 __all__ = [
     "LEARNERS",

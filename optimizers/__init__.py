@@ -1,11 +1,25 @@
 """Sharpness-aware optimizers for any training loop. They import nothing else from the project."""
 
-from . import cflat, entropy, flad, gam, gam_accelerated, sam  # noqa: F401 (they register)
+from . import (  # noqa: F401 (they register)
+    asam,
+    cflat,
+    cflat_plus,
+    entropy,
+    flad,
+    fsam,
+    gam,
+    gam_accelerated,
+    gsam,
+    looksam,
+    msam,
+    sam,
+)
+from .averaging import WeightAverage, refresh_statistics
 from .hessian import Derivatives, twice_differentiable
 from .optimizer import BASES, RuleOptimizer, create_optimizer
 from .probe import BufferCopy, Probe
 from .rule import RULES, Passes, Rule, register_optimizer
-from .vectors import ParameterSpace, norm, unit
+from .vectors import ParameterSpace, norm, orthogonal, unit
 
 __all__ = [
     "BASES",
@@ -17,8 +31,11 @@ __all__ = [
     "Probe",
     "Rule",
     "RuleOptimizer",
+    "WeightAverage",
     "create_optimizer",
     "norm",
+    "orthogonal",
+    "refresh_statistics",
     "register_optimizer",
     "twice_differentiable",
     "unit",

@@ -6,20 +6,24 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from .periodic import Periodic
 from .probe import Probe
-from .rule import Passes, Radius, Rule, register_optimizer
+from .rule import Passes, Radius, register_optimizer
 
 
 @register_optimizer("flad")
-class FLAD(Rule):
+class FLAD(Periodic):
     """Flatness decomposition (Chen et al., AAAI 2026, Algorithm 1).
 
         m ← λ₀·m + (1 − λ₀)·g(w)        δ₀ = ρ·unit(g(w) − σ·m)
         n ← λ₁·n + (1 − λ₁)·h(w)        δ₁ = ρ·unit(h(w) − σ·n)
         d = g(w + δ₀) + γ·h(w + δ₁)
 
-    where h = H·unit(g) is the gradient of the gradient norm, and m and n start at zero.
+    where h = H·unit(g) is the gradient of the gradient norm, and m and n start at zero. With a
+    `period` above 1, m still moves on every step, and n only on those that take the term γ·h.
     """
+
+    replayable = True
 
     rho: Radius = 0.2
     gamma: float = Field(0.04, ge=0, description="Weight γ of the first-order term; 0 is FLAD-0th.")
@@ -33,16 +37,16 @@ class FLAD(Rule):
 
     @property
     def passes(self) -> Passes:
-        first_order = self.gamma > 0
+        first_order = (self.gamma > 0) * self.frequency
         return Passes(1 + self.zeroth_order + first_order, hessian_products=2 * first_order)
 
     def search(self, probe: Probe) -> Tensor:
-        if self.gamma == 0:
+        if self.gamma == 0 or probe.step % self.interval:
             return self._zeroth_order_term(probe, probe.gradient())
         gradient, sharpness = probe.gradient_and_sharpness()
         zeroth = self._zeroth_order_term(probe, gradient)
         _, first = probe.gradient_and_sharpness(self._offset(probe, "n", sharpness, self.lambda1))
-        return zeroth.add(first, alpha=self.gamma)
+        return zeroth.add(first, alpha=self.gamma * self.interval)
 
     def _zeroth_order_term(self, probe: Probe, gradient: Tensor) -> Tensor:
         if not self.zeroth_order:

@@ -6,7 +6,7 @@ from torch import Tensor
 from .cflat import four_gradients
 from .probe import Probe
 from .rule import Passes, Radius, Rule, register_optimizer
-from .vectors import unit
+from .vectors import orthogonal
 
 
 @register_optimizer("gam_accelerated")
@@ -16,6 +16,8 @@ class AcceleratedGAM(Rule):
     With r = ρ₀ in `four_gradients`: a = β₁·g₁ + (1 − β₁)·g₃, b = g₀ + |1 − β₀|·g₂, and
     d = a − γ·(the part of b orthogonal to a).
     """
+
+    replayable = True
 
     rho: Radius = 0.2
     rho0: float = Field(0.02, ge=0, description="Radius ρ₀ of the two inner perturbations.")
@@ -31,5 +33,4 @@ class AcceleratedGAM(Rule):
         g0, g1, g2, g3 = four_gradients(probe, self.rho0, self.rho)
         a = g3.lerp(g1, self.beta1)
         b = g0.add(g2, alpha=abs(1 - self.beta0))
-        along = unit(a)
-        return a.sub(b - along * along.dot(b), alpha=self.gamma)
+        return a.sub(orthogonal(b, a), alpha=self.gamma)

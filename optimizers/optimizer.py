@@ -1,15 +1,18 @@
 """The `torch.optim.Optimizer` that joins a rule to a base optimizer."""
 
+import copy
 import difflib
 import inspect
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from .averaging import WeightAverage
 from .hessian import twice_differentiable
+from .memory import Parts, Value, keep, pack, unpack
 from .probe import Closure, Probe, call_closure
 from .rule import RULES, Plain, Rule
 from .vectors import ParameterSpace
@@ -21,27 +24,63 @@ BASES: dict[str, type[torch.optim.Optimizer]] = {
 }
 
 
+class Tally(NamedTuple):
+    """The work that an optimizer has done."""
+
+    #: Steps that followed the rule. Plain steps are not among them.
+    rule_steps: int = 0
+    gradients: int = 0
+    hessian_products: int = 0
+
+    def plus(self, other: Iterable[int]) -> "Tally":
+        return Tally(*(a + b for a, b in zip(self, other, strict=True)))
+
+
 class RuleOptimizer(torch.optim.Optimizer):
     """Takes one step of `base` along the direction that `rule` finds.
 
     Set `sharp = False` for plain steps, and call `scale_rho` to follow a radius schedule.
+    `tally` counts the passes taken, and `average`, if there is one, follows the weights.
     """
 
-    def __init__(self, rule: Rule, model: nn.Module, base: torch.optim.Optimizer) -> None:
-        self.rule, self.model, self.base = rule, model, base
-        self.sharp = True
+    def __init__(
+        self,
+        rule: Rule,
+        model: nn.Module,
+        base: torch.optim.Optimizer,
+        average: WeightAverage | None = None,
+    ) -> None:
+        if rule.follows_momentum and any(g.get("momentum") == 0 for g in base.param_groups):
+            raise ValueError(f"{type(rule).__name__} needs a momentum above 0.")
+        self.rule, self.model, self.base, self.average = rule, model, base, average
+        self.sharp, self.tally = True, Tally()
         super().__init__(base.param_groups, base.defaults)
         self._share_base_state()
         self._space: ParameterSpace | None = None
         self._layout: list[tuple[int, torch.device, torch.dtype]] = []
-        self._memory: dict[str, Tensor] = {}
+        self._memory: dict[str, Value] = {}
         # A tensor, so that a captured CUDA graph sees later changes.
-        self._rho_scale = torch.ones((), dtype=torch.float64, device=self._parameters()[0].device)
+        self._rho_scale = _scale_on(
+            self._parameters()[0].device, torch.ones((), dtype=torch.float64)
+        )
 
     @property
     def active_rule(self) -> Rule:
         """The rule that the next step follows."""
         return self.rule if self.sharp else Plain()
+
+    def next_kind(self) -> Hashable:
+        """Name the next step's work. A recording of one step can stand for others of its name."""
+        if isinstance(self.active_rule, Plain):
+            return None
+        return self.rule.variant(self.tally.rule_steps), tuple(self._memory)
+
+    @property
+    def replayable(self) -> bool:
+        """Whether that holds for the active rule, and all of its state is in tensors."""
+        rule = self.active_rule
+        in_tensors = all(isinstance(value, Tensor) for value in self._memory.values())
+        return isinstance(rule, Plain) or (vars(type(rule)).get("replayable", False) and in_tensors)
 
     def scale_rho(self, factor: float) -> None:
         """Multiply the rule's radii by `factor` from now on, in place of any earlier factor."""
@@ -59,24 +98,32 @@ class RuleOptimizer(torch.optim.Optimizer):
             trainable = [p for p in self._parameters() if p.requires_grad]
             loss = call_closure(closure, trainable)
             torch.autograd.backward(loss, inputs=trainable)
+            self.tally = self.tally.plus((0, 1, 0))
         else:
             loss = self._follow_rule(closure)
         self.base.step()
+        if self.average:
+            self.average.update()
         torch.clear_autocast_cache()
         return loss.detach()
 
     def state_tensors(self) -> list[Tensor]:
         """Every tensor of this optimizer that a step updates in place."""
         values = [value for state in self.state.values() for value in state.values()]
-        return [value for value in values if isinstance(value, Tensor)] + [*self._memory.values()]
+        values += [*self._memory.values(), *(self.average.tensors() if self.average else ())]
+        return [value for value in values if isinstance(value, Tensor)]
 
     def state_dict(self) -> dict[str, Any]:
+        vectors, others = self._packed_memory()
         rule = {
             "type": type(self.rule).__name__,
             "options": self.rule.model_dump(mode="json"),
             "sharp": self.sharp,
             "rho_scale": self._rho_scale.clone(),
-            "memory": self._memory_by_parameter(),
+            "memory": vectors,
+            "state": others,
+            "tally": list(self.tally),
+            "average": self.average and self.average.model.state_dict(),
         }
         return {**self.base.state_dict(), "rule": rule}
 
@@ -92,8 +139,11 @@ class RuleOptimizer(torch.optim.Optimizer):
         self.rule = type(self.rule).model_validate(rule["options"], strict=False)
         self.sharp = rule["sharp"]
         self._rho_scale.copy_(rule["rho_scale"])
+        self.tally = Tally(*rule.get("tally", ()))
+        if self.average and rule.get("average"):
+            self.average.model.load_state_dict(rule["average"])
         self._space = None
-        self._current_space(rule["memory"])
+        self._current_space((rule["memory"], rule.get("state", {})))
 
     def __getstate__(self) -> dict[str, Any]:
         # The parent keeps only groups and state. A scheduler's wrapper of `step` cannot be copied.
@@ -108,8 +158,16 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     def _follow_rule(self, closure: Closure) -> Tensor:
         space = self._current_space()
-        replay_random = not self.rule.fresh_batches
-        probe = Probe(closure, self.model, space, self._memory, self._rho_scale, replay_random)
+        probe = Probe(
+            closure,
+            self.model,
+            space,
+            self._memory,
+            self._rho_scale,
+            replay_random=not self.rule.fresh_batches,
+            step=self.tally.rule_steps,
+            base=self.base if self.rule.follows_momentum else None,
+        )
         succeeded = False
         try:
             with twice_differentiable() if self.rule.passes.hessian_products else nullcontext():
@@ -119,38 +177,30 @@ class RuleOptimizer(torch.optim.Optimizer):
             succeeded = True
         finally:
             probe.restore(succeeded)
-        for name, vector in probe.updates.items():
-            if name in self._memory:
-                self._memory[name].copy_(vector)
-            else:
-                self._memory[name] = vector.clone()
         parts = space.scatter(direction)
+        keep(self._memory, probe.updates)
+        self.tally = self.tally.plus((1, probe.gradients, probe.hessian_products))
         for p, part, reached in zip(space.parameters, parts, probe.reached, strict=True):
             p.grad = part.to(p.dtype) if reached else None
         return probe.loss
 
-    def _current_space(self, memory: dict[str, dict[int, Tensor]] | None = None) -> ParameterSpace:
+    def _current_space(
+        self, packed: tuple[Parts, dict[str, Value]] | None = None
+    ) -> ParameterSpace:
         """Return the trainable parameters, moving stored vectors over if they have changed."""
         trainable = {i: p for i, p in enumerate(self._parameters()) if p.requires_grad}
         layout = [(i, p.device, p.dtype) for i, p in trainable.items()]
         if self._space is None or layout != self._layout:
-            memory = self._memory_by_parameter() if memory is None else memory
+            vectors, others = packed or self._packed_memory()
             self._space, self._layout = ParameterSpace(trainable.values()), layout
-            self._rho_scale = self._rho_scale.to(self._space.device)
-            self._memory = {
-                name: self._space.flatten([parts.get(i) for i in trainable])
-                for name, parts in memory.items()
-            }
+            self._rho_scale = _scale_on(self._space.device, self._rho_scale)
+            self._memory = unpack(vectors, others, self._space, list(trainable))
         return self._space
 
-    def _memory_by_parameter(self) -> dict[str, dict[int, Tensor]]:
+    def _packed_memory(self) -> tuple[Parts, dict[str, Value]]:
         if self._space is None:
-            return {}
-        indices = [index for index, _, _ in self._layout]
-        return {
-            name: dict(zip(indices, self._space.split(vector.clone()), strict=True))
-            for name, vector in self._memory.items()
-        }
+            return {}, {}
+        return pack(self._memory, self._space, [index for index, _, _ in self._layout])
 
 
 def create_optimizer(
@@ -163,19 +213,28 @@ def create_optimizer(
     """Build the optimizer `name` for `params` (default: all of the model's).
 
     Options that are not the rule's go to the base optimizer, with torch's defaults. `model` is
-    needed for its buffers, which must follow one pass of each step only.
+    needed for its buffers, which must follow one pass of each step only. With `average_decay`,
+    `optimizer.average.model` is a running average of the model.
     """
     _require_known("optimizer", name, RULES)
     _require_known("base optimizer", base, BASES)
     if name in BASES and base not in ("sgd", name):
         raise ValueError(f"{name!r} is itself a base optimizer and cannot run over {base!r}.")
     rule_type, base_type = RULES[name], BASES.get(name, BASES[base])
-    known = [*rule_type.model_fields, *inspect.signature(base_type).parameters]
+    known = [*rule_type.model_fields, *inspect.signature(base_type).parameters, "average_decay"]
     for key in options:
         _require_known(f"option of {name}", key, known)
     rule = rule_type(**{k: options.pop(k) for k in rule_type.model_fields if k in options})
     chosen = model.parameters() if params is None else params
-    return RuleOptimizer(rule, model, base_type(chosen, **options))
+    average = None
+    if (decay := options.pop("average_decay", None)) is not None:
+        average = WeightAverage(copy.deepcopy(model).requires_grad_(False), model, decay)
+    return RuleOptimizer(rule, model, base_type(chosen, **options), average)
+
+
+def _scale_on(device: torch.device, scale: Tensor) -> Tensor:
+    """Apple's GPUs have no float64."""
+    return scale.to(device, torch.float32 if device.type == "mps" else torch.float64)
 
 
 def _require_known(kind: str, name: str, known: Iterable[str]) -> None:

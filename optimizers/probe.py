@@ -1,15 +1,18 @@
 """The passes of one step: the loss and its derivatives at and around the weights."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from .hessian import Derivatives
+from .hessian import Derivatives, twice_differentiable
+from .memory import Value, checked
 from .vectors import ParameterSpace, copy_all, unit
 
 Closure = Callable[[], Tensor]
+Stored = TypeVar("Stored", bound=Value)
 
 
 def call_closure(closure: Closure, parameters: Sequence[Tensor]) -> Tensor:
@@ -69,7 +72,8 @@ class Probe:
     """What a rule sees of one step. Vectors are flat, and offsets are relative to the weights w.
 
     The first pass must be at w. It alone moves the buffers, and later passes see the same dropout
-    masks unless the rule draws fresh batches.
+    masks unless the rule draws fresh batches. `step` counts the rule's earlier steps. Only a rule
+    that follows the momentum is given `base`, and may take its first pass elsewhere.
     """
 
     def __init__(
@@ -77,16 +81,20 @@ class Probe:
         closure: Closure,
         model: nn.Module,
         space: ParameterSpace,
-        memory: dict[str, Tensor],
+        memory: dict[str, Any],
         rho_scale: Tensor,
         replay_random: bool,
+        step: int = 0,
+        base: torch.optim.Optimizer | None = None,
     ) -> None:
-        self.rho_scale = rho_scale
+        self.rho_scale, self.step = rho_scale, step
+        self.gradients = self.hessian_products = 0
         self.loss: Tensor | None = None
         self.reached = [False] * len(space.parameters)
-        self.updates: dict[str, Tensor] = {}
+        self.updates: dict[str, Value] = {}
         self._closure, self._space, self._memory = closure, space, memory
-        self._weights = space.read()
+        self._model, self._base = model, base
+        self.weights = space.read()
         self._buffers_before, self._buffers_after = BufferCopy(model).save(), BufferCopy(model)
         self._random = RandomState(space.device) if replay_random else None
 
@@ -97,40 +105,61 @@ class Probe:
     def gradient_and_sharpness(self, offset: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return g and h = ∇‖g‖ = H·unit(g), both at w + offset."""
         derivatives = self._differentiate(offset, second_order=True)
+        self.hessian_products += 1
         return derivatives.gradient, derivatives.hessian_product(unit(derivatives.gradient))
 
     def towards(self, vector: Tensor, radius: float) -> Tensor:
         """Return the offset radius·unit(vector), following the radius schedule."""
         return unit(vector) * (radius * self.rho_scale)
 
-    def recall(self, name: str, default: Tensor | None = None) -> Tensor:
-        """Return the vector an earlier step stored under `name`; at first, `default` or zero."""
+    def momentum(self) -> Tensor:
+        """Return the base optimizer's momentum, or Adam's first moment; at first, zero."""
+        if self._base is None:
+            raise RuntimeError("A rule that reads the momentum must set follows_momentum = True.")
+        states = [self._base.state.get(p, {}) for p in self._space.parameters]
+        return self._space.flatten([s.get("momentum_buffer", s.get("exp_avg")) for s in states])
+
+    def mask(self, chosen: Callable[[str], bool]) -> Tensor:
+        """Return a vector that is true in the parameters whose name is `chosen`."""
+        names = {parameter: name for name, parameter in self._model.named_parameters()}
+        ones = self._space.scatter(torch.ones_like(self.weights))
+        pairs = zip(self._space.parameters, ones, strict=True)
+        return self._space.flatten([v if chosen(names.get(p, "")) else None for p, v in pairs]) > 0
+
+    def recall(self, name: str, default: Value | None = None) -> Any:
+        """Return what an earlier step stored under `name`; at first, `default` or a zero vector."""
         if name in self._memory:
             return self._memory[name]
         return self._space.zeros() if default is None else default
 
-    def store(self, name: str, vector: Tensor) -> Tensor:
-        """Keep a vector for later steps, if this one succeeds."""
+    def store(self, name: str, vector: Stored) -> Stored:
+        """Keep a vector, another tensor or a number for later steps, if this one succeeds."""
+        checked(name, vector)
         self.updates[name] = vector
         return vector
 
     def restore(self, succeeded: bool) -> None:
         """Return to w, with the buffers of the first pass, or those from before a failed step."""
-        self._space.write(self._weights)
+        self._space.write(self.weights)
         (self._buffers_after if succeeded else self._buffers_before).restore()
 
     def _differentiate(self, offset: Tensor | None, second_order: bool) -> Derivatives:
+        attention = twice_differentiable() if second_order else nullcontext()
         if self.loss is None:
             if offset is not None:
-                raise RuntimeError("A rule's first pass must be at the unperturbed weights.")
-            loss = call_closure(self._closure, self._space.parameters)
+                if self._base is None:
+                    raise RuntimeError("A rule's first pass must be at the unperturbed weights.")
+                self._space.write(self.weights + offset)
+            with attention:
+                loss = call_closure(self._closure, self._space.parameters)
             self.loss = loss.detach()
             self._buffers_after.save()
         else:
-            self._space.write(self._weights if offset is None else self._weights + offset)
+            self._space.write(self.weights if offset is None else self.weights + offset)
             self._buffers_before.restore()
-            with self._same_random_draws():
+            with attention, self._same_random_draws():
                 loss = call_closure(self._closure, self._space.parameters)
+        self.gradients += 1
         with torch.enable_grad():
             derivatives = Derivatives(loss, self._space, second_order)
         if not all(self.reached):

@@ -1,7 +1,7 @@
 """What an update rule declares, and the table of rules."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Annotated, ClassVar, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -10,16 +10,18 @@ from torch import Tensor
 from .probe import Probe
 
 Radius = Annotated[float, Field(ge=0, description="Perturbation radius ρ.")]
+#: Built-in names that release 0.1 left free. A user's rule of such a name takes its place.
+_YIELDING = {"asam", "cflat_plus", "fsam", "gsam", "looksam", "msam"}
 
 
 class Passes(NamedTuple):
-    """The work of one step. A gradient is one forward and one backward pass."""
+    """The mean work of a step. A gradient is one forward and one backward pass."""
 
-    gradients: int = 1
-    hessian_products: int = 0
+    gradients: float = 1
+    hessian_products: float = 0
 
     @property
-    def cost(self) -> int:
+    def cost(self) -> float:
         """Arithmetic relative to a plain step: a Hessian product is worth two gradients."""
         return self.gradients + 2 * self.hessian_products
 
@@ -34,10 +36,20 @@ class Rule(BaseModel):
 
     #: Whether each call of the closure should see a new batch.
     fresh_batches: ClassVar[bool] = False
+    #: Whether it reads `Probe.momentum`, and takes its first pass away from the weights.
+    follows_momentum: ClassVar[bool] = False
+    #: Whether steps of one `variant` do the same tensor operations, so that a GPU may record one
+    #: and replay it. Each class answers for itself: a subclass does not inherit the promise.
+    replayable: ClassVar[bool] = False
 
     @property
     def passes(self) -> Passes:
-        raise NotImplementedError
+        """The expected work of a step, for estimates. Results hold the passes that were taken."""
+        return Passes()
+
+    def variant(self, step: int) -> Hashable:
+        """Name the kind of work that the rule's step number `step` does, from that number alone."""
+        return None
 
     def search(self, probe: Probe) -> Tensor:
         """Return the direction d as a flat vector."""
@@ -47,9 +59,7 @@ class Rule(BaseModel):
 class Plain(Rule):
     """The base optimizer alone: d = g(w)."""
 
-    @property
-    def passes(self) -> Passes:
-        return Passes()
+    replayable = True
 
 
 RULES: dict[str, type[Rule]] = {"sgd": Plain, "adam": Plain, "adamw": Plain}
@@ -62,7 +72,8 @@ def register_optimizer(name: str) -> Callable[[RuleType], RuleType]:
     def register(rule: RuleType) -> RuleType:
         taken = RULES.get(name, rule)
         # Running a notebook cell again redefines the same class.
-        if (taken.__module__, taken.__qualname__) != (rule.__module__, rule.__qualname__):
+        same = (taken.__module__, taken.__qualname__) == (rule.__module__, rule.__qualname__)
+        if not same and not (name in _YIELDING and taken.__module__.startswith(f"{__package__}.")):
             owner = getattr(inspect.getmodule(taken), "__file__", taken.__module__)
             raise ValueError(f"The optimizer name {name!r} is already taken by {owner}.")
         RULES[name] = rule

@@ -10,6 +10,8 @@ from .rule import Passes, Radius, Rule, register_optimizer
 class SAM(Rule):
     """Sharpness-aware minimisation: d = g(w + ρ·unit(g(w))) (Foret et al., ICLR 2021)."""
 
+    replayable = True
+
     rho: Radius = 0.2
 
     @property

@@ -17,6 +17,12 @@ def norm(vector: Tensor) -> Tensor:
     return vector.square().sum().sqrt()
 
 
+def orthogonal(vector: Tensor, other: Tensor) -> Tensor:
+    """Return a⊥b = a − (a·unit(b))·unit(b), the part of `vector` at right angles to `other`."""
+    along = unit(other)
+    return vector - along * along.dot(vector)
+
+
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copy each source into its target with one multi-tensor call."""
     if targets:

@@ -10,7 +10,6 @@ import torch
 from ..models import ExemplarLearner, Learner
 from ..utils.data import Shape, Split
 from ..utils.data.decoding import read_images
-from ..utils.data.folder import Folder
 from ..utils.data.image_files import Framing, ImageFiles
 from ..utils.data.scenario import (
     Assigned,
@@ -22,12 +21,13 @@ from ..utils.data.scenario import (
     load_scenario,
     load_split,
 )
+from ..utils.data.sets.folder import Folder
 from ..utils.errors import InputError
 from ..utils.files import digest
-from .checkpoints import load_file, save_file
 from .config import Config, resolve
-from .folder import RunFolder
-from .progress import Progress
+from .store.checkpoints import load_file, save_file
+from .store.folder import RunFolder
+from .store.progress import Progress
 
 
 def save_memory(path: Path, config: Config, learner: Learner, data: ScenarioData) -> None:
@@ -137,5 +137,6 @@ def inherited_state(config: Config) -> tuple[dict[str, Any], Progress]:
     checkpoints, tasks = parent.checkpoints(), parent.read("run.json")["layout"]["tasks"]
     state, progress = checkpoints.load(checkpoints.task_path(len(tasks) - 1))
     if sizes := load_file(parent.path / "memory.pt", "memory")["list_sizes"]:
-        state["attributes"]["exemplars"] = list(torch.arange(sum(sizes)).split(sizes))
+        for each in filter(None, [state, state.get("average")]):
+            each["attributes"]["exemplars"] = list(torch.arange(sum(sizes)).split(sizes))
     return state, progress

@@ -9,29 +9,30 @@ from typing import Any
 
 import torch
 
-from ..models.state import restore_learner
+from ..analysis.figures import accuracy_figure
+from ..models import Learner
+from ..models.core.state import restore_learner
 from ..utils.data.scenario import Scenario, ScenarioData, load_scenario
 from ..utils.extras import import_extra
 from ..utils.files import user_path, write_json
+from ..utils.logs import to_console, to_file
 from ..utils.plotting import save_figure
 from .config import Config, load_config
-from .devices import choose_device, configured, environment
 from .extension import inherited_state, load_extension, save_memory
-from .figures import accuracy_figure
-from .fingerprints import code_fingerprint
-from .folder import RunFolder, folder_name
-from .logs import to_console, to_file
-from .loop import Trainer
-from .observers import Observer, View
-from .observers.accuracy import EpochAccuracy, StepAccuracy
-from .observers.console import Console
-from .observers.flatness import Flatness, Snapshots
-from .observers.loggers import LOGGERS
-from .plan import PlannedPhase, new_learner, plan_run, plan_warnings
-from .progress import Progress
-from .results import summarise
-from .sharing import SharedPhases, Sharing, phase_keys
-from .signals import STOP_SIGNALS, deferred
+from .store.fingerprints import code_fingerprint
+from .store.folder import RunFolder, folder_name
+from .store.progress import Progress
+from .store.results import summarise
+from .training.devices import choose_device, configured, environment
+from .training.loop import Trainer
+from .training.observers import Observer, View
+from .training.observers.accuracy import EpochAccuracy, StepAccuracy
+from .training.observers.console import Console
+from .training.observers.flatness import Flatness, Snapshots
+from .training.observers.loggers import LOGGERS
+from .training.plan import PlannedPhase, new_learner, plan_run, plan_warnings
+from .training.sharing import SharedPhases, Sharing, phase_keys
+from .training.signals import STOP_SIGNALS, deferred
 
 log = logging.getLogger("flad")
 Results = dict[str, Any]
@@ -49,6 +50,8 @@ class Launch:
     sharing: Sharing | None = None
     stop_signals: Sequence[int] = STOP_SIGNALS
     observers: Sequence[Observer] = ()
+    #: Whether a stale run is set aside and made anew.
+    redo_stale: bool = False
 
 
 def run(
@@ -143,25 +146,38 @@ def _train(
         current = _record_environment(folder, device)
         checkpoints = folder.checkpoints(machine.checkpoint_seconds)
         saved = checkpoints.newest() or (inherited_state(config) if machine.continues else None)
-        learner = new_learner(config, data.layout.framing, data.layout, pretrained=saved is None)
         progress = saved[1] if saved else Progress()
-        if saved:
-            restore_learner(
-                learner, data.layout.tasks[: progress.task + progress.within_task], saved[0], device
+        state = saved[0] if saved else None
+        learner, average = _learner(config, data, state, progress, device), None
+        if config.optimizer.options.average_decay is not None:
+            average = _learner(
+                config, data, state and state.get("average", state), progress, device
             )
+        if saved:
             log.info("Resuming at task %d, phase %d, step %d.", *progress.position)
         scenario = Scenario(data, config.dataset, device, machine.num_workers)
-        view = View(learner, scenario, progress)
+        view = View(average or learner, scenario, progress)
         observers = [
             stack.enter_context(closing(o)) for o in _observers(config, plan, view, folder, launch)
         ]
         shared = None
-        if launch.sharing and not any(observer.needs_every_phase for observer in observers):
+        watched = average or any(observer.needs_every_phase for observer in observers)
+        if launch.sharing and not watched:
             code = {own: code_fingerprint(config, with_learner=own) for own in (False, True)}
             contexts = [[code[not p.ordinary_start], data.fingerprint, current] for p in plan]
             shared = SharedPhases(launch.sharing, phase_keys(config, plan), contexts, stop)
         Trainer(
-            config, plan, scenario, learner, progress, device, checkpoints, stop, observers, shared
+            config,
+            plan,
+            scenario,
+            learner,
+            progress,
+            device,
+            checkpoints,
+            stop,
+            observers,
+            shared,
+            average,
         ).train()
 
         results = summarise(config, data.layout, progress)
@@ -178,6 +194,21 @@ def _train(
         checkpoints.drop_recent()
         for leftover in folder.path.rglob(".*.partial"):
             leftover.unlink()
+
+
+def _learner(
+    config: Config,
+    data: ScenarioData,
+    state: dict[str, Any] | None,
+    progress: Progress,
+    device: torch.device,
+) -> Learner:
+    """Return a new learner, or the one that `state` holds."""
+    learner = new_learner(config, data.layout.framing, data.layout, pretrained=state is None)
+    if state:
+        tasks = data.layout.tasks[: progress.task + progress.within_task]
+        restore_learner(learner, tasks, state, device)
+    return learner
 
 
 def _record_environment(folder: RunFolder, device: torch.device) -> dict[str, Any]:

@@ -1,21 +1,26 @@
 """Opening a run folder to use its trained models."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from ..models import Learner
-from ..models.state import restore_learner
+from ..models.core.state import restore_learner
 from ..utils.data.scenario import Layout, Scenario
 from ..utils.errors import InputError, StaleRunError
 from ..utils.files import user_path
+from ..utils.options import parse
 from .config import Config, resolve, untrusted
-from .fingerprints import code_changes, code_fingerprint
-from .folder import RunFolder
-from .plan import new_learner
+from .config.plugins import load_plugins
+from .config.settings import Machine
 from .run import load_data
+from .store.fingerprints import code_changes, code_fingerprint
+from .store.folder import RunFolder
+from .training.devices import choose_device
+from .training.plan import new_learner
 
 log = logging.getLogger("flad")
 
@@ -79,7 +84,10 @@ class TrainedRun:
         state, _ = checkpoints.load(checkpoints.task_path(task))
         learner = new_learner(self.config, self.layout.framing, self.layout, pretrained=False)
         restore_learner(
-            learner, self.layout.tasks[: task + 1], state, device or torch.device("cpu")
+            learner,
+            self.layout.tasks[: task + 1],
+            state.get("average", state),
+            device or torch.device("cpu"),
         )
         return learner.eval().requires_grad_(False)
 
@@ -89,3 +97,18 @@ class TrainedRun:
         if data.fingerprint != self.folder.read("run.json")["data"]:
             raise StaleRunError(f"The data has changed since {self.folder.path} was trained.")
         return Scenario(data, self.config.dataset, device, self.config.machine.num_workers)
+
+
+def open_run(
+    path: str | Path,
+    plugins: Sequence[str] = (),
+    trust_plugins: bool = False,
+    data_path: str | Path | None = None,
+) -> TrainedRun:
+    """Open a run folder, after loading the user's own copies of its plugins."""
+    load_plugins(plugins)
+    return TrainedRun.open(path, trust_plugins, None if data_path is None else str(data_path))
+
+
+def named_device(name: str) -> torch.device:
+    return choose_device(parse(Machine, {"device": name}).device)

@@ -25,4 +25,4 @@ def compiler():
 @pytest.fixture
 def winograd_at_any_size(monkeypatch):
     """Keep small test inputs from being handed to PyTorch's convolution."""
-    monkeypatch.setattr("flad.convs.cpu.conv.repays", lambda *_: True)
+    monkeypatch.setattr("flad.convs.kernels.cpu.conv.repays", lambda *_: True)

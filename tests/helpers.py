@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from flad.runner.checkpoints import load_file
 from flad.runner.commands import main
 from flad.runner.config import load_config
-from flad.runner.observers import Observer
 from flad.runner.run import Launch, run_seeds
+from flad.runner.store.checkpoints import load_file
 from flad.runner.trained import TrainedRun
+from flad.runner.training.observers import Observer
 
 ROOT = Path(__file__).resolve().parent.parent
 DATA = ROOT / "tests" / "data"

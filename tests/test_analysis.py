@@ -14,8 +14,8 @@ from torch.nn import functional as F
 
 from flad import analysis
 from flad.convs.layers import ConvNorm
-from flad.runner.plan import CPU
 from flad.runner.trained import TrainedRun
+from flad.runner.training.plan import CPU
 from flad.utils.data.scenario import union
 
 

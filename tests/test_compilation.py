@@ -10,12 +10,12 @@ import torch
 from helpers import assert_same_run, cli, start_process, tiny, train, write_config
 
 from flad.convs import create_backbone
-from flad.convs.cpu import library
-from flad.runner import compilation
+from flad.convs.kernels.cpu import library
 from flad.runner.config import load_config
-from flad.runner.fingerprints import code_fingerprint
-from flad.runner.observers import Observer
-from flad.runner.signals import Interrupted
+from flad.runner.store.fingerprints import code_fingerprint
+from flad.runner.training import compilation
+from flad.runner.training.observers import Observer
+from flad.runner.training.signals import Interrupted
 
 CPU = torch.device("cpu")
 
@@ -25,7 +25,7 @@ def fresh_build(monkeypatch):
     """Build anew, and leave the other tests their library."""
     build = library.cache(library.build.__wrapped__)
     monkeypatch.setattr(library, "build", build)
-    monkeypatch.setattr("flad.convs.cpu.check.build", build)
+    monkeypatch.setattr("flad.convs.kernels.cpu.check.build", build)
     compilation.compiler_works.cache_clear()
     yield
     compilation.compiler_works.cache_clear()
@@ -40,8 +40,8 @@ def kernels_called(compiler, monkeypatch):
         names.add(name)
         library.call(name, *arguments)
 
-    monkeypatch.setattr("flad.convs.cpu.conv.call", spy)
-    monkeypatch.setattr("flad.convs.cpu.norm.call", spy)
+    monkeypatch.setattr("flad.convs.kernels.cpu.conv.call", spy)
+    monkeypatch.setattr("flad.convs.kernels.cpu.norm.call", spy)
     return names
 
 
@@ -115,6 +115,6 @@ def test_analyze_finds_the_same_curvature_compiled(kernels_called, capsys, monke
 
 
 def test_the_fingerprint_covers_the_kernels_sources():
-    assert {f"convs/cpu/{name}" for name in library._SOURCES} < set(
+    assert {f"convs/kernels/cpu/{name}" for name in library._SOURCES} < set(
         code_fingerprint(load_config(tiny()))
     )

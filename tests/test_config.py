@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from flad import InputError
 from flad.runner.config import load_config
-from flad.runner.folder import folder_name
-from flad.runner.plan import plan_run
+from flad.runner.store.folder import folder_name
+from flad.runner.training.plan import plan_run
 from flad.utils.config_files import read_config
 
 BASE = {"model_name": "icarl", "dataset": "cifar100"}

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from flad.convs import conv_kernels, create_backbone, norm_kernels
-from flad.convs.cpu import conv, library, norm
-from flad.convs.cpu.check import check_cpu_kernels
-from flad.convs.kernels import CPU_KERNELS, use_kernels
+from flad.convs import create_backbone
+from flad.convs.kernels import CPU_KERNELS, conv_kernels, norm_kernels, use_kernels
+from flad.convs.kernels.cpu import conv, library, norm
+from flad.convs.kernels.cpu.check import check_cpu_kernels
 from flad.convs.layers import ConvNorm
 from flad.optimizers import Derivatives, ParameterSpace
 

@@ -6,9 +6,9 @@ import torch
 from helpers import FIVE, SIX, final_state, learner_of, tiny, train, write_images
 
 from flad import ExemplarLearner, register_learner
-from flad.runner import cuda_graph
-from flad.runner.observers import Observer
-from flad.runner.signals import Interrupted
+from flad.runner.training import cuda_graph
+from flad.runner.training.observers import Observer
+from flad.runner.training.signals import Interrupted
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

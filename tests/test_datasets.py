@@ -20,10 +20,11 @@ from PIL import Image, ImageEnhance, ImageOps
 from torchvision import transforms
 
 from flad import InputError
-from flad.utils.data import DATASETS, cifar, download
-from flad.utils.data.download import Remote
+from flad.utils.data import DATASETS
 from flad.utils.data.image_files import Framing
 from flad.utils.data.samples import Source
+from flad.utils.data.sets import cifar, download
+from flad.utils.data.sets.download import Remote
 from flad.utils.data.transform import Transform
 
 PICTURES = np.random.default_rng(0).integers(0, 256, (100, 32, 32, 3), dtype=np.uint8)

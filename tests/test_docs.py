@@ -63,8 +63,8 @@ def test_the_walk_from_nothing_to_a_comparison_table(installed):
 
 
 def test_the_wheel_carries_the_kernels_sources(installed):
-    sources = {path.name for path in (ROOT / "convs/cpu").iterdir() if path.is_file()}
-    assert "conv.cpp" in sources and sources == set(os.listdir("site/flad/convs/cpu"))
+    sources = {path.name for path in (ROOT / "convs/kernels/cpu").iterdir() if path.is_file()}
+    assert "conv.cpp" in sources and sources == set(os.listdir("site/flad/convs/kernels/cpu"))
 
 
 def test_a_file_dropped_into_models_is_a_learner(installed):

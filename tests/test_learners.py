@@ -13,8 +13,8 @@ from torch.nn import functional as F
 import flad
 from flad.models import podnet
 from flad.runner.config import load_config
-from flad.runner.plan import CPU, outline, plan_run, rehearse
 from flad.runner.trained import TrainedRun
+from flad.runner.training.plan import CPU, outline, plan_run, rehearse
 from flad.utils.data import Batch
 
 K, C = 4, 6  # known and total classes in the last task

@@ -11,13 +11,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import flad
 from flad.models import Schedule
-from flad.models.state import begin_task
+from flad.models.core.state import begin_task
 from flad.optimizers import RuleOptimizer
 from flad.runner.config import load_config
-from flad.runner.observers import Observer
-from flad.runner.plan import CPU, new_learner, outline, plan_run
-from flad.runner.step import Step
 from flad.runner.trained import TrainedRun
+from flad.runner.training.observers import Observer
+from flad.runner.training.plan import CPU, new_learner, outline, plan_run
+from flad.runner.training.step import Step
 from flad.utils.data.samples import RawBatch
 from flad.utils.data.transform import Transform
 

@@ -7,7 +7,7 @@ from helpers import DATA
 from torch.nn import functional as F
 
 from flad.models import distillation, foster, podnet
-from flad.models.exemplars import herd, unit_rows
+from flad.models.core.exemplars import herd, unit_rows
 
 CASES = {case["name"]: case for case in json.loads((DATA / "losses.json").read_text())["cases"]}
 

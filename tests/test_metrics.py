@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
+from flad.analysis.metrics import Spread, backward_transfer, forgetting, hits
 from flad.utils.data import TaskOptions
-from flad.utils.metrics import Spread, backward_transfer, forgetting, hits
 
 SEEDED = settings(derandomize=True, deadline=None, database=None)
 

@@ -11,10 +11,9 @@ import flad
 from flad.convs import BACKBONES
 from flad.models import LEARNERS
 from flad.optimizers import RULES
-from flad.runner import plugins
-from flad.runner.commands.contract import Contract
-from flad.runner.config import load_config
-from flad.runner.fingerprints import code_fingerprint
+from flad.runner.config import load_config, plugins
+from flad.runner.contract import Contract
+from flad.runner.store.fingerprints import code_fingerprint
 from flad.utils.data import DATASETS
 
 plugins.load_learners()

@@ -12,9 +12,9 @@ import pytest
 from helpers import cli, tiny, train, write_config
 from scipy import stats
 
-from flad.runner import fingerprints
 from flad.runner.config import load_config
-from flad.runner.folder import folder_name
+from flad.runner.store import fingerprints
+from flad.runner.store.folder import folder_name
 from flad.runner.sweep.definition import load_sweep
 
 

@@ -21,11 +21,11 @@ from helpers import (
 )
 
 from flad import FladError, InputError, StaleRunError
-from flad.runner import fingerprints
 from flad.runner.config import load_config
-from flad.runner.folder import RunFolder, folder_name
-from flad.runner.observers import Observer
-from flad.runner.signals import Interrupted
+from flad.runner.store import fingerprints
+from flad.runner.store.folder import RunFolder, folder_name
+from flad.runner.training.observers import Observer
+from flad.runner.training.signals import Interrupted
 
 
 class StopEvery(Observer):

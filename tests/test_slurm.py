@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from helpers import assert_same_run, start_process, tiny, train, write_config
 
-from flad.runner.report.runs import find_runs
+from flad.runner.sweep.runs import find_runs
 
 pytestmark = pytest.mark.skipif(not os.getenv("FLAD_TEST_SLURM"), reason="set FLAD_TEST_SLURM=1")
 

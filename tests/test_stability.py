@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 from helpers import cli, learner_of, tiny, train
 
-from flad.runner.observers.accuracy import read_curves
-from flad.utils.stability import Point, switches, worst_case
+from flad.analysis.stability import Point, switches, worst_case
+from flad.runner.training.observers.accuracy import read_curves
 
 
 def curve(tested, *tasks, first_task=0):

@@ -9,9 +9,9 @@ from helpers import ROOT, assert_same_run, cli, start_process, tiny, train, writ
 
 from flad import InputError
 from flad.runner.config import load_config
-from flad.runner.plan import plan_run
-from flad.runner.report.runs import find_runs
 from flad.runner.sweep.definition import load_sweep
+from flad.runner.sweep.runs import find_runs
+from flad.runner.training.plan import plan_run
 
 PRESETS = [
     p

@@ -4,12 +4,14 @@ import hashlib
 import json
 import os
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from .errors import FladError, InputError
 
 PROJECT_ROOT = Path(__file__).resolve().parent.parent
+Paths = str | Path | Iterable[str | Path]
 
 
 def user_path(text: str | Path) -> Path:
@@ -20,6 +22,11 @@ def user_path(text: str | Path) -> Path:
             "use / in paths."
         )
     return Path(os.path.expanduser(str(text).replace("\\", "/")))
+
+
+def user_paths(paths: Paths) -> list[Path]:
+    """Read one path or several."""
+    return [user_path(path) for path in ([paths] if isinstance(paths, str | Path) else paths)]
 
 
 def write_atomically(path: Path, content: bytes | memoryview | str) -> None:

@@ -1,14 +1,17 @@
-"""The command line. Each module here adds its own commands."""
+"""The command line. Each module here parses some commands, and prints what they return.
+
+Nothing here imports torch until a command runs, so that `--help` answers at once.
+"""
 
 import argparse
 import os
 import sys
 from collections.abc import Sequence
 
+from ... import __version__
 from ...utils.errors import FladError, InputError, suggestion
-from ..devices import VERSION
-from ..logs import to_console
-from . import analyze, check, new, reference, sweep, train, use
+from ...utils.logs import to_console
+from . import analyze, check, new, reference, report, sweep, train, use
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -16,9 +19,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         description="Class-incremental learning with any learner under any optimizer.",
         epilog="Without a command, `run` is meant: --config exps/quickstart.json",
     )
-    parser.add_argument("--version", action="version", version=VERSION)
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in (train, use, sweep, analyze, new, check, reference):
+    for module in (train, use, sweep, report, analyze, new, check, reference):
         module.add_commands(commands)
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if words[0].startswith("-") and words[0] not in ("-h", "--help", "--version"):

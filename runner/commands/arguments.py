@@ -3,16 +3,14 @@
 import argparse
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...utils.config_files import parse_assignments
 from ...utils.files import user_path
-from ...utils.options import parse
-from ..devices import choose_device
-from ..plugins import load_learners, load_plugin
-from ..run import Launch
-from ..settings import Machine
-from ..trained import TrainedRun
+
+if TYPE_CHECKING:
+    from ..run import Launch
+    from ..trained import TrainedRun
 
 Arguments = argparse.Namespace
 Parser = argparse.ArgumentParser
@@ -93,32 +91,44 @@ def add_device(parser: Parser) -> None:
     parser.add_argument("--device", default="auto", help="auto (default), cpu or cuda:N")
 
 
-def device(arguments: Arguments) -> Any:
-    return choose_device(parse(Machine, {"device": arguments.device}).device)
-
-
 def overrides(arguments: Arguments) -> list[tuple[str, Any]]:
     return parse_assignments(arguments.set) + [("plugins+", path) for path in arguments.plugin]
 
 
-def launch(arguments: Arguments, default_output: Path = Path("runs")) -> Launch:
-    return Launch(
-        arguments.output or default_output,
-        arguments.data_dir,
-        arguments.fresh,
-        arguments.allow_stale,
-    )
+def code(arguments: Arguments) -> dict[str, Any]:
+    """The keyword arguments that say which code may run."""
+    return {"plugins": arguments.plugin, "trust_plugins": arguments.trust_plugins}
+
+
+def folders(arguments: Arguments) -> dict[str, Any]:
+    """The keyword arguments that say where runs go, and what to do with those already there."""
+    chosen = {key: vars(arguments)[key] for key in ("output", "data_dir", "fresh", "allow_stale")}
+    return {key: value for key, value in chosen.items() if value is not None}
+
+
+def launch(arguments: Arguments, default_output: Path = Path("runs")) -> "Launch":
+    from ..run import Launch
+
+    return Launch(**{"output": default_output} | folders(arguments))
+
+
+def device(arguments: Arguments) -> Any:
+    from ..trained import named_device
+
+    return named_device(arguments.device)
 
 
 def load_plugins(arguments: Arguments) -> None:
-    load_learners()
-    for path in arguments.plugin:
-        load_plugin(path)
+    from ..config import plugins
+
+    plugins.load_plugins(arguments.plugin)
 
 
-def open_run(arguments: Arguments, path: str, moved: bool = False) -> TrainedRun:
-    load_plugins(arguments)
-    return TrainedRun.open(path, arguments.trust_plugins, arguments.data_path if moved else None)
+def open_run(arguments: Arguments, path: str, moved: bool = False) -> "TrainedRun":
+    from .. import trained
+
+    data_path = arguments.data_path if moved else None
+    return trained.open_run(path, data_path=data_path, **code(arguments))
 
 
 def printable(text: object) -> str:

@@ -1,14 +1,9 @@
 """`check`."""
 
-import logging
-from pathlib import Path
 from typing import Any
 
-from ...models import LEARNERS
-from ..logs import log
 from . import arguments as shared
 from .arguments import Arguments
-from .contract import Contract, describe
 
 
 def add_commands(commands: Any) -> None:
@@ -22,28 +17,12 @@ def add_commands(commands: Any) -> None:
 
 def check(arguments: Arguments) -> int:
     """Test a learner against the contract, offline."""
-    shared.load_plugins(arguments)
-    if (
-        arguments.name not in LEARNERS
-        and not arguments.plugin
-        and Path(f"{arguments.name}.py").is_file()
-    ):
-        arguments.plugin = [f"{arguments.name}.py"]
-        shared.load_plugins(arguments)
-    contract, failures = Contract(LEARNERS.resolve(arguments.name), shared.overrides(arguments)), 0
+    from ..contract import check as findings
 
-    def silence(record: logging.LogRecord) -> bool:
-        return False
-
-    log.addFilter(silence)
-    try:
-        for title, test in contract.checks().items():
-            try:
-                test()
-                print(f"ok    {title}", flush=True)
-            except Exception as error:
-                failures += 1
-                print(f"FAIL  {title}\n      {describe(error)}", flush=True)
-    finally:
-        log.removeFilter(silence)
+    failures = 0
+    for title, problem in findings(arguments.name, shared.overrides(arguments)):
+        failures += problem is not None
+        print(
+            f"ok    {title}" if problem is None else f"FAIL  {title}\n      {problem}", flush=True
+        )
     return 1 if failures else 0

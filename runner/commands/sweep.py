@@ -1,26 +1,19 @@
-"""`sweep`, `status` and `report`."""
+"""`sweep` and `status`."""
 
 from collections import Counter
-from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from ...utils.errors import InputError
-from ...utils.extras import import_extra
-from ...utils.files import user_path, write_json
-from ..logs import log
-from ..report import write_report
-from ..report.runs import find_runs
-from ..report.selection import selections
-from ..sharing import Sharing
-from ..sweep.cost import CostModel, first_users, planned
-from ..sweep.definition import Cell, Sweep, load_sweep
-from ..sweep.jobs import Job, failure_path, run_locally
-from ..sweep.manifest import write_manifest
-from ..sweep.slurm import run_on_slurm
+import flad
+
+from ...utils.files import user_path
 from . import arguments as shared
 from .arguments import Arguments, print_table
+
+if TYPE_CHECKING:
+    from ..sweep.definition import Cell
+    from ..sweep.launch import Outcome
 
 
 def add_commands(commands: Any) -> None:
@@ -35,6 +28,9 @@ def add_commands(commands: Any) -> None:
     )
     shared.add_launch(parser)
     parser.add_argument(
+        "--redo-stale", action="store_true", help="repeat the stale runs, keeping their old folders"
+    )
+    parser.add_argument(
         "--jobs", type=int, default=1, metavar="N", help="runs at a time on this machine"
     )
     parser.add_argument("--executor", choices=["local", "slurm", "submitit-local"], default="local")
@@ -46,68 +42,45 @@ def add_commands(commands: Any) -> None:
     parser.add_argument(
         "--write-configs", type=user_path, metavar="DIR", help="write each run as a plain config"
     )
-    for command in (status, report):
-        parser = shared.add_command(commands, command.__name__, command)
-        parser.add_argument("folder", type=user_path, nargs="?", default="runs", metavar="DIR")
-        shared.add_data_dir(parser)
+    parser = shared.add_command(commands, "status", status)
+    parser.add_argument("folder", type=user_path, nargs="?", default="runs", metavar="DIR")
+    shared.add_data_dir(parser)
 
 
 def sweep(arguments: Arguments) -> int:
     """Run every combination in a sweep file."""
-    if arguments.jobs < 1:
-        raise InputError("--jobs: must be at least 1.")
-    definition = load_sweep(arguments.config, shared.overrides(arguments))
-    cells, launch = definition.only(arguments.only), shared.launch(arguments)
-    if arguments.write_configs:
-        for cell in cells:
-            write_json(
-                arguments.write_configs / f"{'-'.join(cell.folder.parts)}.json",
-                cell.config.values(),
-            )
-        print(f"Wrote {len(cells)} config(s) to {arguments.write_configs}")
+    from ..sweep.definition import load_sweep
+    from ..sweep.launch import write_configs
+
+    overrides = shared.overrides(arguments)
+    if arguments.write_configs or arguments.dry_run or arguments.estimate:
+        cells = load_sweep(arguments.config, overrides).only(arguments.only)
+        if arguments.write_configs:
+            write_configs(cells, arguments.write_configs)
+            print(f"Wrote {len(cells)} config(s) to {arguments.write_configs}")
+        else:
+            _print_costs(cells, arguments)
         return 0
-    plans = planned(cells, launch.data_dir)
-    if arguments.dry_run or arguments.estimate:
-        _print_costs(
-            cells,
-            CostModel(launch.data_dir, timed=arguments.estimate).costs(cells, plans),
-            plans,
-            arguments,
-        )
-        return 0
-    for cell in cells:
-        for name in cell.config.machine.loggers:
-            import_extra(name, name)
-    output = launch.output / definition.name
-    write_manifest(output, definition, launch.data_dir)
-    leaders, wanted = first_users(cells, plans)
-    sharing = (
-        None if arguments.no_share or launch.fresh else Sharing(output / "shared-phases", wanted)
+    outcome = flad.sweep(
+        arguments.config,
+        overrides,
+        only=arguments.only,
+        jobs=arguments.jobs,
+        executor=arguments.executor,
+        share=not arguments.no_share,
+        redo_stale=arguments.redo_stale,
+        **shared.folders(arguments),
     )
-    launch = replace(
-        launch,
-        output=output.resolve(),
-        data_dir=launch.data_dir.resolve(),
-        quiet=True,
-        sharing=sharing,
-    )
-    # Runs that train a shared phase go first, so that the others need not wait for it.
-    order = sorted(range(len(cells)), key=lambda index: not leaders[index][0])
-    jobs = [Job(cells[i].title, cells[i].config.values(), cells[i].folder, launch) for i in order]
-    log.info("%d runs in %s", len(jobs), output)
-    if arguments.executor == "local":
-        run_locally(jobs, arguments.jobs)
-    else:
-        run_on_slurm(jobs, definition, local=arguments.executor != "slurm")
-    return _conclude(definition, jobs)
+    _print_outcome(outcome)
+    return 1 if outcome.failures else 0
 
 
-def _conclude(definition: Sweep, jobs: list[Job]) -> int:
-    output = jobs[0].launch.output
-    failed = [job for job in jobs if failure_path(job.path).exists()]
-    runs = [
-        run for run in find_runs(output) if run.path in {job.path for job in jobs} and run.results
-    ]
+def _print_outcome(outcome: "Outcome") -> None:
+    from ..report.selection import selections
+    from ..sweep.manifest import read_manifest
+    from ..sweep.runs import find_runs
+
+    folder, runs, failures = outcome
     phases = [phase for run in runs if run.results for phase in run.results["phases"]]
     if taken := [phase for phase in phases if phase["shared"]]:
         saved, total = (sum(phase["seconds"] for phase in some) for some in (taken, phases))
@@ -115,29 +88,21 @@ def _conclude(definition: Sweep, jobs: list[Job]) -> int:
             f"{len(taken)} phases were shared, "
             f"saving {saved:.0f} s of {total:.0f} s of training ({saved / total:.0%})."
         )
-    if definition.file.select:
-        for choice in selections(output, find_runs(output)):
+    if read_manifest(folder)["select"]:
+        for choice in selections(folder, find_runs(folder)):
             print(f"Chosen on validation: {choice}")
-    for job in failed:
-        print(f"FAILED {job.title}: {failure_path(job.path).read_text().splitlines()[0]}")
+    for title, reason in failures.items():
+        print(f"FAILED {title}: {reason}")
     print(
-        f"{len(jobs) - len(failed)} of {len(jobs)} runs finished. "
-        f"For the tables, use the command: report {output}"
+        f"{len(runs) - len(failures)} of {len(runs)} runs finished. "
+        f"For the tables, use the command: report {folder}"
     )
-    return 1 if failed else 0
 
 
-def _print_costs(
-    cells: list[Cell], costs: list[list[float]], plans: Any, arguments: Arguments
-) -> None:
-    leaders, _ = first_users(cells, plans)
-    totals = [sum(phases) for phases in costs]
-    once = sum(
-        c
-        for phases, own in zip(costs, leaders, strict=True)
-        for c, o in zip(phases, own, strict=True)
-        if o
-    )
+def _print_costs(cells: list["Cell"], arguments: Arguments) -> None:
+    from ..sweep.cost import estimate
+
+    totals, once = estimate(cells, arguments.data_dir, timed=arguments.estimate)
     scale, unit = (3600, "hours") if arguments.estimate else (min(totals), "relative cost")
     rows = [
         [*map(str, cell.labels.values()), total / scale]
@@ -152,6 +117,8 @@ def _print_costs(
 
 def status(arguments: Arguments) -> None:
     """Show how far the runs in a folder are."""
+    from ..sweep.runs import find_runs
+
     runs = find_runs(arguments.folder, arguments.data_dir)
     rows = [
         [run.path.relative_to(arguments.folder.resolve()), run.state, run.detail] for run in runs
@@ -162,9 +129,3 @@ def status(arguments: Arguments) -> None:
         f"{count} {state}" for state, count in Counter(run.state for run in runs).items()
     )
     print(f"{len(runs)} runs: {counts}. The finished ones took {tqdm.format_interval(seconds)}.")
-
-
-def report(arguments: Arguments) -> None:
-    """Write tables and plots of the runs in a folder."""
-    for path in write_report(arguments.folder, arguments.data_dir):
-        print(f"Wrote {path}")

@@ -1,20 +1,17 @@
 """`run` and `extend`."""
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ...utils.data import Dataset, TaskOptions
-from ...utils.errors import InputError
-from ...utils.files import user_path
-from ...utils.metrics import Spread
-from ...utils.options import default_values
-from ..config import SPLIT_KEYS, Config, load_config, without
-from ..folder import folder_name
-from ..logs import log
-from ..plan import plan_run, plan_warnings
-from ..run import Launch, Results, run_seeds
+import flad
+
+from ...utils.logs import log
 from . import arguments as shared
 from .arguments import Arguments, print_table
+
+if TYPE_CHECKING:
+    from ..config import Config
+    from ..run import Launch, Results
 
 
 def add_commands(commands: Any) -> None:
@@ -35,6 +32,9 @@ def add_commands(commands: Any) -> None:
 
 def run(arguments: Arguments) -> None:
     """Train, resume or report a config."""
+    from ..config import load_config
+    from ..run import run_seeds
+
     flags: list[tuple[str, Any]] = [("cflat", True), ("recipe", "cflat")] if arguments.cflat else []
     flags += [
         (key, vars(arguments)[key]) for key in ("rho", "lamb") if vars(arguments)[key] is not None
@@ -50,41 +50,20 @@ def run(arguments: Arguments) -> None:
 
 def extend(arguments: Arguments) -> None:
     """Teach a finished run new classes, without its training images."""
-    parent = shared.open_run(arguments, arguments.run)
-    config, path = parent.config, parent.folder.path.resolve()
-    if not parent.folder.finished:
-        raise InputError(f"{path} is unfinished. Finish it before extending it.")
-    if config.learner.reads_old_data or config.dataset.domains() is not None:
-        raise InputError(
-            "Only a class-incremental run whose learner needs no old data can be extended."
-        )
-    kept = without(config.values(), *type(config.dataset).model_fields, *TaskOptions.model_fields)
-    augmentation = config.dataset.model_dump(include=set(default_values(Dataset)))
-    values = (
-        kept
-        | augmentation
-        | {
-            "dataset": "folder",
-            "data_path": str(user_path(arguments.data_path)),
-            "mean": parent.layout.mean,
-            "std": parent.layout.std,
-            "shuffle": False,
-            "continues": str(path),
-        }
+    results = flad.extend(
+        arguments.run,
+        arguments.data_path,
+        shared.overrides(arguments),
+        **shared.folders(arguments),
+        **shared.code(arguments),
     )
-    launch = shared.launch(arguments, default_output=path.parent.parent)
-    overrides = shared.overrides(arguments)
-    extension = load_config(values, overrides)
-    if not any(key in SPLIT_KEYS for key, _ in overrides):
-        split = extension.split
-        count = split.max_classes or len(
-            split.class_order or extension.dataset.class_names(launch.data_dir)
-        )
-        extension = load_config(values | {"increment": count}, overrides)
-    _print_summary(run_seeds(extension, launch))
+    _print_summary(results if isinstance(results, list) else [results])
 
 
-def _print_plan(config: Config, launch: Launch) -> None:
+def _print_plan(config: "Config", launch: "Launch") -> None:
+    from ..store.folder import folder_name
+    from ..training.plan import plan_run, plan_warnings
+
     plan, name = plan_run(config, launch.data_dir), config.optimizer.options.name
     print(json.dumps(config.values(), indent=2), end="\n\n")
     rows: list[list[object]] = [
@@ -124,7 +103,9 @@ def _print_plan(config: Config, launch: Launch) -> None:
         log.warning(warning)
 
 
-def _print_summary(runs: list[Results]) -> None:
+def _print_summary(runs: list["Results"]) -> None:
+    from ...analysis.metrics import Spread
+
     columns = {
         "top1": "top-1",
         "top5": "top-5",

@@ -2,15 +2,20 @@
 
 from pathlib import Path
 
-from ...utils.files import write_atomically
+from ...utils.files import user_path, write_atomically
 from ...utils.plotting import png_bytes
+from ..sweep.runs import find_runs
 from . import formats, tables
 from .flatness import flatness_table
 from .groups import group_runs
 from .plots import figures
-from .runs import find_runs
 from .selection import selection_table
 from .stability import stability_tables
+
+
+def report(folder: str | Path = "runs", *, data_dir: str | Path = "data") -> list[Path]:
+    """Write tables and plots of the runs in a folder, and return the main files' paths."""
+    return write_report(user_path(folder), user_path(data_dir))
 
 
 def write_report(folder: Path, data_dir: Path) -> list[Path]:

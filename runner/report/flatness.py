@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from ..config.labels import assignments
 from .formats import Table, Text
 from .groups import Group
-from .labels import assignments
 from .tables import mean_cell, without_empty_columns
 
 FLATNESS: dict[str, Callable[[dict[str, Any]], float | None]] = {

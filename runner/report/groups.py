@@ -6,13 +6,13 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from ...analysis.metrics import Spread
 from ...optimizers import BASES
 from ...utils.data import DATASETS, TaskOptions
 from ...utils.files import digest
-from ...utils.metrics import Spread
 from ..config import BACKBONE_KEYS, without
-from .labels import assignments, flatten, varying
-from .runs import Run
+from ..config.labels import assignments, flatten, varying
+from ..sweep.runs import Run
 
 log = logging.getLogger("flad")
 Item = TypeVar("Item")

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from ...analysis.figures import draw_band, gap_figure
 from ...utils.plotting import literal, new_figure
 from ..config import SEED_KEYS, without
-from ..figures import draw_band, gap_figure
-from ..observers.accuracy import read_curves
 from ..sweep.definition import describe
 from ..sweep.manifest import read_manifest
+from ..training.observers.accuracy import read_curves
 from .flatness import FLATNESS
 from .groups import Group, partition
 

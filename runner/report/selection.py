@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from ...utils.metrics import Spread
+from ...analysis.metrics import Spread
 from ..config import SEED_KEYS, without
 from ..sweep.definition import describe
 from ..sweep.manifest import read_manifest
+from ..sweep.runs import Run
 from .formats import Table
 from .groups import Group, group_runs, partition
-from .runs import Run
 
 
 class Choice(NamedTuple):

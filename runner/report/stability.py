@@ -1,6 +1,6 @@
 """The stability-gap tables."""
 
-from ...utils.metrics import Spread
+from ...analysis.metrics import Spread
 from .formats import Table, Text
 from .groups import Group, partition
 from .published import Row, thesis_row

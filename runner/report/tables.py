@@ -5,11 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ..config.labels import assignments, flatten
+from ..sweep.runs import Run
 from .formats import Marked, Table, Text
 from .groups import Group, partition
-from .labels import assignments, flatten
 from .published import Row, table1_cell
-from .runs import Run
 
 _FIGURES = {"aaa": "AAA", "acc": "Acc"}
 

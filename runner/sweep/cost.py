@@ -4,6 +4,7 @@ import statistics
 import time
 from collections import Counter
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from tqdm import tqdm
 
+from ...convs.kernels import NATIVE
 from ...models import Learner, Phase
 from ...optimizers import Rule
 from ...optimizers.rule import Plain
@@ -20,12 +22,12 @@ from ...utils.data.samples import RawBatch
 from ...utils.data.transform import DRAWS, Transform
 from ...utils.errors import InputError
 from ...utils.files import digest
-from ..compilation import phase_pixel_passes, should_compile
+from ...utils.logs import log
 from ..config import Config, without
-from ..cuda_graph import GraphedStep
-from ..devices import choose_device, configured
-from ..logs import log
-from ..plan import (
+from ..training.compilation import phase_pixel_passes, quickly_built_kernels
+from ..training.cuda_graph import GraphedStep
+from ..training.devices import choose_device, configured
+from ..training.plan import (
     CPU,
     PlannedPhase,
     declared_phases,
@@ -34,8 +36,8 @@ from ..plan import (
     rehearse,
     schedule_phases,
 )
-from ..sharing import phase_keys
-from ..step import Step
+from ..training.sharing import phase_keys
+from ..training.step import Step
 from .definition import Cell
 
 #: On a CPU, steps are timed on a batch cut to about this many operations a gradient.
@@ -74,6 +76,7 @@ def first_users(
         settings, keys = cell.config.settings, phase_keys(cell.config, plan)
         tracked = settings.track_flatness and settings.track_flatness.every
         watched = settings.eval_every or settings.step_eval or settings.snapshot_every or tracked
+        watched = watched or cell.config.optimizer.options.average_decay is not None
         marks.append([bool(watched) or not uses[key] for key in keys])
         uses.update([] if watched else keys)
     return marks, {key for key, count in uses.items() if count > 1}
@@ -183,12 +186,9 @@ def _time(
             phase.model, groups, replace(phase.schedule, lr=1e-4)
         )
         transform = Transform([0.5], [0.25], 4, True).to(device)
-        # On a GPU, compiling takes a minute and changes the pace little.
-        compiled = device == CPU and should_compile(
-            config.settings.compile, phase.model, pixel_passes, device
-        )
+        kernels = quickly_built_kernels(config.settings.compile, phase.model, pixel_passes, device)
         bf16 = config.settings.precision == "bf16"
-        step: Any = Step(phase, optimizer, transform, bf16, compiled)
+        step: Any = Step(phase, optimizer, transform, bf16, kernels is not NATIVE)
         step = GraphedStep(step) if device != CPU and config.machine.cuda_graph else step
         warm_up = 1 if device == CPU else 2
         while len(times) < warm_up + 2 or (sum(times[warm_up:]) < 1 and len(times) < 30):
@@ -196,3 +196,10 @@ def _time(
             float(step(raw))
             times.append(time.perf_counter() - started)
     return statistics.median(times[warm_up:]) / (size * operations * rule.passes.cost)
+
+
+def estimate(cells: list[Cell], data_dir: Path, timed: bool) -> tuple[list[float], float]:
+    """Return each run's cost, and the total when each shared phase is trained once."""
+    plans = planned(cells, data_dir)
+    costs, leaders = CostModel(data_dir, timed).costs(cells, plans), first_users(cells, plans)[0]
+    return list(map(sum, costs)), sum(map(sum, map(compress, costs, leaders)))

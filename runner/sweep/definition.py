@@ -14,7 +14,7 @@ from ...utils.config_files import Values, find_config, merge, parse_value, read_
 from ...utils.errors import InputError, suggestion
 from ...utils.options import Options, parse
 from ..config import Config, load_values, override, resolve
-from ..folder import folder_name
+from ..store.folder import folder_name
 
 MAX_RUNS = 100_000
 

@@ -15,11 +15,11 @@ import torch
 from ...utils.config_files import Values
 from ...utils.errors import FladError
 from ...utils.files import write_atomically
+from ...utils.logs import log
 from ..config import resolve
-from ..folder import RunFolder
-from ..logs import log
 from ..run import Launch, run_seeds
-from ..signals import Interrupted, deferred
+from ..store.folder import RunFolder
+from ..training.signals import Interrupted, deferred
 
 
 def failure_path(run: Path) -> Path:

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from ...utils.files import read_json, write_json
-from ..checkpoints import FORMAT_VERSION, require_readable_version
-from ..plan import outline
+from ..store.checkpoints import FORMAT_VERSION, require_readable_version
+from ..training.plan import outline
 from .definition import Sweep
 
 

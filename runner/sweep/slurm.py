@@ -12,9 +12,9 @@ from typing import Any
 from ...utils.errors import FladError, InputError
 from ...utils.extras import import_extra
 from ...utils.files import PROJECT_ROOT
-from ..folder import RunFolder
-from ..logs import log
-from ..signals import STOP_SIGNALS, Interrupted
+from ...utils.logs import log
+from ..store.folder import RunFolder
+from ..training.signals import STOP_SIGNALS, Interrupted
 from .definition import Sweep
 from .jobs import Job, failure_path
 

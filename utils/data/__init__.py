@@ -1,8 +1,8 @@
 """Data sets, and how they become the batches of a task."""
 
-from . import arrays, cifar, domains, folder, imagenet, mnist  # noqa: F401 (they register)
 from .dataset import DATASETS, Dataset, Shape, Split, register_dataset
 from .samples import Batch, Samples
+from .sets import arrays, cifar, domains, folder, imagenet, mnist  # noqa: F401 (they register)
 from .tasks import Task, TaskOptions
 
 __all__ = [

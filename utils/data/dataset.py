@@ -74,5 +74,24 @@ class Dataset(Options):
         raise NotImplementedError
 
 
+class Resizable(Dataset):
+    """A data set whose images the network can see at another size than they have."""
+
+    image_size: int | None = Field(
+        None, ge=4, le=2048, description="Side of the square the model sees; null is the set's own."
+    )
+
+    def side(self, native: int) -> int:
+        """Return the side in use. A subclass's own `image_size` key is its own business."""
+        field = type(self).model_fields["image_size"]
+        inherited = field.description == Resizable.model_fields["image_size"].description
+        return (inherited and self.image_size) or native
+
+    def framing(self, root: Path) -> Framing:
+        native = super().framing(root)
+        side = self.side(0)
+        return Framing(side, side, native.channels, averaged=True) if side else native
+
+
 DATASETS: Registry[type[Dataset]] = Registry("dataset")
 register_dataset = DATASETS.register

@@ -100,7 +100,8 @@ class Framing:
     """How an image of any size becomes height × width.
 
     The centre is cut out after resizing to cover that size, enlarged by `zoom`. With
-    `resized_crop`, training draws a random region instead.
+    `resized_crop`, training draws a random region instead. With `averaged`, each pixel of a
+    shrunken image is the mean of those it covers.
     """
 
     height: int
@@ -108,6 +109,7 @@ class Framing:
     channels: int = 3
     zoom: float = 1.0
     resized_crop: bool = False
+    averaged: bool = False
 
     def apply(self, image: Image.Image, draw: float | None = None) -> np.ndarray:
         if self.resized_crop and draw is not None:
@@ -119,11 +121,24 @@ class Framing:
             if width * height > MAX_PIXELS:
                 raise InputError(f"An image of {image.width}×{image.height} is too elongated.")
             left, top = round((width - self.width) / 2), round((height - self.height) / 2)
-            image = image.resize((width, height), Image.Resampling.BILINEAR)
+            boxes = self.averaged and scale < 1
+            image = image.resize(
+                (width, height), Image.Resampling.BOX if boxes else Image.Resampling.BILINEAR
+            )
             image = image.crop((left, top, left + self.width, top + self.height))
         return (
             np.asarray(image) if self.channels == 3 else np.asarray(image.convert("L"))[..., None]
         )
+
+    def apply_to_pixels(self, images: np.ndarray) -> np.ndarray:
+        """Frame uint8 images of shape (n, height, width, channels)."""
+        if images.shape[1:3] == (self.height, self.width):
+            return images
+        framed = np.empty((len(images), self.height, self.width, self.channels), np.uint8)
+        for row, pixels in enumerate(images):
+            picture = Image.fromarray(pixels[..., 0] if self.channels == 1 else pixels)
+            framed[row] = self.apply(picture)
+        return framed
 
 
 def _random_region(width: int, height: int, rng: random.Random) -> tuple[int, int, int, int]:

@@ -11,10 +11,9 @@ from ..errors import InputError
 from ..files import digest
 from .dataset import Dataset, Part, Split
 from .decoding import pixel_checksum
-from .folder import hold_out
 from .image_files import Framing, ImageFiles
 from .samples import Samples, Source
-from .tasks import Task, TaskOptions
+from .tasks import Task, TaskOptions, hold_out, with_noisy_labels
 from .transform import Transform
 
 STATISTICS_IMAGES = 5000
@@ -140,6 +139,8 @@ def load_scenario(dataset: Dataset, options: TaskOptions, seed: int, root: Path)
     mean, std = _normalisation(dataset, train)
     layout = Layout(tasks, order, [names[c] for c in order], dataset.framing(root), mean, std)
     kept = _first_of_each_class(train, layout, options.train_per_class)
+    if options.label_noise:
+        kept = with_noisy_labels(kept, options.label_noise, seed)
     held = [
         hold_out(len(rows), options.val_fraction, seed, label) if options.val_fraction else rows < 0
         for label, rows in enumerate(kept)
@@ -148,10 +149,12 @@ def load_scenario(dataset: Dataset, options: TaskOptions, seed: int, root: Path)
     if options.val_fraction:
         if not all(marks.any() for marks in held):
             raise InputError("val_fraction: every class needs at least two training images.")
-        validation = _assign(dataset, train, [r[h] for r, h in zip(kept, held, strict=True)], tasks)
+        validation = _assign(
+            dataset, train, [r[h] for r, h in zip(kept, held, strict=True)], layout
+        )
     return ScenarioData(
         layout,
-        _assign(dataset, train, [rows[~h] for rows, h in zip(kept, held, strict=True)], tasks),
+        _assign(dataset, train, [rows[~h] for rows, h in zip(kept, held, strict=True)], layout),
         assign_test(dataset, options, test, layout),
         validation,
         fingerprint(names, train, test),
@@ -160,7 +163,7 @@ def load_scenario(dataset: Dataset, options: TaskOptions, seed: int, root: Path)
 
 def assign_test(dataset: Dataset, options: TaskOptions, test: Split, layout: Layout) -> Assigned:
     rows = _first_of_each_class(test, layout, options.test_per_class)
-    return _assign(dataset, test, rows, layout.tasks)
+    return _assign(dataset, test, rows, layout)
 
 
 def _first_of_each_class(split: Split, layout: Layout, limit: int | None) -> list[np.ndarray]:
@@ -170,8 +173,10 @@ def _first_of_each_class(split: Split, layout: Layout, limit: int | None) -> lis
     return rows
 
 
-def _assign(dataset: Dataset, split: Split, rows: list[np.ndarray], tasks: list[Task]) -> Assigned:
-    images = split.images[np.concatenate(rows)]
+def _assign(dataset: Dataset, split: Split, rows: list[np.ndarray], layout: Layout) -> Assigned:
+    images, tasks = split.images[np.concatenate(rows)], layout.tasks
+    if layout.framing.averaged and isinstance(images, np.ndarray):
+        images = layout.framing.apply_to_pixels(images)
     labels = np.repeat(np.arange(len(rows)), [len(class_rows) for class_rows in rows])
     if dataset.domains() is None:
         return Assigned(images, labels, np.searchsorted([t.total for t in tasks], labels, "right"))

@@ -46,6 +46,9 @@ class TaskOptions(Options):
     val_fraction: float = Field(
         0.0, ge=0, lt=1, description="Share of each class's training images held out to validate."
     )
+    label_noise: float = Field(
+        0.0, ge=0, le=1, description="Share of training labels redrawn among the run's classes."
+    )
 
     def tasks(self, available: int, domains: int | None = None) -> list[Task]:
         count = self._class_count(available)
@@ -91,6 +94,24 @@ class TaskOptions(Options):
                 f"max_classes: {self.max_classes} exceeds the {count} classes there are."
             )
         return self.max_classes or count
+
+
+def hold_out(size: int, fraction: float, *seed: int) -> np.ndarray:
+    """Mark a seeded share of `size` items: at least one, and never all."""
+    count = min(size - 1, max(1, round(size * fraction)))
+    return np.random.RandomState(list(seed)).permutation(size) < count
+
+
+def with_noisy_labels(classes: list[np.ndarray], share: float, seed: int) -> list[np.ndarray]:
+    """Redraw the class of a seeded share of the rows. A draw may give a row its own class again."""
+    rows = np.concatenate(classes)
+    labels = np.repeat(np.arange(len(classes)), [len(members) for members in classes])
+    random = np.random.RandomState([seed, *b"label noise"])
+    chosen = random.permutation(len(rows))[: round(share * len(rows))]
+    labels[chosen] = random.randint(len(classes), size=len(chosen))
+    if len(np.unique(labels)) < len(classes):
+        raise InputError("label_noise: it leaves a class without images. Lower it, or use more.")
+    return [np.sort(rows[labels == label]) for label in range(len(classes))]
 
 
 def _number(name: str, names: Sequence[str]) -> int:

@@ -1,0 +1,88 @@
+"""Accuracy figures, for one run or for groups of runs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..utils.plotting import literal, new_figure
+from .stability import Point
+
+ZOOM_STEPS = 150
+
+
+def draw_band(panel: Any, x: Any, runs: Any, label: str, **style: Any) -> None:
+    """Draw the mean of several runs, with a band of one standard error."""
+    values = np.asarray(runs, float)
+    mean = values.mean(0)
+    (line,) = panel.plot(x, mean, label=literal(label), **style)
+    if len(values) > 1:
+        error = values.std(0, ddof=1) / np.sqrt(len(values))
+        panel.fill_between(x, mean - error, mean + error, color=line.get_color(), alpha=0.2, lw=0)
+
+
+def accuracy_figure(results: Mapping[str, Any], title: str) -> Any:
+    figure, (overall, by_task) = new_figure(1, 2)
+    tasks = range(len(results["top1"]))
+    names = {"top1": "Head", "nme_top1": "Nearest mean", "student_top1": "Student"}
+    for key, name in names.items():
+        if results.get(key):
+            overall.plot(tasks, results[key], marker="o", label=name)
+    for task in tasks:
+        history = [row[task] for row in results["accuracy_matrix"][task:]]
+        by_task.plot(tasks[task:], history, marker=".", label=f"Task {task}")
+    for panel, name in ((overall, "All tasks so far"), (by_task, "Each task, by the head")):
+        panel.set(xlabel="After task", ylabel="Top-1 accuracy (%)", title=name, ylim=(-2, 102))
+        panel.xaxis.get_major_locator().set_params(integer=True)
+        if len(panel.lines) <= 10:
+            panel.legend(fontsize="small", loc="lower left")
+    figure.suptitle(literal(title))
+    return figure
+
+
+def gap_figure(groups: Mapping[str, Sequence[Sequence[Point]]]) -> Any:
+    """The first task's accuracy against step, with a zoom on each switch below."""
+    curves = {
+        label: [[point for point in run if point.tested == 0] for run in runs]
+        for label, runs in groups.items()
+    }
+    first = next(iter(curves.values()))[0]
+    ends = [point.step for point in first if point.final]
+    switches, columns = ends[:-1], min(4, max(1, len(ends) - 1))
+    rows = 1 + -(-len(switches) // columns)
+    figure, panels = new_figure(rows, columns)
+    figure.set_figwidth(max(9.6, figure.get_figwidth()))
+    whole = figure.add_subplot(panels[0].get_gridspec()[0, :])
+    whole.grid(alpha=0.25)
+    for unused in panels[:columns] + panels[columns + len(switches) :]:
+        unused.remove()
+    for label, runs in curves.items():
+        steps = np.array([point.step for point in runs[0]])
+        values = np.array(
+            [
+                np.interp(steps, [p.step for p in run], [p.accuracy for p in run])
+                if [p.step for p in run] != steps.tolist()
+                else [p.accuracy for p in run]
+                for run in runs
+            ]
+        )
+        draw_band(whole, steps, values, label, lw=0.9)
+        for switch, end, panel in zip(switches, ends[1:], panels[columns:], strict=False):
+            reach = min(ZOOM_STEPS, end - switch)
+            near = (steps >= switch - reach // 8) & (steps <= switch + reach)
+            draw_band(panel, steps[near], values[:, near], label, lw=1.1)
+    for number, (switch, panel) in enumerate(zip(switches, panels[columns:], strict=False), 1):
+        for target in (whole, panel):
+            target.axvline(switch, color="grey", ls="--", lw=0.8)
+        panel.set(title=f"Switch {number}", xlabel="Step", ylabel="Accuracy (%)")
+    if switches:
+        # The climb from chance at the start would flatten the dips.
+        lowest = min(
+            min(line.get_ydata()[line.get_xdata() >= switches[0]])
+            for line in whole.lines[: len(curves)]
+        )
+        whole.set_ylim(bottom=max(-2, lowest - 6), top=min(102, whole.get_ylim()[1]))
+    whole.set(title="Accuracy on the first task", xlabel="Step", ylabel="Accuracy (%)")
+    if any(groups):
+        whole.legend(fontsize="small", ncols=2)
+    return figure

@@ -1,0 +1,107 @@
+"""What a learner is, and the table of learners."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from ...convs import Backbone, LinearHead
+from ...utils.data import Batch, Samples, Task
+from ...utils.registry import Registry
+from .network import Network, frozen_copy
+from .options import LearnerOptions, StandardOptions
+from .phase import Phase, TaskData
+
+
+class Learner(nn.Module):
+    """A continual-learning method.
+
+    For each task the loop sets `task`, calls `before_task`, trains the `phases`, and calls
+    `after_task` and `remember`. Checkpoints hold every attribute: modules, which `before_task` must
+    create, and tensors, numbers, text, and lists and dicts of those.
+    """
+
+    #: The learner's config keys.
+    Options: ClassVar[type[LearnerOptions]] = StandardOptions
+    default_backbone: ClassVar[str] = "resnet32"
+    #: Whether it can learn tasks that bring no new class.
+    domain_incremental: ClassVar[bool] = False
+    #: Whether it reads `TaskData.seen`, so that it cannot go on without the old images.
+    reads_old_data: ClassVar[bool] = False
+    #: Whether `before_task` keeps the previous network as `teacher`.
+    distils: ClassVar[bool] = False
+    #: The phases in which the C-Flat repository leaves plain SGD.
+    cflat_phases: ClassVar[Sequence[str]] = ("main",)
+    #: Keys in the reference configs that this learner has no use for.
+    ignored_keys: ClassVar[Sequence[str]] = ("memory_size", "memory_per_class", "fixed_memory")
+
+    options: Any
+    task: Task
+    network: Network
+    teacher: Network
+    #: Unit-length mean feature of each class, for nearest-mean evaluation.
+    class_means: Tensor | None
+
+    def __init__(self, options: LearnerOptions, new_backbone: Callable[[], Backbone]) -> None:
+        super().__init__()
+        self.options, self.new_backbone = options, new_backbone
+        self.class_means = None
+
+    def before_task(self) -> None:
+        """Build or grow the modules. It also runs without data, to plan and to open checkpoints."""
+        if self.task.index == 0:
+            backbone = self.new_backbone()
+            self.network = Network(backbone, self.new_head(backbone.feature_size))
+            return
+        if self.distils:
+            self.teacher = frozen_copy(self.network)
+        self.grow()
+
+    def new_head(self, features: int) -> nn.Module:
+        return LinearHead(features, self.task.total)
+
+    def grow(self) -> None:
+        """Make room for a later task's classes."""
+        self.network.head = self.network.head.grown(self.task.total)
+
+    def phases(self) -> list[Phase]:
+        """Declare this task's training. By default: cross-entropy at first, then `loss`."""
+        if self.task.index == 0:
+            return [Phase("initial", self.options.initial_schedule(), self.network)]
+        return [
+            Phase("main", self.options.main_schedule(), self.network, self.loss, self.constants)
+        ]
+
+    def constants(self, batch: Batch) -> Any:
+        """Compute what cannot change within a step. By default, the teacher's logits, if any."""
+        return self.teacher(batch.images).logits if self.distils else None
+
+    def loss(self, batch: Batch) -> Tensor:
+        """Return the loss of a later task. By default, cross-entropy over all classes."""
+        return nn.functional.cross_entropy(self.network(batch.images).logits, batch.labels)
+
+    def training_samples(self, data: TaskData) -> Samples:
+        return data.new
+
+    def expected_images(self, task_sizes: Sequence[int]) -> int:
+        """Estimate `len(training_samples)` from the image counts of the tasks so far."""
+        return task_sizes[-1]
+
+    def after_task(self, data: TaskData) -> None:
+        """Post-process the trained network. Gradients are off."""
+
+    def remember(self, data: TaskData) -> None:
+        """Update the exemplars, if the learner keeps any."""
+
+    def other_networks(self) -> dict[str, nn.Module]:
+        """Networks to evaluate beside `network`; results call them NAME_top1."""
+        return {}
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+
+LEARNERS: Registry[type[Learner]] = Registry("model_name")
+register_learner = LEARNERS.register

@@ -1,0 +1,100 @@
+"""Exemplar memory: herding, budgets and class means."""
+
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ...convs import Backbone
+from ...utils.data import Samples
+from ...utils.errors import InputError
+from .base import Learner
+from .network import infer, unit_rows
+from .options import LearnerOptions, MemoryOptions, StandardOptions
+from .phase import TaskData
+
+
+def herd(classes: Sequence[Tensor], quota: int) -> list[Tensor]:
+    """Order up to `quota` images of each class, given their features (Rebuffi et al., CVPR 2017).
+
+    With v the unit features, μ their mean and S the sum of those chosen, the k-th choice minimises
+    ‖μ − (S + v)/k‖, that is ‖v‖² − 2·vᵀ(k·μ − S). Ties go to the earliest image.
+    """
+    vectors = pad_sequence([unit_rows(features.double()) for features in classes], batch_first=True)
+    device, longest = vectors.device, vectors.shape[1]
+    sizes = torch.tensor([len(features) for features in classes], device=device)[:, None]
+    mean = vectors.sum(1) / sizes
+    padding = torch.arange(longest, device=device) >= sizes
+    lengths = vectors.square().sum(2).masked_fill(padding, torch.inf)
+    every, wanted, choices = torch.arange(len(classes), device=device), mean.clone(), []
+    for _ in range(min(quota, longest)):
+        best = (lengths - 2 * (vectors @ wanted[:, :, None])[:, :, 0]).argmin(1)
+        lengths.scatter_(1, best[:, None], torch.inf)
+        wanted += mean - vectors[every, best]
+        choices.append(best)
+    order = torch.stack(choices, 1).cpu()
+    return [row[: len(features)] for row, features in zip(order, classes, strict=True)]
+
+
+def class_means(samples: Samples, features: Tensor) -> Tensor:
+    """Return the mean unit feature of each class, at unit length."""
+    vectors = unit_rows(features)
+    sums = [vectors[positions].sum(0) for positions in samples.positions_by_class()]
+    return unit_rows(torch.stack(sums))
+
+
+class ExemplarLearner(Learner):
+    """A learner that trains on the new images and on herded exemplars of earlier ones."""
+
+    class Options(StandardOptions, MemoryOptions):
+        pass
+
+    ignored_keys: ClassVar[Sequence[str]] = ("T",)
+
+    def __init__(self, options: LearnerOptions, new_backbone: Callable[[], Backbone]) -> None:
+        super().__init__(options, new_backbone)
+        #: Training rows in herding order: one list per class, or per class and domain.
+        self.exemplars: list[Tensor] = []
+
+    def before_task(self) -> None:
+        if self.options.quota(self._lists_after_task()) < 1:
+            key = "memory_per_class" if self.options.fixed_memory else "memory_size"
+            raise InputError(f"{key}: too small to keep one exemplar of every class.")
+        super().before_task()
+
+    def memory(self, data: TaskData) -> Samples:
+        return data.select(torch.cat(self.exemplars)) if self.exemplars else data.new[:0]
+
+    def training_samples(self, data: TaskData) -> Samples:
+        return data.new + self.memory(data)
+
+    def expected_images(self, task_sizes: Sequence[int]) -> int:
+        lists = self._lists_after_task() - (self.task.new or self.task.total)
+        budget = lists * self.options.quota(lists) if lists else 0
+        return task_sizes[-1] + min(budget, sum(task_sizes[:-1]))
+
+    def herded(self, samples: Samples, quota: int) -> Samples:
+        """Return up to `quota` exemplars of each class in `samples`, without storing them."""
+        return samples[torch.cat(_choose(samples, infer(self.network, samples)[1], quota))]
+
+    def remember(self, data: TaskData) -> None:
+        """Shorten the old lists, herd the new classes, and average each class's exemplars."""
+        quota = self.options.quota(self._lists_after_task())
+        self.exemplars = [rows[:quota].cpu() for rows in self.exemplars]
+        candidates = data.new + self.memory(data)
+        features = infer(self.network, candidates)[1]
+        chosen = _choose(data.new, features, quota)
+        self.exemplars += [data.new.rows[positions] for positions in chosen]
+        kept = torch.cat([*chosen, torch.arange(len(data.new), len(candidates))])
+        self.class_means = class_means(candidates[kept], features[kept])
+
+    def _lists_after_task(self) -> int:
+        return self.task.total if self.task.new else self.task.total * (self.task.index + 1)
+
+
+def _choose(samples: Samples, features: Tensor, quota: int) -> list[Tensor]:
+    classes = samples.positions_by_class()
+    orders = herd([features[positions] for positions in classes], quota)
+    return [positions[order] for positions, order in zip(classes, orders, strict=True)]

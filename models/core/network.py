@@ -1,0 +1,64 @@
+"""A backbone with a head, and ways to read one."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ...convs import Backbone
+from ...utils.data import Batch, Samples
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+class Output(NamedTuple):
+    logits: Tensor
+    features: Tensor
+    maps: list[Tensor]
+
+
+class Network(nn.Module):
+    """`head(backbone(images))`. `auxiliary` is room for a head that only training uses."""
+
+    def __init__(self, backbone: Backbone, head: nn.Module) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.head: Any = head
+        self.auxiliary: Any = None
+
+    def forward(self, images: Tensor) -> Output:
+        features, maps = self.backbone.features_and_maps(images)
+        return Output(self.head(features), features, maps)
+
+
+def unit_rows(features: Tensor) -> Tensor:
+    return features / (features.norm(dim=1, keepdim=True) + 1e-8)
+
+
+def frozen_copy(module: Module) -> Module:
+    """Return a copy in eval mode, without gradients: a teacher."""
+    return copy.deepcopy(module).eval().requires_grad_(False)
+
+
+@torch.no_grad()
+def infer(network: nn.Module, samples: Samples) -> tuple[Tensor, Tensor]:
+    """Return the logits and features of un-augmented images, leaving the network in eval mode."""
+    network.eval()
+    # Feature maps outgrow a CPU's cache in a large batch; a network without them gains from one.
+    has_maps = any(isinstance(module, nn.Conv2d) for module in network.modules())
+    outputs = [network(batch.images)[:2] for batch in samples.batches(None if has_maps else 2048)]
+    logits, features = zip(*outputs, strict=True)
+    return torch.cat(logits), torch.cat(features)
+
+
+def batch_gradients(
+    network: nn.Module, loss: Callable[[Batch], Tensor], samples: Samples, batch_size: int
+) -> Iterator[dict[str, Tensor]]:
+    """Yield each parameter's gradient by name, over one shuffled and augmented pass."""
+    names, parameters = zip(*network.requires_grad_().named_parameters(), strict=True)
+    for batch in samples.training_batches(batch_size):
+        with torch.enable_grad():
+            gradients = torch.autograd.grad(loss(batch), parameters, materialize_grads=True)
+        yield dict(zip(names, gradients, strict=True))

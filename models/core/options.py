@@ -1,0 +1,74 @@
+"""Config keys that many learners share, under PyCIL's names."""
+
+from typing import Annotated
+
+from pydantic import Field, PositiveInt
+
+from ...utils.options import Options
+from .phase import Schedule
+
+Epochs = Annotated[int, Field(ge=1, le=1_000_000)]
+Rate = Annotated[float, Field(gt=0)]
+Weight = Annotated[float, Field(ge=0)]
+Temperature = Annotated[float, Field(gt=0, description="Distillation temperature τ.")]
+
+
+class LearnerOptions(Options):
+    """The keys of every learner."""
+
+    batch_size: int = Field(128, ge=1, description="Images per training step.")
+
+
+class MainOptions(LearnerOptions):
+    """A stepped schedule."""
+
+    epochs: Epochs = Field(170, description="Epochs of the main phase.")
+    lrate: Rate = Field(0.1, description="Its learning rate.")
+    milestones: list[PositiveInt] = Field(
+        [80, 120, 150], description="Epochs after which it drops."
+    )
+    lrate_decay: Rate = Field(0.1, description="The factor of each drop.")
+    weight_decay: Weight = Field(2e-4, description="Weight decay of the main phase.")
+
+    def main_schedule(self) -> Schedule:
+        return Schedule(
+            self.epochs,
+            self.lrate,
+            self.weight_decay,
+            self.batch_size,
+            milestones=tuple(self.milestones),
+            decay=self.lrate_decay,
+        )
+
+
+class StandardOptions(MainOptions):
+    """One stepped schedule for the first task and another for later ones."""
+
+    init_epoch: Epochs = Field(200, description="Epochs of the first task.")
+    init_lr: Rate = Field(0.1, description="Its learning rate.")
+    init_milestones: list[PositiveInt] = Field(
+        [60, 120, 170], description="Epochs after which it drops."
+    )
+    init_lr_decay: Rate = Field(0.1, description="The factor of each drop.")
+    init_weight_decay: Weight = Field(5e-4, description="Weight decay of the first task.")
+
+    def initial_schedule(self) -> Schedule:
+        return Schedule(
+            self.init_epoch,
+            self.init_lr,
+            self.init_weight_decay,
+            self.batch_size,
+            milestones=tuple(self.init_milestones),
+            decay=self.init_lr_decay,
+        )
+
+
+class MemoryOptions(LearnerOptions):
+    """The exemplar budget."""
+
+    memory_size: int = Field(2000, ge=0, description="Exemplars shared between all classes.")
+    memory_per_class: int = Field(20, ge=0, description="Exemplars a class under `fixed_memory`.")
+    fixed_memory: bool = Field(False, description="Use `memory_per_class`, not `memory_size`.")
+
+    def quota(self, classes: int) -> int:
+        return self.memory_per_class if self.fixed_memory else self.memory_size // classes

@@ -1,0 +1,131 @@
+"""What a learner tells the training loop."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ...convs import FrozenBackbone
+from ...utils.data import Batch, Samples
+from ...utils.options import scale_half_up
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The length of a phase and its learning rate in each epoch."""
+
+    epochs: int
+    lr: float
+    weight_decay: float
+    batch_size: int
+    shape: Literal["steps", "cosine", "inverse_sqrt"] = "steps"
+    milestones: Sequence[int] = ()
+    decay: float = 0.1
+    cosine_epochs: int | None = None
+    #: If set, the phase takes this many full batches, spread evenly over its epochs.
+    steps: int | None = None
+
+    def factor(self, epoch: int) -> float:
+        """Return η_e/η₀, e from 0: decay^(milestones reached), (1 + cos(πe/E))/2 or 1/√(e+1)."""
+        if self.shape == "cosine":
+            return (1 + math.cos(math.pi * epoch / (self.cosine_epochs or self.epochs))) / 2
+        if self.shape == "inverse_sqrt":
+            return 1 / math.sqrt(epoch + 1)
+        return self.decay ** sum(epoch >= milestone for milestone in self.milestones)
+
+    def scaled(self, factor: float) -> "Schedule":
+        def scale(count: int) -> int:
+            return max(1, scale_half_up(count, factor))
+
+        return replace(
+            self,
+            epochs=scale(self.epochs),
+            milestones=tuple(map(scale, self.milestones)),
+            cosine_epochs=self.cosine_epochs and scale(self.cosine_epochs),
+            steps=self.steps and scale(self.steps),
+        )
+
+    def first_step(self, epoch: int, images: int) -> int:
+        """Return how many steps come before `epoch` when training on `images` images."""
+        if self.steps is None:
+            return epoch * math.ceil(images / self.batch_size)
+        return epoch * self.steps // self.epochs
+
+
+@dataclass(frozen=True)
+class TaskData:
+    """The training images that a learner may use."""
+
+    new: Samples
+    #: Everything so far. Only an upper bound such as joint training should read it.
+    seen: Samples
+
+    def select(self, rows: Tensor) -> Samples:
+        """Return the samples whose `rows` a learner kept."""
+        return self.new.source.select(rows)
+
+
+@dataclass(frozen=True, eq=False)
+class Phase:
+    """Training under one fresh optimizer. All outside `model` is frozen, in eval mode."""
+
+    name: str
+    schedule: Schedule
+    model: nn.Module
+    #: Called any number of times per step, so it must change nothing. None is cross-entropy.
+    loss: Callable[[Batch], Tensor] | None = None
+    #: Runs once per batch without gradients; the loss finds the result in `batch.constants`.
+    constants: Callable[[Batch], Any] | None = None
+    #: Chooses the images when the phase starts. None is the learner's `training_samples`.
+    samples: Callable[[TaskData], Samples] | None = None
+    #: About how many that will be, for time estimates.
+    expected_images: int | None = None
+    #: Parts of `model` that do not learn and stay in eval mode.
+    frozen: Sequence[nn.Module] = ()
+    #: torch parameter groups, in place of all that is not frozen. A group's rate is scheduled too.
+    groups: Sequence[dict[str, Any]] | None = None
+    train_mode: bool = True
+    #: Each parameter's final gradient is multiplied by its mask.
+    gradient_masks: Mapping[Tensor, Tensor] = field(default_factory=dict)
+    #: Runs when the phase has ended.
+    after: Callable[[], None] | None = None
+
+    def __post_init__(self) -> None:
+        if self.groups is not None:
+            # `module.parameters()` can be read only once.
+            groups = [group | {"params": list(group["params"])} for group in self.groups]
+            object.__setattr__(self, "groups", groups)
+
+    def prepare(self, batch: Batch) -> Batch:
+        """Add the batch's constants. Call it without gradients."""
+        return batch if self.constants is None else batch._replace(constants=self.constants(batch))
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        if self.loss is None:
+            return F.cross_entropy(self.model(batch.images).logits, batch.labels)
+        return self.loss(batch)
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """Return copies of the groups, without frozen parameters."""
+        locked = [m for m in self.model.modules() if isinstance(m, FrozenBackbone)]
+        frozen = {p for module in (*self.frozen, *locked) for p in module.parameters()}
+        groups = [
+            group | {"params": [p for p in group["params"] if p not in frozen]}
+            for group in self.groups or [{"params": self.model.parameters()}]
+        ]
+        return [group for group in groups if group["params"]]
+
+    def enter(self, owner: nn.Module) -> list[dict[str, Any]]:
+        """Set the modes and gradient flags of all of `owner`, and return the parameter groups."""
+        owner.eval().requires_grad_(False)
+        self.model.train(self.train_mode)
+        for module in self.frozen:
+            module.eval()
+        groups = self.parameter_groups()
+        for group in groups:
+            for parameter in group["params"]:
+                parameter.requires_grad_(True)
+        return groups

@@ -1,0 +1,31 @@
+"""Adaptive SAM."""
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from .probe import Probe
+from .rule import Passes, Radius, Rule, register_optimizer
+
+
+@register_optimizer("asam")
+class ASAM(Rule):
+    """Adaptive SAM: d = g(w + ρ·T⊙unit(T⊙g(w))) (Kwon et al., ICML 2021).
+
+    T = |w| + η in the parameters whose name contains "weight", and 1 in the others.
+    """
+
+    replayable = True
+
+    rho: Radius = 0.5
+    eta: float = Field(0.01, ge=0, description="η, which lets weights near zero be perturbed too.")
+
+    @property
+    def passes(self) -> Passes:
+        return Passes(gradients=2)
+
+    def search(self, probe: Probe) -> Tensor:
+        scale = torch.where(
+            probe.mask(lambda name: "weight" in name), probe.weights.abs() + self.eta, 1
+        )
+        return probe.gradient(scale * probe.towards(scale * probe.gradient(), self.rho))

@@ -1,0 +1,177 @@
+"""Measuring the flatness of trained runs."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..analysis import (
+    Objective,
+    filter_normalised_direction,
+    loss_landscape,
+    principal_plane,
+    top_eigenpairs,
+)
+from ..analysis.learners import choose_samples, learner_objective, measure
+from ..analysis.options import AnalysisOptions
+from ..analysis.plots import Labelled, line_figure, plane_figure, spectrum_figure
+from ..analysis.spectrum import Eigenpairs
+from ..convs.kernels import use_kernels
+from ..utils.errors import InputError
+from ..utils.files import Paths, digest, user_path, user_paths, write_json
+from ..utils.logs import log
+from ..utils.options import parse
+from ..utils.plotting import save_figure
+from .config.labels import distinguish
+from .store.checkpoints import FORMAT_VERSION, load_file
+from .trained import TrainedRun, named_device, open_run
+from .training.compilation import quickly_built_kernels
+from .training.devices import configured
+
+#: About how many gradients an analysis costs, for deciding whether to compile.
+_TYPICAL_PASSES = 100
+
+
+def analyze(
+    runs: Paths,
+    options: Mapping[str, Any] | None = None,
+    *,
+    output: str | Path | None = None,
+    device: str = "auto",
+    data_dir: str | Path = "data",
+    data_path: str | Path | None = None,
+    plugins: Sequence[str] = (),
+    trust_plugins: bool = False,
+) -> list[dict[str, Any]]:
+    """Measure one run or several, and write analysis.json and plots into each.
+
+    Returns one entry for each run and task: its `label` and `folder`, and what was measured.
+    """
+    chosen, place = parse(AnalysisOptions, options or {}), named_device(device)
+    opened = [open_run(path, plugins, trust_plugins, data_path) for path in user_paths(runs)]
+    labels = distinguish([run.folder.config_values() for run in opened])
+    together: Labelled = []
+    for run, label in zip(opened, labels, strict=True):
+        # Curvature in TF32 would carry errors of 1e-3.
+        with configured(place, "fp32", None):
+            entries = _analyse_run(run, chosen, user_path(data_dir), place)
+        _write_record(run, chosen, entries)
+        folder = {"folder": str(run.folder.path)}
+        titled = [(f"{label}, task {entry['task']}", folder | entry) for entry in entries]
+        _draw(titled, run.folder.path, "", min(3, len(titled)))
+        together += titled
+    if len(opened) > 1:
+        columns = len(entries) if len(entries) > 1 else min(3, len(opened))
+        _draw(together, user_path(output or opened[0].folder.path), "comparison-", columns)
+    return [{"label": label} | entry for label, entry in together]
+
+
+def _analyse_run(
+    run: TrainedRun, options: AnalysisOptions, data_dir: Path, device: torch.device
+) -> list[dict[str, Any]]:
+    scenario, entries = run.scenario(data_dir, device), []
+    chosen: Any = [None if options.task == "last" else options.task]
+    for task in run.finished_tasks() if options.task == "all" else chosen:
+        learner = run.learner(task, device)
+        if (samples := choose_samples(learner, scenario, options)) is None:
+            continue
+        objective, names = learner_objective(learner, samples, options)
+        path = (
+            _training_path(run, learner.task.index, objective, names)
+            if options.landscape == "path"
+            else None
+        )
+        framing = scenario.layout.framing
+        pixels = _TYPICAL_PASSES * len(samples) * framing.height * framing.width
+        setting = run.config.settings.compile
+        with use_kernels(quickly_built_kernels(setting, objective.model, pixels, device)):
+            found, pairs = measure(objective, options)
+            if options.landscape != "none":
+                found["landscape"] = _landscape(objective, options, pairs, path)
+        entries.append({"task": learner.task.index, **found, "parameter_names": names})
+    if not entries:
+        raise InputError(f"data: {run.folder.path} has no {options.data} images at that task.")
+    return entries
+
+
+def _training_path(
+    run: TrainedRun, task: int, objective: Objective, names: list[str]
+) -> torch.Tensor:
+    """Return the task's snapshots as offsets from its final weights."""
+    files, space = (
+        sorted((run.folder.path / "snapshots").glob(f"task-{task}-step-*.pt")),
+        objective.space,
+    )
+    if len(files) < 3:
+        raise InputError(
+            f"landscape: a path needs three snapshots of task {task}. Train with snapshot_every."
+        )
+    snapshots = (load_file(file, "snapshot")["parameters"] for file in files)
+    return (
+        torch.stack([space.flatten([weights[name] for name in names]) for weights in snapshots])
+        - space.read()
+    )
+
+
+def _landscape(
+    objective: Objective,
+    options: AnalysisOptions,
+    pairs: Eigenpairs | None,
+    path: torch.Tensor | None,
+) -> dict[str, Any]:
+    count, half = 1 if options.landscape == "1d" else 2, options.resolution // 2
+    axes = [(np.arange(-half, half + 1) * options.extent / half).tolist()] * count
+    found: dict[str, Any] = {}
+    if path is not None:
+        plane = principal_plane(path)
+        directions, found["path"] = list(plane.directions), plane.coordinates
+        labels = [f"Component {i} ({share:.0%})" for i, share in enumerate(plane.explained, 1)]
+        axes = [_axis_around(column, 2 * half + 1) for column in np.transpose(plane.coordinates)]
+    elif options.directions == "eigenvectors":
+        if pairs is None or len(pairs.values) < count:
+            pairs = top_eigenpairs(objective, count, options.which, options.tolerance, options.seed)
+        directions = list(pairs.vectors[:count])
+        labels = [f"Eigenvector {i + 1}" for i in range(count)]
+    else:
+        directions = [
+            filter_normalised_direction(objective, 2 * options.seed + i) for i in range(count)
+        ]
+        labels = [f"Random direction {i + 1}" for i in range(count)]
+    losses = loss_landscape(objective, directions, axes)
+    grid = losses.astype(object)
+    grid[~np.isfinite(losses)] = None  # JSON has no infinity.
+    return {"labels": labels, "axes": axes, "loss": grid.tolist()} | found
+
+
+def _axis_around(values: np.ndarray, points: int) -> list[float]:
+    """Return an even grid that covers the values with a margin, and has a point at zero."""
+    low, high = min(values.min(), 0), max(values.max(), 0)
+    margin = 0.2 * (high - low) or 1.0
+    step = (high - low + 2 * margin) / (points - 2)
+    return ((np.arange(points) + math.floor((low - margin) / step)) * step).tolist()
+
+
+def _write_record(run: TrainedRun, options: AnalysisOptions, entries: list[dict[str, Any]]) -> None:
+    """Write analysis.json, moving one that was made with other options to a name of its own."""
+    path, chosen = run.folder.path / "analysis.json", options.model_dump(mode="json")
+    if path.exists() and (earlier := run.folder.read(path.name)["options"]) != chosen:
+        path.replace(path.with_name(f"analysis-{digest(earlier)[:8]}.json"))
+    write_json(path, {"format_version": FORMAT_VERSION, "options": chosen, "tasks": entries})
+    log.info("Wrote %s", path)
+
+
+def _draw(measured: Labelled, folder: Path, prefix: str, columns: int) -> None:
+    first, figures = measured[0][1], {}
+    if first.keys() & {"density", "eigenvalues"}:
+        figures["spectrum"] = spectrum_figure(measured)
+    if "landscape" in first and len(first["landscape"]["axes"]) == 1:
+        figures["landscape"] = line_figure(measured)
+    elif "landscape" in first:
+        figures["landscape"] = plane_figure(measured, columns, surface=False)
+        figures["surface"] = plane_figure(measured, columns, surface=True)
+    for name, figure in figures.items():
+        save_figure(figure, folder / f"{prefix}{name}.png")
+        log.info("Wrote %s", folder / f"{prefix}{name}.png")

@@ -1,0 +1,243 @@
+"""From the keys of a file to a checked config."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ...convs import backbone_name
+from ...models import LEARNERS, Learner, LearnerOptions
+from ...optimizers import RULES
+from ...utils.config_files import Values, find_config, merge, read_config
+from ...utils.data import DATASETS, Dataset, TaskOptions
+from ...utils.errors import InputError, suggestion
+from ...utils.files import digest, read_json, user_path
+from ...utils.options import changed_values, parse
+from ...utils.registry import canonical_name
+from .optimizer_choice import OptimizerChoice, OptimizerOptions
+from .plugins import load_learners, load_plugin
+from .settings import Machine, Settings
+
+Overrides = Mapping[str, Any] | Iterable[tuple[str, Any]] | None
+SEED_KEYS = ("seed", "train_seed")
+BACKBONE_KEYS = ("convnet_type", "stem", "hidden_sizes", "pretrained", "freeze_backbone")
+OBSERVER_KEYS = ("eval_every", "step_eval", "track_flatness", "snapshot_every")
+#: The C-Flat repository's command-line options, which its files may also hold.
+SHORTHAND_KEYS = ("cflat", "rho", "lamb")
+SPLIT_KEYS = ("init_cls", "increment", "task_sizes")
+#: General keys that release 0.1 lacked. A learner or data set that has its own keeps it.
+LATER_KEYS = ("label_noise",)
+
+
+@dataclass(frozen=True)
+class Config:
+    """A checked config with every default filled in. `notes` are things the user should hear."""
+
+    settings: Settings
+    machine: Machine
+    dataset: Dataset
+    split: TaskOptions
+    learner: type[Learner]
+    options: LearnerOptions
+    optimizer: OptimizerChoice
+    notes: tuple[str, ...] = ()
+
+    @property
+    def seeds(self) -> list[int]:
+        seed = self.settings.seed
+        return seed if isinstance(seed, list) else [seed]
+
+    @property
+    def seed(self) -> int:
+        return self.seeds[0]
+
+    @property
+    def train_seed(self) -> int:
+        return self.seed if self.settings.train_seed is None else self.settings.train_seed
+
+    def for_seed(self, seed: int) -> "Config":
+        return replace(self, settings=self.settings.model_copy(update={"seed": seed}))
+
+    def values(self) -> Values:
+        """Every key, as a config file would hold it."""
+        values: Values = {}
+        for part in (self.settings, self.dataset, self.split, self.options):
+            values |= part.model_dump(mode="json")
+        values |= {"optimizer": self.optimizer.values()} | self.machine.model_dump(mode="json")
+        return values | self.dataset.model_dump(mode="json") | self.options.model_dump(mode="json")
+
+    def identity(self) -> Values:
+        """The keys that make this experiment what it is, apart from its seeds.
+
+        Keys at their defaults are left out, so that adding a key renames no run.
+        """
+        identity: Values = {}
+        for part in (self.settings, self.dataset, self.split, self.options):
+            identity |= changed_values(part, self.settings.recipe)
+        identity["optimizer"] = self.optimizer.changed()
+        if self.machine.continues:
+            parent = read_json(Path(self.machine.continues) / "run.json")
+            identity["continues"] = digest(parent["identity"])
+        return without(identity, *SEED_KEYS, "data_path")
+
+
+def as_pairs(overrides: Overrides) -> list[tuple[str, Any]]:
+    """Return overrides as the pairs that `load_config` applies in order."""
+    return list(overrides.items() if isinstance(overrides, Mapping) else overrides or ())
+
+
+def without(values: Mapping[str, Any], *keys: str) -> Values:
+    return {key: value for key, value in values.items() if key not in keys}
+
+
+def load_config(
+    source: str | Path | Mapping[str, Any],
+    overrides: Iterable[tuple[str, Any]] = (),
+    trust_plugins: bool = False,
+) -> Config:
+    """Check a config file or mapping, after applying overrides in order."""
+    return resolve(load_values(source, overrides, trust_plugins))
+
+
+def load_values(
+    source: str | Path | Mapping[str, Any],
+    overrides: Iterable[tuple[str, Any]] = (),
+    trust_plugins: bool = False,
+) -> Values:
+    if isinstance(source, Mapping):
+        parent = load_values(source["extends"], (), trust_plugins) if "extends" in source else {}
+        values = merge(parent, without(source, "extends", "$schema"))
+    else:
+        path = find_config(source)
+        values = read_config(path)
+        if values.get("plugins") and path.with_name("run.json").exists() and not trust_plugins:
+            raise untrusted(path.parent, values["plugins"])
+    for key, value in overrides:
+        values = override(values, key, value)
+    return values
+
+
+def override(values: Values, key: str, value: Any) -> Values:
+    """Set one key. "plugins+" adds to the plugins instead."""
+    if key == "plugins+" and isinstance(listed := values.get("plugins", []), list):
+        return values | {"plugins": [*listed, value]}
+    return merge(values, {key: value})
+
+
+def untrusted(folder: Path, plugins: object) -> InputError:
+    return InputError(
+        f"{folder} needs code from outside the toolbox: {plugins}. Read it, and if you trust it, "
+        "pass --trust-plugins to let it run."
+    )
+
+
+def resolve(given: Mapping[str, Any]) -> Config:
+    """Check every key, without touching any data."""
+    values = dict(given)
+    if {"axes", "base"} & values.keys():
+        raise InputError("This is a sweep file. Run it with: python main.py sweep --config FILE")
+    notes = _expand_shorthands(values)
+    load_learners()
+    listed = parse(Machine, {"plugins": values.get("plugins", [])}).plugins
+    values["plugins"] = list(dict.fromkeys(str(load_plugin(name)) for name in listed))
+
+    for key, registry in (("model_name", LEARNERS), ("dataset", DATASETS)):
+        if key not in values:
+            near = [k for k in values if k.lower()[:4] == key[:4] and k != "data_path"]
+            found = f" Did you mean it by {near[0]!r}?" if near else ""
+            raise InputError(
+                f"{key}: this key is required.{found} Choose from: {', '.join(registry)}."
+            )
+        values[key] = registry.resolve(values[key])
+    learner, dataset_type = LEARNERS[values["model_name"]], DATASETS[values["dataset"]]
+    recipe = values["recipe"] = canonical_name(
+        "recipe", values.get("recipe", "pycil"), ("pycil", "cflat")
+    )
+    phases = list(learner.cflat_phases) if recipe == "cflat" else "all"
+    optimizer = OptimizerChoice.parse(values.pop("optimizer", "sgd"), phases)
+    notes += _drop_unused(values, learner, dataset_type)
+
+    def part(model: Any) -> Any:
+        own = (learner.Options, dataset_type)
+        claimed = [] if model in own else [key for other in own for key in other.model_fields]
+        keys = [key for key in model.model_fields if key in values and key not in claimed]
+        return parse(model, {key: values[key] for key in keys}, recipe)
+
+    machine = part(Machine)
+    if machine.continues:
+        continues = str(user_path(machine.continues).resolve())
+        machine = machine.model_copy(update={"continues": continues})
+    dataset, split, settings = part(dataset_type), part(TaskOptions), part(Settings)
+    if dataset.domains() is not None:
+        _check_domain_incremental(settings, learner, split)
+    if split.init_cls == split.increment:
+        split = split.model_copy(update={"init_cls": 0})
+    derived = {"convnet_type": backbone_name(settings.convnet_type or learner.default_backbone)}
+    if settings.stem == "auto" and settings.dataset.startswith("imagenet") and split.init_cls:
+        # PyCIL's rule: a large first task keeps more resolution.
+        derived |= {} if derived["convnet_type"] == "memo_resnet18" else {"stem": "3x3_pooled"}
+    settings = settings.model_copy(update=derived)
+    return Config(
+        settings, machine, dataset, split, learner, part(learner.Options), optimizer, tuple(notes)
+    )
+
+
+def _expand_shorthands(values: Values) -> list[str]:
+    if not isinstance(switch := values.pop("cflat", False), bool):
+        raise InputError("cflat: must be true or false.")
+    if switch:
+        values |= merge({"recipe": "cflat"} | values, {"optimizer.name": "cflat"})
+    section, notes = values.get("optimizer", "sgd"), []
+    name = section.get("name", "sgd") if isinstance(section, Mapping) else section
+    for key in ("rho", "lamb"):
+        if key in values and str(name).lower() == "sgd":
+            notes.append(f"{key} = {values.pop(key)} has no effect under plain SGD.")
+        elif key in values:
+            values |= merge(values, {f"optimizer.{key}": values[key]})
+            del values[key]
+    return notes
+
+
+def _drop_unused(values: Values, learner: type[Learner], dataset: type[Dataset]) -> list[str]:
+    """Remove the keys that reference configs carry in vain, and refuse every other unknown one."""
+    parts = (Settings, Machine, TaskOptions, learner.Options, dataset)
+    names = [key for part in parts for key in part.model_fields]
+    if clashes := sorted(
+        {key for key in names if names.count(key) > 1 + (key in LATER_KEYS)}
+        | {*names} & {*SHORTHAND_KEYS}
+    ):
+        raise InputError(
+            f"{learner.__name__} or {dataset.__name__} reuses the general keys {clashes}."
+        )
+    unknown = [key for key in values if key not in names]
+    unused = [key for key in unknown if key in (*learner.ignored_keys, "debug")]
+    problems = []
+    for key in (key for key in unknown if key not in unused):
+        readers = [name for name, other in LEARNERS.items() if key in other.Options.model_fields]
+        readers += [name for name, other in DATASETS.items() if key in other.model_fields]
+        problem = f"{key}: unknown key."
+        if readers:
+            here = f"{values['model_name']} on {values['dataset']}"
+            problem = f"{key}: not a key of {here} (only of {', '.join(readers)})."
+        elsewhere = {
+            *OptimizerOptions.model_fields,
+            *(k for r in RULES.values() for k in r.model_fields),
+        }
+        hint = suggestion(key, [*names, "optimizer"])
+        problems.append(f"{problem} {hint}" + (f" Or optimizer.{key}?" if key in elsewhere else ""))
+    if problems:
+        raise InputError("\n".join(problems))
+    return [f"{values['model_name']} has no use for: {', '.join(unused)}."] if unused else []
+
+
+def _check_domain_incremental(
+    settings: Settings, learner: type[Learner], split: TaskOptions
+) -> None:
+    if not learner.domain_incremental:
+        able = ", ".join(name for name, other in LEARNERS.items() if other.domain_incremental)
+        raise InputError(
+            f"model_name: {settings.model_name} needs new classes in every task, which "
+            f"{settings.dataset} does not bring. These learners can: {able}."
+        )
+    for key in changed_values(split).keys() & SPLIT_KEYS:
+        raise InputError(f"{key}: every task of {settings.dataset} has all the classes.")

@@ -1,0 +1,145 @@
+"""The `optimizer` section of a config: which rule runs, and when."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import Field
+from torch import nn
+
+from ...models import Schedule
+from ...optimizers import BASES, RULES, Rule, RuleOptimizer
+from ...utils.errors import InputError, suggestion
+from ...utils.options import Options, changed_values, parse, scale_half_up
+from ...utils.registry import canonical_name
+
+_BASE_KEYS = {"sgd": {"momentum", "nesterov"}, "adam": {"betas", "eps"}, "adamw": {"betas", "eps"}}
+_WHEN_KEYS = {"name", "transition", "order", "apply_to", "rho_schedule"}
+
+
+class OptimizerOptions(Options):
+    """The keys of every optimizer."""
+
+    name: str = Field("sgd", description="The update rule.")
+    base: Literal["sgd", "adam", "adamw"] = Field(
+        "sgd", description="What steps along its direction."
+    )
+    transition: float = Field(1.0, ge=0, le=1, description="Where in each phase the two swap.")
+    order: Literal["sharp_first", "base_first"] = Field(
+        "sharp_first", description="Whether the rule runs before or after that point."
+    )
+    apply_to: Literal["all", "incremental"] | list[str] = Field(
+        "all", description="The phases that use the rule; others use the base alone."
+    )
+    rho_schedule: Literal["constant", "fourth_root"] = Field(
+        "constant", description="fourth_root is ρ/i^¼ in a phase's i-th epoch."
+    )
+    lr_schedule: Literal["learner", "inverse_sqrt"] = Field(
+        "learner", description="inverse_sqrt is η/√i in place of the learner's schedule."
+    )
+    lr: float | None = Field(None, gt=0, description="Replaces the first rate of every phase.")
+    weight_decay: float | None = Field(None, ge=0, description="Replaces that of every phase.")
+    momentum: float = Field(0.9, ge=0, lt=1, description="SGD's momentum.")
+    nesterov: bool = Field(False, description="Nesterov's form of it.")
+    betas: list[Annotated[float, Field(ge=0, lt=1)]] = Field(
+        [0.9, 0.999], min_length=2, max_length=2, description="Adam's decay rates."
+    )
+    eps: float = Field(1e-8, gt=0, description="Adam's ε.")
+    average_decay: float | None = Field(
+        None, ge=0, lt=1, description="Evaluate a running average of the weights; 0.99 is usual."
+    )
+
+
+@dataclass(frozen=True)
+class OptimizerChoice:
+    options: OptimizerOptions
+    rule: Rule
+
+    @classmethod
+    def parse(cls, section: object, default_phases: str | list[str]) -> "OptimizerChoice":
+        if not isinstance(section, str | Mapping):
+            raise InputError("optimizer: must be a name, or an object with a name and options.")
+        values = {"name": section} if isinstance(section, str) else dict(section)
+        name = values["name"] = canonical_name("optimizer", values.get("name", "sgd"), RULES)
+        base = canonical_name(
+            "optimizer.base", values.get("base", name if name in BASES else "sgd"), BASES
+        )
+        if name in BASES and base != name:
+            raise InputError(
+                f"optimizer.base: {name} is itself a base, and cannot run over {base}."
+            )
+        own = {key: values.pop(key) for key in RULES[name].model_fields if key in values}
+        valid = OptimizerOptions.model_fields.keys() - _other_bases_keys(base)
+        for key in values.keys() - valid:
+            hint = suggestion(key, [*valid, *RULES[name].model_fields])
+            raise InputError(f"optimizer.{key}: unknown key for {name} over {base}. {hint}")
+        if values.get("order") == "base_first" and "transition" not in values:
+            raise InputError('optimizer.transition: must be given with order "base_first".')
+        values = {"apply_to": default_phases} | values | {"base": base}
+        options = parse(OptimizerOptions, values, prefix="optimizer.")
+        if options.nesterov and not options.momentum:
+            raise InputError("optimizer.nesterov: needs a momentum above 0.")
+        if RULES[name].follows_momentum and not options.momentum:
+            raise InputError(f"optimizer.momentum: {name} needs a momentum above 0.")
+        return cls(options, parse(RULES[name], own, prefix="optimizer."))
+
+    @property
+    def is_plain(self) -> bool:
+        return self.options.name in BASES
+
+    def values(self) -> dict[str, Any]:
+        shared = self.options.model_dump(mode="json", exclude=_other_bases_keys(self.options.base))
+        return shared | self.rule.model_dump(mode="json")
+
+    def changed(self) -> dict[str, Any]:
+        """The keys that differ from their defaults and have an effect."""
+        if self.is_plain:
+            return {"name": self.options.name} | self.base_settings()
+        return changed_values(self.options) | changed_values(self.rule)
+
+    def base_settings(self) -> dict[str, Any]:
+        """The changed keys that also shape plain steps."""
+        return {k: v for k, v in changed_values(self.options).items() if k not in _WHEN_KEYS}
+
+    def adjust(self, schedule: Schedule) -> Schedule:
+        changes = self.options.model_dump(include={"lr", "weight_decay"}, exclude_none=True)
+        if self.options.lr_schedule == "inverse_sqrt":
+            changes |= {"shape": "inverse_sqrt", "milestones": ()}
+        return replace(schedule, **changes)
+
+    def applies(self, task: int, phase: str) -> bool:
+        phases = self.options.apply_to
+        chosen = phase in phases if isinstance(phases, list) else phases == "all" or task > 0
+        return chosen and not self.is_plain
+
+    def sharp_epochs(self, task: int, phase: str, epochs: int) -> range:
+        """The epochs of a phase in which the rule runs."""
+        if not self.applies(task, phase):
+            return range(0)
+        switch = scale_half_up(epochs, self.options.transition)
+        return range(switch) if self.options.order == "sharp_first" else range(switch, epochs)
+
+    def rho_factor(self, epoch: int) -> float:
+        return float((epoch + 1) ** -0.25) if self.options.rho_schedule == "fourth_root" else 1.0
+
+    def build(
+        self, model: nn.Module, groups: list[dict[str, Any]], schedule: Schedule
+    ) -> RuleOptimizer:
+        base, device = self.options.base, groups[0]["params"][0].device
+        settings = self.options.model_dump(include=_BASE_KEYS[base])
+        for group in groups:
+            group["initial_lr"] = group.setdefault("lr", schedule.lr)
+            if device.type == "cuda":
+                # A captured step reads its rate from this tensor.
+                group["lr"] = torch.tensor(group["lr"], device=device)
+        if device.type == "cuda":
+            settings |= {"fused": True} | ({} if base == "sgd" else {"capturable": True})
+        else:
+            settings["foreach"] = True
+        settings |= {"lr": schedule.lr, "weight_decay": schedule.weight_decay}
+        return RuleOptimizer(self.rule, model, BASES[base](groups, **settings))
+
+
+def _other_bases_keys(base: str) -> set[str]:
+    return set().union(*_BASE_KEYS.values()) - _BASE_KEYS[base]

@@ -1,0 +1,87 @@
+"""Loading the files in `models/`, and users' files from anywhere."""
+
+import ast
+import hashlib
+import importlib
+import sys
+import traceback
+import types
+from collections.abc import Callable, Iterable
+from functools import cache
+from pathlib import Path
+
+from ...utils.errors import InputError
+from ...utils.files import PROJECT_ROOT, digest, user_path
+
+_PYCIL_MODULES = (
+    "models.base",
+    "utils.inc_net",
+    "utils.toolkit",
+    "utils.data_manager",
+    "utils.factory",
+    "convs.linears",
+)
+#: The source of each plugin as it was when it ran.
+loaded_sources: dict[Path, bytes] = {}
+
+
+def source_hash(source: bytes) -> str:
+    return hashlib.sha256(source.replace(b"\r\n", b"\n")).hexdigest()[:16]
+
+
+@cache
+def load_learners() -> None:
+    """Import every file in `models/`."""
+    for path in sorted((PROJECT_ROOT / "models").glob("[!._]*.py")):
+        name = f"flad.models.{path.stem}"
+        if name not in sys.modules:
+            _run(path, path.read_bytes(), lambda: importlib.import_module(name))  # noqa: B023
+
+
+def load_plugins(names: Iterable[str]) -> None:
+    """Load the built-in learners, then these files."""
+    load_learners()
+    for name in names:
+        load_plugin(name)
+
+
+def load_plugin(name: str) -> Path:
+    """Run a plugin, unless this very text has run already, and return its full path."""
+    path = user_path(name).resolve()
+    if path.parent == PROJECT_ROOT / "models" and path.is_file():
+        load_learners()
+        return path
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"plugins: cannot read {path}: {error.strerror}.") from None
+    if source not in loaded_sources.values() or loaded_sources.get(path, source) != source:
+        module = types.ModuleType(f"flad_plugin_{digest(str(path))}")
+        module.__file__ = str(path)
+        sys.modules[module.__name__] = module
+        _run(path, source, lambda: exec(compile(source, path, "exec"), vars(module)))
+    loaded_sources[path] = source
+    return path
+
+
+def _run(path: Path, source: bytes, execute: Callable[[], object]) -> None:
+    try:
+        tree = ast.parse(source, path)
+    except (SyntaxError, ValueError) as error:
+        line = getattr(error, "lineno", 1)
+        raise InputError(f"{path}, line {line}: SyntaxError: {error.args[0]}") from None
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and not node.level and node.module in _PYCIL_MODULES:
+            raise InputError(
+                f"{path}, line {node.lineno}: {node.module} is PyCIL's. Here, write: "
+                "from flad import ExemplarLearner, Learner, register_learner. "
+                "docs/extending.md maps PyCIL's methods to these."
+            )
+    try:
+        execute()
+    except Exception as error:
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
+        kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+        raise InputError(
+            f"{path}, line {frames[-1].lineno if frames else 1}: {kind}{error}"
+        ) from None

@@ -1,0 +1,108 @@
+"""The config keys that belong to no one learner, optimizer or data set."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PositiveInt, field_validator
+
+from ...analysis.options import TrackingOptions
+from ...convs.backbone import Stem
+from ...utils.options import Options, Recipe
+
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+
+
+class StepEvaluation(Options):
+    """Test accuracy during training, measured before a step."""
+
+    every: PositiveInt = Field(1, description="Evaluate every n steps of a task.")
+    dense_steps: int = Field(0, ge=0, description="Also at each of a task's first n steps.")
+    samples: PositiveInt | None = Field(2048, description="Test images per task; null is all.")
+    resample: bool = Field(False, description="Draw those images anew each time.")
+    tasks: Literal["seen", "first"] = Field("seen", description="Test on all so far, or the first.")
+
+
+class Settings(Options):
+    """Keys that shape a result."""
+
+    model_name: str = Field(description="The learner.")
+    dataset: str = Field(description="The data set.")
+    recipe: Recipe = Field(
+        "pycil", description="Whose defaults to use where the references differ."
+    )
+    prefix: str = Field("", description="A label that starts the run folder's name.")
+    seed: Seed | list[Seed] = Field(
+        1993, description="Seed of the class order; a list is one run each."
+    )
+    train_seed: Seed | None = Field(
+        None, description="Seed of weights and batches; null is `seed`."
+    )
+    convnet_type: str = Field("", description="The backbone; by default the learner's usual one.")
+    stem: Stem = Field("auto", description="A ResNet's first layers; auto is 7x7 from 128 pixels.")
+    hidden_sizes: list[PositiveInt] = Field([400, 400], description="Layer widths of `mlp`.")
+    pretrained: bool = Field(True, description="Load the published weights of a timm backbone.")
+    freeze_backbone: bool = Field(False, description="Train the head alone.")
+    epoch_scale: float = Field(1.0, gt=0, le=1000, description="Scale every phase and milestone.")
+    steps: PositiveInt | dict[str, PositiveInt] | None = Field(
+        None, description="Length in steps of every phase, or of phases by name."
+    )
+    precision: Literal["fp32", "tf32", "bf16"] = Field(
+        "tf32", description="Arithmetic of convolutions and matrix products; tf32 is fp32 on a CPU."
+    )
+    compile: bool | Literal["auto"] = Field(
+        "auto", description="Use compiled kernels; auto does in phases long enough to repay it."
+    )
+    eval_every: PositiveInt | None = Field(None, description="Record test accuracy every n epochs.")
+    step_eval: StepEvaluation | None = Field(None, description="Measure the stability gap.")
+    track_flatness: TrackingOptions | None = Field(
+        None, description="Measure flatness in training."
+    )
+    snapshot_every: PositiveInt | None = Field(None, description="Keep the weights every n epochs.")
+
+    @field_validator("prefix")
+    @classmethod
+    def _stays_in_the_output_folder(cls, prefix: str) -> str:
+        if re.search(r"[/\\\x00-\x1f]|^\.", prefix) or len(prefix.encode()) > 100:
+            raise ValueError(
+                "must be a label of up to 100 bytes, without / or \\ or a leading dot."
+            )
+        return prefix
+
+    @field_validator("seed")
+    @classmethod
+    def _distinct(cls, seed: int | list[int]) -> int | list[int]:
+        if isinstance(seed, list) and (not seed or len(set(seed)) < len(seed)):
+            raise ValueError("must list at least one seed, and none twice.")
+        return seed
+
+
+class Machine(Options):
+    """Keys about where and how a run executes. Changing them does not make it another run."""
+
+    device: str | int | list[str | int] = Field(
+        "auto", description='"auto", "cpu" (or -1), "cuda:N", or a list of GPU numbers.'
+    )
+    threads: int | None = Field(
+        None, ge=1, le=1024, description="CPU threads; null is torch's choice."
+    )
+    num_workers: int = Field(4, ge=0, le=256, description="Processes that decode streamed images.")
+    cuda_graph: bool = Field(True, description="Replay each step on a GPU as one CUDA graph.")
+    deterministic: bool = Field(
+        False, description="On a GPU, use only repeatable convolutions, which can be slower."
+    )
+    checkpoint_seconds: float = Field(
+        60, ge=0, description="Least time between saves within a task."
+    )
+    loggers: list[Literal["tensorboard", "wandb"]] = Field([], description="Where else to log.")
+    plugins: list[str] = Field([], description="Python files that register learners and the like.")
+    continues: str | None = Field(None, description="The run that `extend` goes on from.")
+
+    @field_validator("device")
+    @classmethod
+    def _names_a_device(cls, device: Any) -> Any:
+        entries = device if isinstance(device, list) else [device]
+        if not entries or not all(
+            re.fullmatch(r"auto|cpu|-1|\d+|cuda(:\d+)?", str(entry).lower()) for entry in entries
+        ):
+            raise ValueError(f'must be "auto", "cpu", "cuda:N" or GPU numbers, not {device!r}.')
+        return device

@@ -1,0 +1,1 @@
+"""What a run folder holds, and whether it is still valid."""

@@ -1,0 +1,46 @@
+"""What results.json holds."""
+
+import statistics
+from typing import Any
+
+from ...analysis.metrics import backward_transfer, forgetting
+from ...utils.data.scenario import Layout
+from ..config import Config
+from .checkpoints import FORMAT_VERSION
+from .progress import Progress
+
+
+def _rounded(value: float | None) -> float | None:
+    return None if value is None else round(value, 4)
+
+
+def summarise(config: Config, layout: Layout, progress: Progress) -> dict[str, Any]:
+    """AAA is the mean of the accuracies after each task, and Acc the last (Chen et al., 2026)."""
+    keys = [key for key in progress.tasks[-1] if all(key in record for record in progress.tasks)]
+    by_task = {key: [record[key] for record in progress.tasks] for key in keys}
+    summary: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    for prefix in (key.removesuffix("top1") for key in keys if key.endswith("top1")):
+        if prefix not in ("old_", "new_"):
+            curve = by_task[f"{prefix}top1"]
+            summary |= {
+                f"{prefix}aaa": _rounded(statistics.fmean(curve)),
+                f"{prefix}acc": curve[-1],
+            }
+    matrix = by_task["accuracy_matrix"]
+    return (
+        summary
+        | {"nme_top1": None, "nme_top5": None}
+        | by_task
+        | {
+            "forgetting": _rounded(forgetting(matrix)),
+            "backward_transfer": _rounded(backward_transfer(matrix)),
+            "seed": config.seed,
+            "train_seed": config.train_seed,
+            "recipe": config.settings.recipe,
+            "class_order": layout.class_order,
+            "class_names": layout.class_names,
+            "classes_seen": [task.total for task in layout.tasks],
+            "phases": progress.phases,
+            "seconds": round(progress.seconds, 3),
+        }
+    )

@@ -1,0 +1,100 @@
+"""Choosing and setting up the hardware."""
+
+import ctypes
+import logging
+import platform
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ... import __version__
+from ...utils.errors import InputError
+from ...utils.seeding import private_randomness
+
+VERSION = __version__
+log = logging.getLogger("flad")
+
+
+def choose_device(setting: str | int | list[str | int]) -> torch.device:
+    entries = setting if isinstance(setting, list) else [setting]
+    name = str(entries[0]).lower()
+    if name in ("cpu", "-1"):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        log.info("No GPU is available: using the CPU.")
+        return torch.device("cpu")
+    index = 0 if name in ("auto", "cuda") else int(name.removeprefix("cuda:"))
+    if index >= torch.cuda.device_count():
+        raise InputError(
+            f"device: there is no GPU {index}, only {torch.cuda.device_count()} in all."
+        )
+    if len(entries) > 1:
+        log.info("A run uses one GPU: taking %d, the first of %s.", index, entries)
+    return torch.device("cuda", index)
+
+
+@contextmanager
+def configured(
+    device: torch.device, precision: str, threads: int | None, deterministic: bool = False
+) -> Iterator[None]:
+    """Set torch's global switches for a run, and give the caller back theirs."""
+    keep_freed_memory()
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    switches = [
+        (cudnn, "allow_tf32", precision != "fp32"),
+        (matmul, "allow_tf32", precision != "fp32"),
+        (cudnn, "benchmark", not deterministic),
+        (cudnn, "deterministic", deterministic),
+    ]
+    with ExitStack() as stack:
+        for owner, name, value in switches if device.type == "cuda" else ():
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(threads or torch.get_num_threads())
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        stack.enter_context(private_randomness(device))
+        yield
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Stop glibc returning activations to the kernel, only to fault them in again each pass."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_threshold, 32 << 20)
+        mallopt(trim_threshold, 2**31 - 1)
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return names[0] if names else platform.processor()
+
+
+def environment(device: torch.device) -> dict[str, Any]:
+    """Describe the software and hardware in use."""
+    return {
+        "versions": {
+            "flad": VERSION,
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "numpy": np.__version__,
+        },
+        "hardware": {
+            "device": device.type,
+            "name": device_name(device),
+            "threads": torch.get_num_threads(),
+            "system": f"{platform.system()} {platform.machine()}",
+        },
+    }

@@ -1,0 +1,299 @@
+"""The training loop: tasks, phases and steps. It names no learner and no rule."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...models import Learner, Phase, TaskData
+from ...models.core.state import begin_task, place_attributes, structure
+from ...optimizers import RuleOptimizer, WeightAverage, refresh_statistics
+from ...optimizers.optimizer import Tally
+from ...utils.data import Samples
+from ...utils.data.samples import RawBatch
+from ...utils.data.scenario import Scenario, union
+from ...utils.errors import FladError, InputError
+from ...utils.modes import undisturbed
+from ...utils.seeding import seed_globally
+from ..config import Config
+from ..store.checkpoints import Checkpoints
+from ..store.progress import PhaseProgress, Progress
+from .averaged import share_memory
+from .compilation import phase_pixel_passes, should_compile
+from .cuda_graph import GraphedStep
+from .evaluation import accuracy, evaluate
+from .observers import Observer, View
+from .plan import PlannedPhase
+from .sharing import SharedPhases
+from .signals import StopRequest
+from .step import Step
+
+
+@dataclass
+class Trainer:
+    """Takes a learner from wherever `progress` stands to the end of the last task."""
+
+    config: Config
+    plan: list[PlannedPhase]
+    scenario: Scenario
+    learner: Learner
+    progress: Progress
+    device: torch.device
+    checkpoints: Checkpoints
+    stop: StopRequest
+    observers: Sequence[Observer] = ()
+    shared: SharedPhases | None = None
+    #: A twin that grows and is post-processed like the learner, but whose weights only follow the
+    #: learner's as a running average. It is the one that is evaluated.
+    average: Learner | None = None
+
+    def __post_init__(self) -> None:
+        self._learners = [self.learner, *([self.average] if self.average else [])]
+        self._view = View(self._learners[-1], self.scenario, self.progress)
+        self._clock = time.perf_counter()
+
+    def train(self) -> None:
+        progress, learner = self.progress, self.learner
+        for task in self.scenario.layout.tasks[progress.task :]:
+            for each in () if progress.within_task else self._learners:
+                self._seed("grow")
+                begin_task(each, task, self.device)
+            train = self.scenario.train[: task.index + 1]
+            data, modules = TaskData(train[-1], union(train)), structure(learner)
+            declared = zip(*(each.phases() for each in self._learners), strict=True)
+            for phase, *averaged in list(declared)[progress.phase :]:
+                self._run_phase(phase, data, *averaged)
+            for each in self._learners:
+                self._call("after", each.after_task, data)
+                self._call("remember", each.remember, data)
+            if self.average:
+                self._call("remember", share_memory, self.average, learner, data)
+            if structure(learner) != modules:
+                raise InputError(
+                    f"{type(learner).__name__} changed its modules outside before_task, "
+                    "so its checkpoints could not be opened."
+                )
+            self._finish_task()
+
+    def _run_phase(self, phase: Phase, data: TaskData, averaged: Phase | None = None) -> None:
+        progress = self.progress
+        if progress.current.rows is None:
+            samples = self._call("samples", phase.samples or self.learner.training_samples, data)
+            progress.current.rows = samples.rows
+            if self.average and averaged:
+                self._call("samples", averaged.samples or self.average.training_samples, data)
+        samples = data.select(progress.current.rows)
+        index = next(i for i, p in enumerate(self.plan) if p.task == progress.task) + progress.phase
+        plan = replace(self.plan[index], images=len(samples))
+        if not samples or plan.name != phase.name:
+            raise InputError(
+                f"Phase {phase.name} of task {plan.task} has no images, or was not planned."
+            )
+        phase = replace(phase, schedule=plan.schedule)
+        self._observed = replace(averaged or phase, schedule=plan.schedule)
+        self._notify(lambda observer: observer.phase_started(self._view, self._observed, plan))
+
+        def train() -> dict[str, Any]:
+            return self._train_phase(phase, plan, samples)
+
+        if self.shared and not progress.current.step:
+            record = self.shared.train_or_load(index, phase.model, samples.rows, train)
+        else:
+            record = train()
+        if record["shared"]:
+            progress.run_steps += plan.steps
+            progress.task_steps += plan.steps
+        for after in filter(None, [phase.after, averaged and averaged.after]):
+            self._call("after phase", after)
+        progress.phases.append(record)
+        progress.phase, progress.current = progress.phase + 1, PhaseProgress()
+
+    def _train_phase(self, phase: Phase, plan: PlannedPhase, samples: Samples) -> dict[str, Any]:
+        current, schedule, choice = self.progress.current, phase.schedule, self.config.optimizer
+        optimizer = choice.build(phase.model, phase.enter(self.learner), schedule)
+        if self.average and choice.options.average_decay is not None:
+            self._observed.enter(self.average)
+            decay = choice.options.average_decay
+            optimizer.average = WeightAverage(self._observed.model, phase.model, decay)
+        if current.optimizer:
+            # The new groups suit this device; the stored ones may not.
+            groups = optimizer.state_dict()["param_groups"]
+            optimizer.load_state_dict(current.optimizer | {"param_groups": groups})
+            if "tally" not in current.optimizer["rule"]:  # Format 1 counted nothing.
+                done = map(round, plan.passes_before(current.step, choice.rule.passes))
+                optimizer.tally = Tally(plan.sharp_steps_before(current.step), *done)
+        pixels = phase_pixel_passes(plan, choice.rule, self.scenario.layout.framing)
+        compiled = should_compile(self.config.settings.compile, phase.model, pixels, self.device)
+        eager = self._make_step(phase, optimizer, samples, compiled)
+        graphed = self.device.type == "cuda" and self.config.machine.cuda_graph
+        step = GraphedStep(eager) if graphed else eager
+        batches = samples.stream(
+            schedule.batch_size,
+            self._name("batches"),
+            current.step,
+            plan.steps,
+            bool(schedule.steps),
+        )
+        for epoch in range(schedule.epochs):
+            end = schedule.first_step(epoch + 1, len(samples))
+            if current.step < end:
+                _set_rates(optimizer, schedule.factor(epoch))
+                optimizer.sharp = epoch in plan.sharp_epochs
+                optimizer.scale_rho(choice.rho_factor(epoch))
+                self._train_epoch(step, batches, end, optimizer)
+                self._finish_epoch(self._observed, epoch + 1, optimizer)
+        displaced = choice.rule.follows_momentum and schedule.epochs - 1 in plan.sharp_epochs
+        refreshed = self._refresh_statistics(eager, samples) if displaced else 0
+        self.learner.zero_grad(set_to_none=True)
+        return {
+            "task": plan.task,
+            "name": plan.name,
+            "optimizer": choice.options.name if plan.sharp_epochs else choice.options.base,
+            "epochs": schedule.epochs,
+            "sharp_epochs": len(plan.sharp_epochs),
+            "images": len(samples),
+            "steps": plan.steps,
+            "forward_passes": optimizer.tally.gradients + refreshed,
+            "backward_passes": optimizer.tally.gradients,
+            "hessian_products": optimizer.tally.hessian_products,
+            "final_loss": current.last_loss,
+            "seconds": round(current.seconds, 3),
+            "processor_seconds": current.processor_seconds and round(current.processor_seconds, 3),
+            "compiled": compiled,
+            "cuda_graph": isinstance(step, GraphedStep) and step.in_use,
+            "shared": False,
+        }
+
+    def _make_step(
+        self, phase: Phase, optimizer: RuleOptimizer, samples: Samples, compiled: bool
+    ) -> Step:
+        current, size = self.progress.current, phase.schedule.batch_size
+        spare = samples.stream(size, self._name("fresh"), current.fresh_batches, full_batches=True)
+
+        def fresh() -> RawBatch:
+            current.fresh_batches += 1
+            return next(spare)
+
+        bf16 = self.config.settings.precision == "bf16"
+        return Step(phase, optimizer, self.scenario.transform, bf16, compiled, fresh)
+
+    def _refresh_statistics(self, step: Step, samples: Samples) -> int:
+        """Fit BatchNorm to the weights in one epoch of forward passes, and return their number."""
+        size = step.phase.schedule.batch_size
+        count = math.ceil(len(samples) / size)
+        steps = [step]
+        if self.average:
+            steps.append(step.for_phase(self._observed))
+        passes = 0
+        for each in steps:
+            self._seed("refresh")
+            # Full batches, so that each has the same weight in the mean.
+            batches = samples.stream(size, self._name("refresh"), 0, count, full_batches=True)
+            passes += refresh_statistics(each.phase.model, batches, each.forward)
+        return passes
+
+    def _train_epoch(
+        self,
+        step: Callable[[RawBatch], Tensor],
+        batches: Iterator[RawBatch],
+        end: int,
+        optimizer: RuleOptimizer,
+    ) -> None:
+        progress, current = self.progress, self.progress.current
+        total = torch.tensor(current.loss_sum, dtype=torch.float64, device=self.device)
+        started, worked = time.perf_counter(), time.process_time()
+        while current.step < end:
+            if watching := [o for o in self.observers if o.wants_step(self._view)]:
+                paused, rested = self._synchronised_time(), time.process_time()
+                self._notify(lambda observer: observer.before_step(self._view), watching)
+                started += time.perf_counter() - paused
+                worked += time.process_time() - rested
+            raw = next(batches)
+            self._seed("step", current.step)
+            total.add_(step(raw), alpha=len(raw.labels))
+            current.loss_count += len(raw.labels)
+            current.step += 1
+            progress.run_steps += 1
+            progress.task_steps += 1
+            if self.stop.number:
+                break
+        current.loss_sum = float(total)
+        current.seconds += time.perf_counter() - started
+        if current.processor_seconds is not None:
+            current.processor_seconds += time.process_time() - worked
+        if current.step < end and math.isfinite(current.loss_sum):
+            self._save(optimizer)
+
+    def _finish_epoch(self, phase: Phase, epoch: int, optimizer: RuleOptimizer) -> None:
+        current = self.progress.current
+        loss = current.last_loss = current.loss_sum / current.loss_count
+        if not math.isfinite(loss):
+            raise FladError(
+                f"The loss is not finite in task {self.progress.task}, phase {phase.name}, "
+                f"epoch {epoch}. Try a lower learning rate, or a smaller rho or gamma."
+            )
+        current.loss_sum, current.loss_count = 0.0, 0
+        self._notify(lambda observer: observer.epoch_finished(self._view, phase, epoch, loss))
+        if self.stop.number or self.checkpoints.due():
+            self._save(optimizer)
+
+    def _finish_task(self) -> None:
+        progress, seen = self.progress, self.progress.task + 1
+        record = evaluate(self._view.learner, self.scenario.test[:seen])
+        if self.scenario.validation:
+            record["val_top1"] = accuracy(
+                self._view.learner.network, union(self.scenario.validation[:seen])
+            )
+        progress.tasks.append(record)
+        self._notify(lambda observer: observer.task_finished(self._view, record))
+        progress.task, progress.phase, progress.task_steps = seen, 0, 0
+        self._save(None)
+
+    def _save(self, optimizer: RuleOptimizer | None) -> None:
+        """Write a checkpoint, and stop there if a signal has asked to."""
+        now = time.perf_counter()
+        self.progress.seconds, self._clock = self.progress.seconds + now - self._clock, now
+        self.progress.current.optimizer = optimizer.state_dict() if optimizer else None
+        self.checkpoints.save(self.learner, self.progress, self.average)
+        self.stop.check()
+
+    def _call(self, purpose: str, hook: Callable[..., Any], *arguments: Any) -> Any:
+        """Run a learner's hook from a state that does not depend on how it was reached."""
+        self._seed(purpose)
+        for each in self._learners:
+            each.eval()
+        with torch.no_grad():
+            result = hook(*arguments)
+        for each in self._learners:
+            place_attributes(each, self.device)
+        return result
+
+    def _notify(
+        self, event: Callable[[Observer], None], observers: Sequence[Observer] | None = None
+    ) -> None:
+        with undisturbed(self._view.learner):
+            for observer in self.observers if observers is None else observers:
+                event(observer)
+
+    def _name(self, *purpose: int | str) -> tuple[int | str, ...]:
+        return self.config.train_seed, self.progress.task, self.progress.phase, *purpose
+
+    def _seed(self, *purpose: int | str) -> None:
+        seed_globally(self.device, *self._name(*purpose))
+
+    def _synchronised_time(self) -> float:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+
+def _set_rates(optimizer: RuleOptimizer, factor: float) -> None:
+    for group in optimizer.param_groups:
+        if isinstance(group["lr"], Tensor):
+            group["lr"].fill_(group["initial_lr"] * factor)
+        else:
+            group["lr"] = group["initial_lr"] * factor

@@ -1,0 +1,50 @@
+"""Observers watch a run. The loop shields the learner's modes and the random streams from them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ....models import Learner, Phase
+from ....utils.data.scenario import Scenario
+from ...store.progress import Progress
+from ..plan import PlannedPhase
+
+
+@dataclass(frozen=True)
+class View:
+    """What an observer may read."""
+
+    learner: Learner
+    scenario: Scenario
+    progress: Progress
+
+    def records(self, name: str) -> list[Any]:
+        """Return a list of plain data that checkpoints keep."""
+        return self.progress.observed.setdefault(name, [])
+
+
+class Observer:
+    #: Whether it records something within phases, which a phase taken from another run would lack.
+    needs_every_phase = False
+
+    def phase_started(self, view: View, phase: Phase, plan: PlannedPhase) -> None:
+        """Also called when a run resumes within the phase."""
+
+    def wants_step(self, view: View) -> bool:
+        """Say whether to call `before_step`. This runs unshielded, and must be cheap."""
+        return False
+
+    def before_step(self, view: View) -> None:
+        pass
+
+    def epoch_finished(self, view: View, phase: Phase, epoch: int, loss: float) -> None:
+        """`epoch` counts from 1."""
+
+    def task_finished(self, view: View, record: dict[str, Any]) -> None:
+        """The learner has been post-processed and evaluated."""
+
+    def results(self, view: View) -> dict[str, Any]:
+        """Write any files, and return entries for results.json."""
+        return {}
+
+    def close(self) -> None:
+        pass

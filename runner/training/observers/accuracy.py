@@ -1,0 +1,90 @@
+"""Test accuracy during training."""
+
+import csv
+import io
+import logging
+from pathlib import Path
+from typing import Any
+
+from ....analysis.figures import gap_figure
+from ....analysis.stability import Point, switches, worst_case
+from ....models import Phase
+from ....utils.data.scenario import union
+from ....utils.files import write_atomically
+from ....utils.plotting import save_figure
+from ...config.settings import StepEvaluation
+from ..evaluation import accuracy
+from . import Observer, View
+
+log = logging.getLogger("flad")
+
+
+class EpochAccuracy(Observer):
+    """Accuracy on all tasks so far, every n epochs."""
+
+    needs_every_phase = True
+
+    def __init__(self, every: int) -> None:
+        self._every = every
+
+    def epoch_finished(self, view: View, phase: Phase, epoch: int, loss: float) -> None:
+        if epoch % self._every == 0:
+            task = view.learner.task.index
+            top1 = accuracy(view.learner.network, union(view.scenario.test[: task + 1]))
+            place = {
+                "task": task,
+                "phase": phase.name,
+                "epoch": epoch,
+                "step": view.progress.run_steps,
+            }
+            view.records("epoch_accuracy").append(place | {"top1": top1})
+            log.debug("Test accuracy after epoch %d: %.2f", epoch, top1)
+
+    def results(self, view: View) -> dict[str, Any]:
+        return {"epoch_accuracy": view.records("epoch_accuracy")}
+
+
+class StepAccuracy(Observer):
+    """Each task's accuracy before steps and after each task: the stability gap's curves."""
+
+    needs_every_phase = True
+
+    def __init__(self, options: StepEvaluation, seed: int, folder: Path) -> None:
+        self._options, self._seed, self._folder = options, seed, folder
+
+    def wants_step(self, view: View) -> bool:
+        step = view.progress.task_steps
+        return step < self._options.dense_steps or step % self._options.every == 0
+
+    def before_step(self, view: View) -> None:
+        self._measure(view, final=False)
+
+    def task_finished(self, view: View, record: dict[str, Any]) -> None:
+        self._measure(view, final=True)
+        text = io.StringIO()
+        rows = [(*row[:-1], int(row[-1])) for row in view.records("curves")]
+        csv.writer(text, lineterminator="\n").writerows([Point._fields, *rows])
+        write_atomically(self._folder / "curves.csv", text.getvalue())
+
+    def results(self, view: View) -> dict[str, Any]:
+        points = [Point(*row) for row in view.records("curves")]
+        save_figure(gap_figure({"": [points]}), self._folder / "stability.png")
+        min_acc, wc_acc = worst_case(points)
+        return {"stability": switches(points), "min_acc": min_acc, "wc_acc": wc_acc}
+
+    def _measure(self, view: View, final: bool) -> None:
+        options, step, task = self._options, view.progress.run_steps, view.learner.task.index
+        draw = (step, task) if options.resample else ()
+        for tested in range(task + 1 if options.tasks == "seen" else 1):
+            samples = view.scenario.test[tested].subset(
+                options.samples, self._seed, "curve", tested, *draw
+            )
+            view.records("curves").append(
+                (step, task, tested, accuracy(view.learner.network, samples), final)
+            )
+
+
+def read_curves(path: Path) -> list[Point]:
+    with path.open(newline="") as file:
+        rows = list(csv.reader(file))[1:]
+    return [Point(int(s), int(t), int(on), float(a), final == "1") for s, t, on, a, final in rows]

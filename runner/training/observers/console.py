@@ -1,0 +1,79 @@
+"""Progress bars and log lines."""
+
+import logging
+import time
+from typing import Any
+
+from tqdm import tqdm
+
+from ....models import Phase
+from ...config import Config
+from ..plan import PlannedPhase
+from . import Observer, View
+
+log = logging.getLogger("flad")
+_SECONDS_BETWEEN_LINES = 10
+
+
+class Console(Observer):
+    """A bar for the whole run on a terminal, and otherwise a plain line now and then."""
+
+    def __init__(self, config: Config, plan: list[PlannedPhase], view: View, quiet: bool) -> None:
+        self._options, self._passes = config.optimizer.options, config.optimizer.rule.passes
+        self._plan, self._tasks = list(plan), len(view.scenario.layout.tasks)
+        self._inherited = sum(phase["task"] < plan[0].task for phase in view.progress.phases)
+        self._index, self._work_before = 0, 0.0
+        self._start: tuple[float, float] | None = None
+        self._last_line = time.monotonic()
+        layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
+        self._bar = tqdm(total=1, bar_format=layout, leave=False, disable=quiet or None)
+
+    def phase_started(self, view: View, phase: Phase, plan: PlannedPhase) -> None:
+        self._index = len(view.progress.phases) - self._inherited
+        self._plan[self._index] = plan
+        self._work_before = sum(p.passes(self._passes).cost for p in self._plan[: self._index])
+        self._total = sum(p.passes(self._passes).cost for p in self._plan)
+        self._title = f"Task {plan.task} ({plan.task + 1}/{self._tasks}) {plan.name}"
+        self._start = self._start or (time.monotonic(), self._work_done(view))
+        sharp, epochs = len(plan.sharp_epochs), plan.schedule.epochs
+        parts = [(sharp, self._options.name), (epochs - sharp, self._options.base)]
+        ordered = parts if plan.sharp_epochs.start == 0 else parts[::-1]
+        stages = ", then ".join(f"{count} of {name}" for count, name in ordered if count)
+        log.info("%s: %d images; epochs: %s", self._title, plan.images, stages)
+        self._bar.set_description_str(self._title)
+
+    def wants_step(self, view: View) -> bool:
+        if not self._bar.disable and time.time() - self._bar.last_print_t > 0.2:
+            self._bar.set_postfix_str(self._time_left(view), refresh=False)
+            self._bar.update(self._work_done(view) / self._total - self._bar.n)
+        return False
+
+    def epoch_finished(self, view: View, phase: Phase, epoch: int, loss: float) -> None:
+        due = self._bar.disable and time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES
+        if due:
+            self._last_line = time.monotonic()
+        line = f"{self._title}, epoch {epoch}/{phase.schedule.epochs}: loss {loss:.4f}"
+        log.log(logging.INFO if due else logging.DEBUG, "%s, %s", line, self._time_left(view))
+
+    def task_finished(self, view: View, record: dict[str, Any]) -> None:
+        shown = {
+            key: value
+            for key, value in record.items()
+            if key.endswith("top1") and value is not None
+        }
+        figures = ", ".join(f"{key} {value:.2f}" for key, value in shown.items())
+        log.info("Task %d: %s", view.learner.task.index, figures)
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def _work_done(self, view: View) -> float:
+        done = self._plan[self._index].passes_before(view.progress.current.step, self._passes)
+        return self._work_before + done.cost
+
+    def _time_left(self, view: View) -> str:
+        done = self._work_done(view)
+        if self._start is None or done <= self._start[1]:
+            return ""
+        pace = (time.monotonic() - self._start[0]) / (done - self._start[1])
+        return f"{tqdm.format_interval(pace * (self._total - done))} left in the run"

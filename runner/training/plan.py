@@ -1,0 +1,197 @@
+"""The phases of a run, worked out before any image is read."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from ...analysis.learners import matching_parameters
+from ...convs import Backbone, BackboneSpec, FrozenBackbone, LinearHead, create_backbone
+from ...models import Learner, Network, Phase, Schedule
+from ...models.core.state import begin_task
+from ...optimizers import Passes
+from ...utils.data import Task
+from ...utils.data.image_files import Framing
+from ...utils.data.scenario import Layout
+from ...utils.errors import InputError, suggestion
+from ...utils.files import read_json
+from ...utils.seeding import private_randomness
+from ..config import Config
+
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class PlannedPhase:
+    """A phase as this config runs it. `images` is an estimate until the phase starts."""
+
+    task: int
+    name: str
+    schedule: Schedule
+    sharp_epochs: range
+    images: int
+    #: Plain cross-entropy on a new, ordinary network: the same for any learner.
+    ordinary_start: bool
+
+    def passes(self, rule: Passes) -> Passes:
+        """Estimate the work of the whole phase."""
+        return self.passes_before(self.steps, rule)
+
+    def passes_before(self, step: int, rule: Passes) -> Passes:
+        sharp = self.sharp_steps_before(step)
+        return Passes(step - sharp + sharp * rule.gradients, sharp * rule.hessian_products)
+
+    def sharp_steps_before(self, step: int) -> int:
+        first, epochs = self.schedule.first_step, self.sharp_epochs
+        return max(0, min(step, first(epochs.stop, self.images)) - first(epochs.start, self.images))
+
+    @property
+    def steps(self) -> int:
+        return self.schedule.first_step(self.schedule.epochs, self.images)
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What a learner does on a data set, whichever optimizer and seed it gets."""
+
+    tasks: list[Task]
+    framing: Framing
+    task_images: list[int]
+    first_task: int
+
+
+def new_learner(
+    config: Config, framing: Framing, layout: Layout | None = None, pretrained: bool = True
+) -> Learner:
+    """Create the learner. Without `pretrained`, weights that will be replaced are not fetched."""
+    settings = config.settings
+    mean, std = (layout.mean, layout.std) if layout else ([0.0], [1.0])
+    spec = BackboneSpec(
+        framing.channels,
+        framing.height,
+        framing.width,
+        tuple(mean),
+        tuple(std),
+        settings.stem,
+        tuple(settings.hidden_sizes),
+        settings.pretrained and pretrained,
+    )
+
+    def new_backbone() -> Backbone:
+        backbone = create_backbone(settings.convnet_type, spec)
+        return FrozenBackbone(backbone) if settings.freeze_backbone else backbone
+
+    return config.learner(config.options, new_backbone)
+
+
+def outline(config: Config, data_dir: Path) -> Outline:
+    shape, split = config.dataset.shape(data_dir), config.split
+    tasks, first = split.tasks(shape.classes, config.dataset.domains()), 0
+    framing = config.dataset.framing(data_dir)
+    if config.machine.continues:
+        parent = Layout.from_json(read_json(Path(config.machine.continues) / "run.json")["layout"])
+        tasks, first, framing = parent.tasks_followed_by(tasks), len(parent.tasks), parent.framing
+    for key in ("mean", "std"):
+        if len(getattr(config.dataset, key) or [0]) not in (1, framing.channels):
+            raise InputError(
+                f"{key}: must have one value, or one for each of {framing.channels} channels."
+            )
+    per_class = min(shape.train_size / shape.classes, split.train_per_class or shape.train_size)
+    images = [
+        max(1, round(per_class * (1 - split.val_fraction) * (t.new or t.total))) for t in tasks
+    ]
+    return Outline(tasks, framing, images, first)
+
+
+def rehearse(config: Config, sketch: Outline) -> Iterator[tuple[Learner, Phase, int]]:
+    """Grow an untrained learner through all tasks, yielding each phase and its image count."""
+    learner = new_learner(config, sketch.framing, pretrained=False)
+    for task in sketch.tasks:
+        try:
+            with private_randomness(CPU):
+                begin_task(learner, task, CPU)
+                phases = learner.phases()
+        except InputError as error:
+            pair = f"{config.settings.model_name} with {config.settings.convnet_type}"
+            raise InputError(f"{pair}: {error}") from None
+        for phase in phases if task.index >= sketch.first_task else ():
+            _check_parameters(learner, phase)
+            images = phase.expected_images or learner.expected_images(
+                sketch.task_images[: task.index + 1]
+            )
+            yield learner, phase, images
+        if config.settings.track_flatness:
+            matching_parameters(learner, config.settings.track_flatness.parameters)
+
+
+def _check_parameters(learner: Learner, phase: Phase) -> None:
+    trained = {p for group in phase.parameter_groups() for p in group["params"]}
+    if not trained or not trained <= {*phase.model.parameters()} & {*learner.parameters()}:
+        raise InputError(
+            f"{type(learner).__name__}, phase {phase.name}: it must train something, and only "
+            "parameters of its model, which must be part of the learner."
+        )
+
+
+def declared_phases(config: Config, sketch: Outline) -> list[PlannedPhase]:
+    """Return the phases as the learner declares them, before `schedule_phases`."""
+    phases: list[PlannedPhase] = []
+    for learner, phase, images in rehearse(config, sketch):
+        ordinary = (
+            not phases
+            and learner.task.index == 0
+            and type(phase.model) is Network
+            and type(phase.model.head) is LinearHead
+            and phase.train_mode
+            and not (phase.loss or phase.frozen or phase.groups or phase.gradient_masks)
+            and not (phase.constants or phase.samples)
+            and type(phase.model.backbone).__module__.startswith("flad.convs.")
+        )
+        phases.append(
+            PlannedPhase(learner.task.index, phase.name, phase.schedule, range(0), images, ordinary)
+        )
+    return phases
+
+
+def schedule_phases(config: Config, declared: list[PlannedPhase]) -> list[PlannedPhase]:
+    """Apply `steps`, `epoch_scale` and the optimizer's settings."""
+    steps, apply_to = config.settings.steps, config.optimizer.options.apply_to
+    names = {phase.name for phase in declared}
+    # A run of one task, or an extension, does not meet all of its learner's phases.
+    lenient = {"initial", *config.learner.cflat_phases}
+    for key, chosen in (("steps", steps), ("optimizer.apply_to", apply_to)):
+        for name in set(chosen) - names - lenient if isinstance(chosen, list | dict) else ():
+            raise InputError(f"{key}: this run has no phase {name!r}. {suggestion(name, names)}")
+    planned = []
+    for phase in declared:
+        count = steps.get(phase.name) if isinstance(steps, dict) else steps
+        schedule = replace(phase.schedule, steps=count or phase.schedule.steps)
+        schedule = config.optimizer.adjust(schedule.scaled(config.settings.epoch_scale))
+        sharp = config.optimizer.sharp_epochs(phase.task, phase.name, schedule.epochs)
+        planned.append(replace(phase, schedule=schedule, sharp_epochs=sharp))
+    return planned
+
+
+def plan_run(config: Config, data_dir: Path) -> list[PlannedPhase]:
+    """Return the run's phases, or refuse a combination that cannot work."""
+    return schedule_phases(config, declared_phases(config, outline(config, data_dir)))
+
+
+def plan_warnings(config: Config, plan: list[PlannedPhase]) -> list[str]:
+    options, warnings = config.optimizer.options, list(config.notes)
+    applied = [phase for phase in plan if config.optimizer.applies(phase.task, phase.name)]
+    if not applied and not config.optimizer.is_plain:
+        warnings.append(
+            f"optimizer.apply_to leaves {options.name} no phase: all use {options.base}."
+        )
+    for phase in applied if 0 < options.transition < 1 else ():
+        if len(phase.sharp_epochs) in (0, phase.schedule.epochs):
+            idle = options.base if phase.sharp_epochs else options.name
+            warnings.append(
+                f"optimizer.transition {options.transition} leaves {idle} no epoch of the "
+                f"{phase.schedule.epochs} in phase {phase.name}."
+            )
+    if options.base != "sgd" and any(phase.schedule.lr >= 0.1 for phase in plan):
+        warnings.append(f"A rate of 0.1 suits SGD, but rarely {options.base}: see optimizer.lr.")
+    return list(dict.fromkeys(warnings))

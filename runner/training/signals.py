@@ -1,0 +1,48 @@
+"""Stopping at a safe point when asked to."""
+
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from ...utils.errors import FladError
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Interrupted(FladError):
+    """A signal stopped the run, and its state is saved."""
+
+    def __init__(self, number: int) -> None:
+        self.number, self.exit_code = number, 128 + number
+        super().__init__(
+            f"Stopped by {signal.Signals(number).name}, and saved. "
+            "Run the same command again (without --fresh) to resume."
+        )
+
+
+class StopRequest:
+    number: int | None = None
+
+    def check(self) -> None:
+        if self.number is not None:
+            raise Interrupted(self.number)
+
+
+@contextmanager
+def deferred(numbers: Sequence[int] = STOP_SIGNALS) -> Iterator[StopRequest]:
+    """Note these signals for the loop to act on. A second Ctrl-C stops at once."""
+    request = StopRequest()
+
+    def note(number: int, frame: object) -> None:
+        if number == request.number == signal.SIGINT:
+            raise KeyboardInterrupt
+        request.number = request.number or number
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, note) for number in numbers if in_main_thread}
+    try:
+        yield request
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,73 @@
+"""MNIST (LeCun, Cortes and Burges) and scikit-learn's 8×8 digits (Alpaydin and Kaynak)."""
+
+import gzip
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from ...errors import InputError
+from ..dataset import Part, Resizable, Shape, Split, register_dataset
+from .download import Remote, download
+
+_SITE = "https://ossci-datasets.s3.amazonaws.com/mnist"
+_FILES = {
+    "train": (
+        Remote(f"{_SITE}/train-images-idx3-ubyte.gz", "f68b3c2dcbeaaa9fbdd348bbdeb94873"),
+        Remote(f"{_SITE}/train-labels-idx1-ubyte.gz", "d53e105ee54ea40749a09fcbcd1e9432"),
+    ),
+    "test": (
+        Remote(f"{_SITE}/t10k-images-idx3-ubyte.gz", "9fb629c4189551a2d022fa330f9573f3"),
+        Remote(f"{_SITE}/t10k-labels-idx1-ubyte.gz", "ec29112dd5afa0611ce80d1b7f02629c"),
+    ),
+}
+
+
+def _read_idx(packed: Path) -> np.ndarray:
+    path = packed.with_suffix("") if packed.with_suffix("").exists() else packed
+    try:
+        raw = gzip.decompress(path.read_bytes()) if path == packed else path.read_bytes()
+        if raw[:3] != b"\0\0\x08":
+            raise ValueError("wrong header")
+        shape = np.frombuffer(raw, ">u4", count=raw[3], offset=4)
+        return np.frombuffer(raw, np.uint8, offset=4 + shape.nbytes).reshape(shape).copy()
+    except (OSError, EOFError, ValueError, zlib.error) as error:
+        raise InputError(f"{path} is not a readable MNIST file ({error}).") from None
+
+
+@register_dataset("mnist")
+class MNIST(Resizable):
+    """MNIST, without augmentation."""
+
+    defaults = {"mean": [0.1307], "std": [0.3081]}
+
+    def shape(self, root: Path) -> Shape:
+        return Shape(10, 1, 28, 28, 60_000)
+
+    def download(self, root: Path) -> None:
+        for remote in (*_FILES["train"], *_FILES["test"]):
+            if not (root / "MNIST/raw" / remote.name).with_suffix("").exists():
+                download(remote, root / "MNIST/raw")
+
+    def load(self, root: Path, part: Part) -> Split:
+        images, labels = (_read_idx(root / "MNIST/raw" / remote.name) for remote in _FILES[part])
+        return Split(images[..., None], labels)
+
+
+@register_dataset("digits")
+class Digits(Resizable):
+    """scikit-learn's 1,797 digits of 8×8 pixels. Every fifth of a class is for testing."""
+
+    def shape(self, root: Path) -> Shape:
+        return Shape(10, 1, 8, 8, 1442)
+
+    def load(self, root: Path, part: Part) -> Split:
+        from sklearn.datasets import load_digits
+
+        rows, labels = load_digits(return_X_y=True)
+        for_testing = np.zeros(len(labels), bool)
+        for digit in range(10):
+            for_testing[np.flatnonzero(labels == digit)[4::5]] = True
+        chosen = for_testing == (part == "test")
+        images = np.rint(rows[chosen] * (255 / 16)).astype(np.uint8)
+        return Split(images.reshape(-1, 8, 8, 1), labels[chosen])
