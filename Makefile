@@ -30,7 +30,7 @@ imports: .venv/.develops as-wheel
 
 # After a change to the source: checks the golden numbers, then records the files' syntax.
 revisions: .venv/.develops
-	$(BIN)/python tests/golden.py
+	PYTHONPATH=. $(BIN)/python tests/revisions.py --raise $(RAISE) --same $(SAME)
 
 reference: .venv/.runs
 	$(BIN)/python main.py schema > exps/schema.json

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from .averaging import WeightAverage
+from .closure import Closure, call_closure
 from .hessian import twice_differentiable
 from .memory import Parts, Value, keep, pack, unpack
-from .probe import Closure, Probe, call_closure
+from .probe import Probe
 from .rule import RULES, Plain, Rule
 from .vectors import ParameterSpace
 

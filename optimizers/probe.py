@@ -1,35 +1,18 @@
 """The passes of one step: the loss and its derivatives at and around the weights."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from .closure import Closure, call_closure
 from .hessian import Derivatives, twice_differentiable
 from .memory import Value, checked
 from .vectors import ParameterSpace, copy_all, unit
 
-Closure = Callable[[], Tensor]
 Stored = TypeVar("Stored", bound=Value)
-
-
-def call_closure(closure: Closure, parameters: Sequence[Tensor]) -> Tensor:
-    """Return the closure's loss, or explain how it broke the contract. Gradients must be None."""
-    with torch.enable_grad():
-        loss = closure()
-    if any(p.grad is not None for p in parameters):
-        raise RuntimeError(
-            "The closure called backward(). It must only return the loss: "
-            "this optimizer computes the gradients itself."
-        )
-    if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
-        raise RuntimeError(
-            "The closure must return the loss as a scalar tensor that depends on a trainable "
-            "parameter, without calling backward(), item() or detach()."
-        )
-    return loss
 
 
 class RandomState:
@@ -121,7 +104,9 @@ class Probe:
 
     def mask(self, chosen: Callable[[str], bool]) -> Tensor:
         """Return a vector that is true in the parameters whose name is `chosen`."""
-        names = {parameter: name for name, parameter in self._model.named_parameters()}
+        names: dict[Tensor, str] = {
+            parameter: name for name, parameter in self._model.named_parameters()
+        }
         ones = self._space.scatter(torch.ones_like(self.weights))
         pairs = zip(self._space.parameters, ones, strict=True)
         return self._space.flatten([v if chosen(names.get(p, "")) else None for p, v in pairs]) > 0

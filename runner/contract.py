@@ -14,7 +14,7 @@ from torch import Tensor
 from ..models import LEARNERS, Learner, Phase
 from ..models.core.state import learner_state
 from ..optimizers import RULES, BufferCopy, Derivatives, ParameterSpace, twice_differentiable, unit
-from ..optimizers.probe import call_closure
+from ..optimizers.closure import call_closure
 from ..utils.errors import FladError
 from ..utils.logs import log
 from ..utils.seeding import private_randomness
@@ -186,7 +186,10 @@ class Contract:
         with tempfile.TemporaryDirectory() as output:
             while True:
                 try:
-                    run_seeds(config, Launch(Path(output), quiet=True, observers=[observer]))
+                    run_seeds(
+                        config,
+                        Launch(Path(output), allow_stale=True, quiet=True, observers=[observer]),
+                    )
                     return
                 except Interrupted as stop:
                     if not isinstance(observer, _FinalState) or stop.number != signal.SIGTERM:

@@ -17,9 +17,8 @@ from ..utils.extras import import_extra
 from ..utils.files import user_path, write_json
 from ..utils.logs import to_console, to_file
 from ..utils.plotting import save_figure
-from .config import Config, load_config
+from .config import Config, load_config, without
 from .extension import inherited_state, load_extension, save_memory
-from .store.fingerprints import code_fingerprint
 from .store.folder import RunFolder, folder_name
 from .store.progress import Progress
 from .store.results import summarise
@@ -27,11 +26,13 @@ from .training.devices import choose_device, configured, environment
 from .training.loop import Trainer
 from .training.observers import Observer, View
 from .training.observers.accuracy import EpochAccuracy, StepAccuracy
+from .training.observers.briefing import Briefing
 from .training.observers.console import Console
 from .training.observers.flatness import Flatness, Snapshots
+from .training.observers.health import Health
 from .training.observers.loggers import LOGGERS
 from .training.plan import PlannedPhase, new_learner, plan_run, plan_warnings
-from .training.sharing import SharedPhases, Sharing, phase_keys
+from .training.sharing import SharedPhases, Sharing, phase_contexts, phase_keys
 from .training.signals import STOP_SIGNALS, deferred
 
 log = logging.getLogger("flad")
@@ -103,11 +104,19 @@ def _locate(config: Config, launch: Launch) -> tuple[RunFolder, ScenarioData | N
     return folder, data
 
 
+def set_aside_if_stale(config: Config, launch: Launch) -> None:
+    folder, data = _locate(config, launch)
+    if folder.started and not folder.busy:
+        with folder.locked():
+            if folder.is_stale(config, data or load_data(config, launch.data_dir)):
+                folder.set_aside()
+
+
 def _run_seed(config: Config, plan: list[PlannedPhase], launch: Launch) -> Results:
     folder, data = _locate(config, launch)
     with folder.locked():
         data = data or load_data(config, launch.data_dir)
-        if launch.fresh:
+        if launch.fresh or (launch.redo_stale and folder.is_stale(config, data)):
             folder.set_aside()
         if not folder.started:
             folder.create(config, data)
@@ -144,7 +153,9 @@ def _train(
         )
         stop = stack.enter_context(deferred(launch.stop_signals))
         current = _record_environment(folder, device)
-        checkpoints = folder.checkpoints(machine.checkpoint_seconds)
+        checkpoints = folder.checkpoints(
+            machine.checkpoint_seconds, machine.keep_checkpoints == "all"
+        )
         saved = checkpoints.newest() or (inherited_state(config) if machine.continues else None)
         progress = saved[1] if saved else Progress()
         state = saved[0] if saved else None
@@ -158,14 +169,14 @@ def _train(
         scenario = Scenario(data, config.dataset, device, machine.num_workers)
         view = View(average or learner, scenario, progress)
         observers = [
-            stack.enter_context(closing(o)) for o in _observers(config, plan, view, folder, launch)
+            stack.enter_context(closing(o))
+            for o in _observers(config, plan, view, folder, launch, device)
         ]
         shared = None
         watched = average or any(observer.needs_every_phase for observer in observers)
         if launch.sharing and not watched:
-            code = {own: code_fingerprint(config, with_learner=own) for own in (False, True)}
-            contexts = [[code[not p.ordinary_start], data.fingerprint, current] for p in plan]
-            shared = SharedPhases(launch.sharing, phase_keys(config, plan), contexts, stop)
+            contexts, former = phase_contexts(config, plan, data.fingerprint, current)
+            shared = SharedPhases(launch.sharing, phase_keys(config, plan), contexts, stop, former)
         Trainer(
             config,
             plan,
@@ -214,7 +225,7 @@ def _learner(
 def _record_environment(folder: RunFolder, device: torch.device) -> dict[str, Any]:
     current, earlier = environment(device), folder.read("run.json")["environments"]
     if current not in earlier:
-        if earlier:
+        if earlier and _rounding(current) not in map(_rounding, earlier):
             log.warning(
                 "The hardware, thread count or versions have changed, so rounding will too."
             )
@@ -222,8 +233,18 @@ def _record_environment(folder: RunFolder, device: torch.device) -> dict[str, An
     return current
 
 
+def _rounding(environment: dict[str, Any]) -> list[Any]:
+    """Return what rounding depends on. The toolbox's own share in that is its revisions."""
+    return [without(environment["versions"], "flad"), environment["hardware"]]
+
+
 def _observers(
-    config: Config, plan: list[PlannedPhase], view: View, folder: RunFolder, launch: Launch
+    config: Config,
+    plan: list[PlannedPhase],
+    view: View,
+    folder: RunFolder,
+    launch: Launch,
+    device: torch.device,
 ) -> list[Observer]:
     settings, observers = config.settings, list(launch.observers)
     if settings.eval_every:
@@ -237,4 +258,4 @@ def _observers(
     observers += [
         LOGGERS[name](folder.path, config.values(), view) for name in config.machine.loggers
     ]
-    return [*observers, Console(config, plan, view, launch.quiet)]
+    return [*observers, Console(config, plan, view, launch.quiet), Briefing(view, device), Health()]

@@ -17,7 +17,7 @@ from .config import Config, resolve, untrusted
 from .config.plugins import load_plugins
 from .config.settings import Machine
 from .run import load_data
-from .store.fingerprints import code_changes, code_fingerprint
+from .store.fingerprints import Stamp, describe_changes
 from .store.folder import RunFolder
 from .training.devices import choose_device
 from .training.plan import new_learner
@@ -53,10 +53,9 @@ class TrainedRun:
             if not trust_plugins:
                 raise untrusted(folder.path, ", ".join(copies)) from None
             config = resolve(values | {"plugins": copies})
-        current = code_fingerprint(config)
-        for change in code_changes(
-            {k: v for k, v in record["code"].items() if k in current}, current
-        ):
+        stored, current = folder.stamp(), Stamp.of(config)
+        known = stored.code.keys() & current.code.keys()
+        for change in describe_changes([n for n in stored.changed_in(current) if n in known]):
             log.warning("Since %s was trained, %s.", folder.path, change)
         return cls(folder, config, Layout.from_json(record["layout"]))
 

@@ -4,6 +4,12 @@ import pytest
 import torch
 from helpers import CAN_COMPILE
 
+from flad.convs import BACKBONES
+from flad.models import LEARNERS
+from flad.optimizers import RULES
+from flad.runner.config import plugins
+from flad.utils.data import DATASETS
+
 # Tests run side by side, and exact comparisons need one thread count everywhere.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["WANDB_MODE"] = "offline"
@@ -14,6 +20,23 @@ torch.set_num_threads(1)
 def _own_folder_and_seed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def forget():
+    """Unregisters all plugins, as a new process would start."""
+    plugins.load_learners()
+    tables = [
+        (table, dict(table))
+        for table in (LEARNERS, RULES, BACKBONES, DATASETS, plugins.loaded_sources)
+    ]
+
+    def restore():
+        for table, content in tables:
+            table.clear(), table.update(content)
+
+    yield restore
+    restore()
 
 
 @pytest.fixture

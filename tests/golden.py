@@ -1,7 +1,7 @@
 """Golden numbers: a few float64 steps of every learner, rule, kind of backbone and data format.
 
-`make revisions` runs this file. It records new cases, and accepts other numbers for a known case
-only once a part that the case uses has a higher revision.
+`make revisions` records new cases. It accepts other numbers for a known case only once a part
+that the case uses has a higher revision.
 """
 
 import json
@@ -40,6 +40,12 @@ RULES = {
     "cflat": {"transition": 0.5},
     "flad": {},
     "entropy": {"inner_steps": 3},
+    "asam": {},
+    "gsam": {},
+    "fsam": {},
+    "looksam": {"period": 3},
+    "msam": {"rho": 0.3},
+    "cflat_plus": {"level": 3.0, "midpoint": 0.0},
 }
 SMALL = {"convnet_type": "mlp", "hidden_sizes": [12], "max_classes": 4}
 WIDE = {"max_classes": 2, "steps": 1, "batch_size": 4, "train_per_class": 2, "test_per_class": 2}
@@ -50,6 +56,9 @@ CASES = {
         f"rule {name}": tiny(max_classes=4, optimizer={"name": name, "lr": 0.02} | options)
         for name, options in RULES.items()
     },
+    "period": tiny(**SMALL, optimizer={"name": "flad", "period": 3}),
+    "average": tiny("wa", max_classes=4, optimizer={"average_decay": 0.5}),
+    "size and noise": tiny(**SMALL, image_size=6, label_noise=0.3),
     "recipe cflat": tiny("wa", **SMALL, recipe="cflat", optimizer="cflat"),
     "backbone resnet18": tiny("finetune", **WIDE, convnet_type="resnet18", stem="7x7"),
     "backbone preact_resnet18": tiny("finetune", **WIDE, convnet_type="preact_resnet18"),
@@ -104,6 +113,7 @@ def numbers(name):
     for entry in results.get("flatness", ()):
         found += [entry["trace"]["value"], *entry["sharpness"].values()]
     state = final_state(results["folder"])
+    state = state.get("average", state)
     for kind in ("modules", "attributes"):
         flat = torch.cat([torch.zeros(0).double(), *tensors(state[kind])])
         found += [float(flat.norm()), float(flat @ torch.arange(len(flat)).double().sin())]

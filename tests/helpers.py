@@ -2,11 +2,13 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
@@ -14,8 +16,11 @@ from flad.runner.commands import main
 from flad.runner.config import load_config
 from flad.runner.run import Launch, run_seeds
 from flad.runner.store.checkpoints import load_file
+from flad.runner.store.code import parts
+from flad.runner.store.folder import folder_name
 from flad.runner.trained import TrainedRun
 from flad.runner.training.observers import Observer
+from flad.runner.training.signals import Interrupted
 
 ROOT = Path(__file__).resolve().parent.parent
 DATA = ROOT / "tests" / "data"
@@ -77,6 +82,31 @@ class AtPhases(Observer):
         self.start(view, phase)
 
 
+class StopEvery(Observer):
+    def __init__(self, steps):
+        self.steps = steps
+
+    def wants_step(self, view):
+        if view.progress.run_steps % self.steps == self.steps - 1:
+            signal.raise_signal(signal.SIGTERM)
+        return False
+
+
+def with_stops(config, every):
+    for stops in range(100):
+        try:
+            return train(config, observers=[StopEvery(every)]), stops
+        except Interrupted:
+            continue
+    raise AssertionError("the run makes no progress")
+
+
+def interrupted(config, steps=5):
+    with pytest.raises(Interrupted):
+        train(config, observers=[StopEvery(steps)])
+    return Path("runs") / folder_name(load_config(config))
+
+
 def write_config(values, name="config.json"):
     Path(name).write_text(json.dumps(values))
     return name
@@ -94,6 +124,18 @@ def start_process(*arguments, **options):
     return subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
     )
+
+
+def edit_source(monkeypatch, file, old, new):
+    """Make the staleness check see an edit to one of the toolbox's files."""
+    read = parts.source
+    assert old.encode() in read(file)
+
+    def edited(name, loaded=True):
+        source = read(name, loaded)
+        return source.replace(old.encode(), new.encode()) if name == file else source
+
+    monkeypatch.setattr(parts, "source", edited)
 
 
 def coloured_images(label, count, size=12, seed=0):

@@ -298,5 +298,5 @@ def test_list_and_a_missing_gpu(capsys, monkeypatch):
         for name in ("foster", "gam_accelerated", "tinyimagenet", "preact_resnet18")
     )
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    code, out, _ = cli(capsys, "--config", write_config(tiny(device=["0", "1"], max_classes=2)))
-    assert code == 0 and "No GPU is available" in out and "\r" not in out
+    code, out, err = cli(capsys, "--config", write_config(tiny(device=["0", "1"], max_classes=2)))
+    assert code == 0 and "No GPU is available" in err and "\r" not in out

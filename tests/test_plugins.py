@@ -1,5 +1,4 @@
 import json
-import shutil
 import sys
 from pathlib import Path
 
@@ -10,33 +9,14 @@ from helpers import cli, learner_of, tiny, train, write_config
 import flad
 from flad.convs import BACKBONES
 from flad.models import LEARNERS
-from flad.optimizers import RULES
-from flad.runner.config import load_config, plugins
+from flad.runner.config import plugins
 from flad.runner.contract import Contract
-from flad.runner.store.fingerprints import code_fingerprint
-from flad.utils.data import DATASETS
 
 plugins.load_learners()
 BUILT_IN = sorted(LEARNERS)
 HEAD = "import random, torch\nimport flad\n\n\n"
 HEAD += "@flad.register_learner('mine')\nclass Mine(flad.ExemplarLearner):\n"
 PLAIN = HEAD + "    def loss(self, batch):\n        return super().loss(batch) * 1\n"
-
-
-@pytest.fixture(autouse=True)
-def forget():
-    """Unregisters all plugins, as a new process would start."""
-    tables = [
-        (table, dict(table))
-        for table in (LEARNERS, RULES, BACKBONES, DATASETS, plugins.loaded_sources)
-    ]
-
-    def restore():
-        for table, content in tables:
-            table.clear(), table.update(content)
-
-    yield restore
-    restore()
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -131,35 +111,6 @@ def test_a_run_folders_code_runs_only_when_trusted(capsys, forget):
     assert not Path("ran").exists()
     Path("mine.py").unlink()
     assert cli(capsys, "evaluate", folder, "--trust-plugins")[0] == 0 and Path("ran").exists()
-
-
-def test_an_edited_plugin_makes_its_runs_stale(capsys):
-    Path("mine.py").write_text(PLAIN)
-    train(tiny("mine", plugins=["mine.py"]))
-    shutil.copy("mine.py", "kept.txt")
-    Path("mine.py").write_text(PLAIN.replace("* 1", "* 2"))
-    assert "stale" in cli(capsys, "status", "runs")[1]
-    with pytest.raises(flad.StaleRunError, match=r"mine\.py"):
-        train(tiny("mine", plugins=["mine.py"]))
-
-
-def test_a_helper_from_another_learners_file_is_fingerprinted():
-    Path("mine.py").write_text("from flad.models.podnet import row_norms\n" + PLAIN)
-    files = code_fingerprint(load_config(tiny("mine", plugins=["mine.py"])))
-    assert "models/podnet.py" in files and "models/foster.py" not in files
-
-
-def test_a_notebooks_learner_runs_and_redefining_it_is_noticed():
-    def define(source):
-        exec(source, {"__name__": "__main__"})
-
-    define(PLAIN)
-    first = flad.run(tiny("mine"), quiet=True)
-    define("\n\n" + PLAIN)
-    assert flad.run(tiny("mine"), quiet=True) == first
-    define(PLAIN.replace("* 1", "* 2"))
-    with pytest.raises(flad.StaleRunError, match="class Mine"):
-        flad.run(tiny("mine"), quiet=True)
 
 
 def test_optimizers_backbones_and_data_sets_extend_the_same_way():

@@ -9,11 +9,10 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from helpers import cli, tiny, train, write_config
+from helpers import cli, edit_source, tiny, train, write_config
 from scipy import stats
 
 from flad.runner.config import load_config
-from flad.runner.store import fingerprints
 from flad.runner.store.folder import folder_name
 from flad.runner.sweep.definition import load_sweep
 
@@ -99,9 +98,9 @@ def test_stale_runs_are_marked_and_superseded_ones_left_out(capsys, monkeypatch)
     (folder,) = Path("runs").glob("*/seed-0")
     shutil.copytree(folder, folder.with_name("seed-9.superseded-1"))
     assert "STALE" not in report(capsys)[0]
-    monkeypatch.setitem(fingerprints.PROJECT_HASHES, "runner/loop.py", "edited")
+    edit_source(monkeypatch, "runner/training/loop.py", "step += 1", "step += 2")
     text, (row,) = report(capsys)
-    assert "(n=1) [STALE]" in text and "runner/loop.py" in text and row["stale"] == "True"
+    assert "(n=1) [STALE]" in text and "(core)" in text and row["stale"] == "True"
 
 
 HOSTILE = "<script>x<b> | $a_1$ & 100% #{é} ^~ 猫 [l](u)"

@@ -9,48 +9,21 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import (
-    DATA,
     SIX,
     assert_same_run,
     cli,
+    interrupted,
     start_process,
     tiny,
     train,
+    with_stops,
     write_config,
     write_images,
 )
 
-from flad import FladError, InputError, StaleRunError
+from flad import FladError, InputError
 from flad.runner.config import load_config
-from flad.runner.store import fingerprints
 from flad.runner.store.folder import RunFolder, folder_name
-from flad.runner.training.observers import Observer
-from flad.runner.training.signals import Interrupted
-
-
-class StopEvery(Observer):
-    def __init__(self, steps):
-        self.steps = steps
-
-    def wants_step(self, view):
-        if view.progress.run_steps % self.steps == self.steps - 1:
-            signal.raise_signal(signal.SIGTERM)
-        return False
-
-
-def with_stops(config, every):
-    for stops in range(100):
-        try:
-            return train(config, observers=[StopEvery(every)]), stops
-        except Interrupted:
-            continue
-    raise AssertionError("the run makes no progress")
-
-
-def interrupted(config, steps=5):
-    with pytest.raises(Interrupted):
-        train(config, observers=[StopEvery(steps)])
-    return Path("runs") / folder_name(load_config(config))
 
 
 def wait_for(process, folder, text):
@@ -201,22 +174,6 @@ def test_a_key_that_an_older_release_lacked_is_no_change():
     assert train(tiny(optimizer="sam"))["stale"] == []
 
 
-def test_changed_code_is_never_passed_off_as_current(monkeypatch, capsys):
-    train(tiny("wa")), interrupted(tiny("wa", seed=2))
-    monkeypatch.setitem(fingerprints.PROJECT_HASHES, "models/memo.py", "edited")
-    assert train(tiny("wa"))["stale"] == []
-    with monkeypatch.context() as patch:
-        patch.setitem(fingerprints.PROJECT_HASHES, "models/wa.py", "edited")
-        code, out, error = cli(capsys, "--config", write_config(tiny("wa")))
-        assert code == 3 and "stale" in error and "models/wa.py" in error and "Acc" not in out
-        assert "STALE" in cli(capsys, "--config", "config.json", "--allow-stale")[1]
-        with pytest.raises(StaleRunError):
-            train(tiny("wa", seed=2))
-        train(tiny("wa", seed=2), allow_stale=True)
-    assert train(tiny("wa"))["stale"] == []
-    assert train(tiny("wa", seed=2))["stale"] == ["it was resumed after the code had changed"]
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -233,17 +190,3 @@ def test_newer_and_foreign_checkpoints_are_refused_and_left_alone(change, messag
     with pytest.raises(InputError, match=message):
         train(tiny())
     assert path.read_bytes() == before
-
-
-def test_version_1_folders_still_open(capsys):
-    """These folders were written by format version 1. Never regenerate them."""
-    shutil.copytree(DATA / "runs-v1", "runs")
-    (finished,), (unfinished,) = (Path("runs").glob(f"*/seed-{seed}") for seed in (1, 2))
-    assert cli(capsys, "evaluate", finished)[0] == 0
-    code, out, _ = cli(capsys, "--config", finished / "config.json", "--allow-stale")
-    assert code == 0 and "Already finished" in out
-    code, out, _ = cli(capsys, "--config", unfinished / "config.json", "--allow-stale")
-    assert code == 0 and "Resuming at task 1" in out
-    write_images("new", "xy", 5)
-    assert cli(capsys, "extend", finished, "--data-path", "new")[0] == 0
-    assert cli(capsys, "report", "runs")[0] == 0 and "n=2" in Path("runs/report.md").read_text()

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -109,7 +110,7 @@ def folders(arguments: Arguments) -> dict[str, Any]:
 def launch(arguments: Arguments, default_output: Path = Path("runs")) -> "Launch":
     from ..run import Launch
 
-    return Launch(**{"output": default_output} | folders(arguments))
+    return replace(Launch(default_output), **folders(arguments))
 
 
 def device(arguments: Arguments) -> Any:

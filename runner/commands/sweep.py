@@ -26,6 +26,13 @@ def add_commands(commands: Any) -> None:
         metavar="KEY=VALUE",
         help="keep a slice; commas give several values",
     )
+    parser.add_argument(
+        "--done",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="skip the runs in a file or folder of records (see report --save)",
+    )
     shared.add_launch(parser)
     parser.add_argument(
         "--redo-stale", action="store_true", help="repeat the stale runs, keeping their old folders"
@@ -65,6 +72,7 @@ def sweep(arguments: Arguments) -> int:
         arguments.config,
         overrides,
         only=arguments.only,
+        done=arguments.done,
         jobs=arguments.jobs,
         executor=arguments.executor,
         share=not arguments.no_share,

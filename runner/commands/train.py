@@ -104,6 +104,7 @@ def _print_plan(config: "Config", launch: "Launch") -> None:
 
 
 def _print_summary(runs: list["Results"]) -> None:
+    from ...analysis.health import describe_dead
     from ...analysis.metrics import Spread
 
     columns = {
@@ -129,10 +130,13 @@ def _print_summary(runs: list["Results"]) -> None:
             f"AAA {results['aaa']:.2f}, Acc {results['acc']:.2f}{forgetting}, "
             f"{results['seconds']:.0f} s"
         )
+        if dead := describe_dead(results):
+            print(f"DEAD: these figures come from {dead}.")
         for switch in results.get("stability", []):
             steps = switch["recovery_steps"]
             recovery = "not recovered" if steps is None else f"recovered after {steps} steps"
             print(f"Switch to task {switch['task']}: drop {switch['max_drop']:.2f}, {recovery}")
     if len(runs) > 1:
         aaa, acc = (Spread.of([results[key] for results in runs]) for key in ("aaa", "acc"))
-        print(f"\nOver seeds: AAA {aaa}, Acc {acc}")
+        count = sum(bool(describe_dead(results)) for results in runs)
+        print(f"\nOver seeds: AAA {aaa}, Acc {acc}" + (f" ({count} DEAD)" if count else ""))

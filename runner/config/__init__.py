@@ -26,7 +26,7 @@ OBSERVER_KEYS = ("eval_every", "step_eval", "track_flatness", "snapshot_every")
 SHORTHAND_KEYS = ("cflat", "rho", "lamb")
 SPLIT_KEYS = ("init_cls", "increment", "task_sizes")
 #: General keys that release 0.1 lacked. A learner or data set that has its own keeps it.
-LATER_KEYS = ("label_noise",)
+LATER_KEYS = ("keep_checkpoints", "label_noise")
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,9 @@ class Machine(Options):
     checkpoint_seconds: float = Field(
         60, ge=0, description="Least time between saves within a task."
     )
+    keep_checkpoints: Literal["all", "last"] = Field(
+        "all", description="Keep the weights after every task, or only after the latest."
+    )
     loggers: list[Literal["tensorboard", "wandb"]] = Field([], description="Where else to log.")
     plugins: list[str] = Field([], description="Python files that register learners and the like.")
     continues: str | None = Field(None, description="The run that `extend` goes on from.")

@@ -16,7 +16,7 @@ from ...utils.errors import InputError
 from ...utils.files import write_atomically
 from .progress import Progress
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 log = logging.getLogger("flad")
 
 
@@ -64,7 +64,10 @@ def load_file(path: Path, kind: str) -> dict[str, Any]:
 class Checkpoints:
     """One checkpoint per finished task, and the two latest from within the current one."""
 
-    def __init__(self, folder: Path, run_id: str, seconds: float = 60) -> None:
+    def __init__(
+        self, folder: Path, run_id: str, seconds: float = 60, keep_all: bool = True
+    ) -> None:
+        self._keep_all = keep_all
         self._folder, self._run_id, self._seconds = folder, run_id, seconds
         self._recent = [folder / "latest.pt", folder / "previous.pt"]
         self._saved_at, self._save_seconds = time.monotonic(), 0.0
@@ -92,6 +95,8 @@ class Checkpoints:
             save_file(latest, "checkpoint", content)
         else:
             save_file(self.task_path(progress.task - 1), "checkpoint", content)
+            for task in () if self._keep_all else range(progress.task - 1):
+                self.task_path(task).unlink(missing_ok=True)
         self._saved_at = time.monotonic()
         self._save_seconds = self._saved_at - started
 

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,10 +17,11 @@ from ..config import Config, without
 from ..config.plugins import loaded_sources
 from ..config.settings import Machine
 from .checkpoints import FORMAT_VERSION, Checkpoints, require_readable_version
-from .fingerprints import PROJECT_HASHES, code_changes, code_fingerprint
+from .fingerprints import Stamp, describe_changes, is_live, unchanged_in_format_1
 
 log = logging.getLogger("flad")
 SUPERSEDED = ".superseded-"
+DATA_CHANGED = "the data has changed"
 
 
 def folder_name(config: Config, suffix: str = "") -> Path:
@@ -52,8 +54,10 @@ class RunFolder:
     def config_values(self) -> dict[str, Any]:
         return read_json(self.path / "config.json")
 
-    def checkpoints(self, seconds: float = 60) -> Checkpoints:
-        return Checkpoints(self.path / "checkpoints", self.read("run.json")["id"], seconds)
+    def checkpoints(self, seconds: float = 60, keep_all: bool = True) -> Checkpoints:
+        return Checkpoints(
+            self.path / "checkpoints", self.read("run.json")["id"], seconds, keep_all
+        )
 
     def _lock(self) -> FileLock:
         # Beside the folder, so that it holds while --fresh renames it.
@@ -109,12 +113,28 @@ class RunFolder:
             "identity": config.identity(),
             "layout": data.layout.to_json(),
             "data": data.fingerprint,
-            "code": code_fingerprint(config),
+            **vars(stamp := Stamp.of(config)),
             "environments": [],
             "stale": [],
             "mixed": [],
         }
         write_json(self.path / "run.json", record)
+        if edited := stamp.changed_on_disk():
+            log.warning(
+                "This process runs %s as it was when it was imported. Restart Python to use "
+                "the edit.",
+                ", ".join(edited),
+            )
+
+    def stamp(self) -> Stamp:
+        return Stamp.stored(self.read("run.json"), self.config_values(), self.path)
+
+    def last_seen(self) -> list[str]:
+        """Return the reasons for staleness that only the latest launch could check."""
+        reasons = self.read("run.json")["stale"]
+        return [
+            text for text in reasons if text == DATA_CHANGED or re.search("class |patch ", text)
+        ]
 
     def update(self, **changes: Any) -> None:
         record = self.read("run.json")
@@ -135,27 +155,60 @@ class RunFolder:
             stored["optimizer"], config.optimizer.values()
         ):
             differing.append("optimizer")
-        if differing or record["identity"] != config.identity():
+        if record["identity"] != config.identity():
             raise InputError(
                 f"{self.path} holds a run with other settings "
                 f"({', '.join(differing) or 'see run.json'}). Use --fresh to set it aside."
             )
-        reasons = code_changes(record["code"], PROJECT_HASHES | code_fingerprint(config))
-        if record["data"] != data.fingerprint:
-            reasons.append("the data has changed")
-        self.update(stale=reasons)
+        changed = self._changed_code(config)
+        other_data = [DATA_CHANGED] if record["data"] != data.fingerprint else []
+        self.update(stale=describe_changes(list(filter(is_live, changed))) + other_data)
+        reasons = describe_changes(changed) + other_data
+        if differing:
+            reasons.append(f"the default of {', '.join(differing)} has changed")
         if reasons and not allow_stale:
             state = "finished" if self.finished else "unfinished"
             raise StaleRunError(
                 f"The {state} run in {self.path} is stale: {' and '.join(reasons)}. "
-                "Use --fresh to run it anew (the old folder is kept), or --allow-stale to go on "
-                "with it, marked as stale."
+                "Use --fresh to run it anew (in a sweep, --redo-stale; the old folder is kept), "
+                "or --allow-stale to go on with it, marked as stale."
             )
         if reasons and not self.finished:
             if record["data"] != data.fingerprint:
                 raise StaleRunError(f"{self.path} cannot resume on changed data. Use --fresh.")
             self.update(mixed=["it was resumed after the code had changed"])
         return reasons + self.read("run.json")["mixed"]
+
+    def is_stale(self, config: Config, data: ScenarioData) -> bool:
+        try:
+            return self.started and bool(self.verify(config, data, allow_stale=False))
+        except StaleRunError:
+            return True
+
+    def _changed_code(self, config: Config) -> list[str]:
+        record, stored, current = self.read("run.json"), self.stamp(), Stamp.of(config)
+        changed = stored.changed_in(current)
+        if record["format_version"] == 1:
+            changed = [name for name in changed if not is_live(name)]
+            listed = {f"file {Path(plugin).name}" for plugin in config.machine.plugins}
+            unrecorded = current.sources.keys() - stored.code.keys() - listed
+            changed = [name for name in changed if name not in unrecorded]
+            if not unchanged_in_format_1(record["code"], config):
+                changed += [name for name in record["code"] if is_live(name)]
+            if not changed and set(current.code.values()) != {"1"}:
+                # Format 1 knew too little of the user's own code to follow its later edits.
+                self.update(format_version=FORMAT_VERSION, **vars(current))
+                if any(map(is_live, current.code)):
+                    log.warning(
+                        "%s is from release 0.1, which missed some edits to a notebook's classes. "
+                        "If you have edited yours since, use --fresh.",
+                        self.path,
+                    )
+        elif not changed and current.sources != stored.sources:
+            self.update(**vars(current))  # The user's files have moved.
+        # An edit that this process has not imported must not be answered with the old result.
+        unloaded = current.changed_on_disk() if self.finished else []
+        return changed + [f"{name}: restart Python" for name in unloaded if name not in changed]
 
 
 def _agrees(stored: Any, current: Any) -> bool:

@@ -13,14 +13,14 @@ class PhaseProgress:
     step: int = 0
     fresh_batches: int = 0
     seconds: float = 0.0
-    #: Time on all cores together, which other programs disturb less. None if it was not counted.
-    processor_seconds: float | None = 0.0
     #: Sum and count of the current epoch's losses.
     loss_sum: float = 0.0
     loss_count: int = 0
     last_loss: float = 0.0
     rows: Tensor | None = None
     optimizer: dict[str, Any] | None = None
+    #: Time on all cores together, which other programs disturb less. None if it was not counted.
+    processor_seconds: float | None = 0.0
 
 
 @dataclass

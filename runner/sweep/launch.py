@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 from ...utils.errors import InputError
 from ...utils.extras import import_extra
-from ...utils.files import user_path, write_json
+from ...utils.files import Paths, user_path, write_json
 from ...utils.logs import log, to_console
 from ..config import Overrides, as_pairs
 from ..run import Launch
+from ..store.records import save_records
 from ..training.sharing import Sharing
 from .cost import first_users, planned
 from .definition import Cell, load_sweep
+from .done import recorded
 from .jobs import Job, failure_path, run_locally
 from .manifest import write_manifest
 from .runs import Run, find_runs
@@ -34,6 +36,7 @@ def sweep(
     overrides: Overrides = None,
     *,
     only: Sequence[str] = (),
+    done: Paths = (),
     output: str | Path = "runs",
     data_dir: str | Path = "data",
     jobs: int = 1,
@@ -46,7 +49,9 @@ def sweep(
 ) -> Outcome:
     """Run every combination in a sweep file, or those that meet the KEY=VALUE texts in `only`.
 
-    Each run has a process of its own, so a script calls this under `if __name__ == "__main__"`.
+    Runs that the files of records in `done` hold are left out, and their records are copied into
+    the sweep's folder. Each run has a process of its own, so a script calls this under
+    `if __name__ == "__main__"`.
     """
     if jobs < 1:
         raise InputError("--jobs: must be at least 1.")
@@ -61,6 +66,11 @@ def sweep(
         for name in {name for cell in cells for name in cell.config.machine.loggers}:
             import_extra(name, name)
         write_manifest(folder, definition, data)
+        asked = {folder / cell.folder for cell in cells}
+        if elsewhere := recorded(cells, done, data):
+            save_records(folder / "done.jsonl", elsewhere.values())
+            plans = [p for c, p in zip(cells, plans, strict=True) if c.folder not in elsewhere]
+            cells = [cell for cell in cells if cell.folder not in elsewhere]
         leaders, wanted = first_users(cells, plans)
         sharing = Sharing(folder / "shared-phases", wanted) if share and not fresh else None
         launch = Launch(folder, data, fresh, allow_stale, True, sharing, redo_stale=redo_stale)
@@ -70,15 +80,14 @@ def sweep(
         log.info("%d runs in %s", len(work), folder)
         if executor == "local":
             run_locally(work, jobs)
-        else:
+        elif work:
             run_on_slurm(work, definition, local=executor != "slurm")
         failures = {
             job.title: failure_path(job.path).read_text().splitlines()[0]
             for job in work
             if failure_path(job.path).exists()
         }
-        paths = {job.path for job in work}
-        return Outcome(folder, [run for run in find_runs(folder) if run.path in paths], failures)
+        return Outcome(folder, [run for run in find_runs(folder) if run.path in asked], failures)
 
 
 def write_configs(cells: list[Cell], folder: Path) -> None:

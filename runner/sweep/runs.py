@@ -1,18 +1,18 @@
-"""Finding the runs in a folder, from their JSON files alone: no plugin of theirs is run."""
+"""Finding runs in folders and records, from JSON alone: no plugin of theirs is run."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ...utils.data import DATASETS
 from ...utils.data.scenario import fingerprint, load_split
 from ...utils.errors import InputError
-from ...utils.files import digest
+from ...utils.files import Paths, digest, user_path, user_paths
 from ...utils.options import parse
-from ..config.plugins import source_hash
-from ..store.fingerprints import PROJECT_HASHES, code_changes
-from ..store.folder import SUPERSEDED, RunFolder
+from ..store.fingerprints import describe_changes
+from ..store.folder import DATA_CHANGED, SUPERSEDED, RunFolder
+from ..store.records import Record, holds_records, read_records, record_of, save_records, stamp_of
 from .jobs import failure_path
 from .manifest import read_manifest
 
@@ -32,16 +32,89 @@ class Run:
     results: dict[str, Any] | None = None
     state: str = "missing"
     detail: str = ""
+    #: Set if the run is known only from a file of records, and has no folder here.
+    record: Record | None = None
 
     @property
     def seeds(self) -> tuple[int, int]:
         seed, training = self.config["seed"], self.config["train_seed"]
         return seed, seed if training is None else training
 
+    @property
+    def name(self) -> str:
+        """The same for all copies of a run on like data."""
+        return digest([self.identity, self.seeds])
+
 
 def find_runs(folder: Path, data_dir: Path | None = None) -> list[Run]:
     """Return the runs in and below `folder`. With `data_dir`, their data is checked too."""
-    folder, runs = folder.resolve(), {}
+    return gather_runs(folder, data_dir)
+
+
+def gather_runs(sources: Paths, data_dir: Path | None = None) -> list[Run]:
+    """Return the runs in any mix of folders and files of records. A record fills a sweep's gap."""
+    paths = list(dict.fromkeys(path.resolve() for path in user_paths(sources)))
+    runs: list[Run] = []
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"There are no runs in {path}: it does not exist.")
+        runs += _runs_in(path, data_dir) if path.is_dir() else []
+    places: dict[str, list[int]] = {}
+    for index, run in enumerate(runs):
+        places.setdefault(run.name, []).append(index)
+    for run in recorded_runs(paths):
+        copies = [i for i in places.get(run.name, ()) if runs[i].data in (None, run.data)]
+        for index in copies:
+            if _worth(run) > _worth(runs[index]):
+                known = runs[index]
+                runs[index] = replace(run, path=known.path, labels=known.labels or run.labels)
+        if not copies:
+            places.setdefault(run.name, []).append(len(runs))
+            runs.append(run)
+    if not runs:
+        raise InputError(f"There are no runs in {', '.join(map(str, paths))}.")
+    return runs
+
+
+def _worth(run: Run) -> tuple[bool, bool]:
+    return run.results is not None, run.state == "finished"
+
+
+def recorded_runs(sources: Paths) -> list[Run]:
+    """Return the runs in these files of records, and in the .jsonl files of these folders."""
+    runs = []
+    for path in user_paths(sources):
+        files = filter(holds_records, sorted(path.rglob("*.jsonl"))) if path.is_dir() else [path]
+        for file in files:
+            for record in read_records(file):
+                changes = describe_changes(stamp_of(record).changed_on_disk())
+                detail, results = "; ".join(changes + record["stale"]), record["results"]
+                runs.append(
+                    Run(
+                        file.parent / record["folder"],
+                        record["identity"],
+                        record["config"],
+                        len(results["top1"]),
+                        record["labels"],
+                        record["data"],
+                        results,
+                        "stale" if detail else "finished",
+                        detail,
+                        record,
+                    )
+                )
+    return runs
+
+
+def save_runs(runs: list[Run], file: str | Path) -> int:
+    """Add the finished runs to a file of records, and return how many it then holds."""
+    finished = (run for run in runs if run.results)
+    records = [run.record or record_of(RunFolder(run.path), run.labels) for run in finished]
+    return save_records(user_path(file), records)
+
+
+def _runs_in(folder: Path, data_dir: Path | None) -> list[Run]:
+    runs = {}
     for manifest in sorted(folder.rglob("sweep.json")):
         for cell in read_manifest(manifest.parent)["cells"]:
             path = manifest.parent / cell["folder"]
@@ -58,8 +131,6 @@ def find_runs(folder: Path, data_dir: Path | None = None) -> list[Run]:
     for run in runs.values():
         if run.results is None and run.state != "running" and failure_path(run.path).exists():
             run.state, run.detail = "failed", failure_path(run.path).read_text().partition("\n")[0]
-    if not runs:
-        raise InputError(f"There are no runs in {folder}.")
     return list(runs.values())
 
 
@@ -69,34 +140,24 @@ def _read_run(folder: RunFolder, data_dir: Path | None, fingerprints: dict[str, 
         folder.path, record["identity"], config, len(record["layout"]["tasks"]), data=record["data"]
     )
     if not folder.finished:
-        done = len(list(folder.path.glob("checkpoints/task-*.pt")))
+        saved = folder.checkpoints().task_path
+        done = max((task + 1 for task in range(run.tasks) if saved(task).exists()), default=0)
         run.state, run.detail = (
             "running" if folder.busy else "interrupted",
             f"{done} of {run.tasks} tasks",
         )
         return run
     run.results = folder.read("results.json")
-    reasons = code_changes(record["code"], _current_code(record["code"], config)) or record["stale"]
-    if data_dir and _current_data(config, data_dir, fingerprints) not in (None, run.data):
-        reasons = [*reasons, "the data has changed"]
+    reasons = describe_changes(folder.stamp().changed_on_disk()) + folder.last_seen()
+    if data_dir and (today := current_data(config, data_dir, fingerprints)):
+        reasons = [reason for reason in reasons if reason != DATA_CHANGED]
+        reasons += [] if today == run.data else [DATA_CHANGED]
     run.detail = "; ".join(dict.fromkeys([*reasons, *record["mixed"]]))
     run.state = "stale" if run.detail else "finished"
     return run
 
 
-def _current_code(recorded: dict[str, str], config: dict[str, Any]) -> dict[str, str]:
-    """Hash today's files. A plugin that is gone, or a notebook's class, cannot be compared."""
-    current = {
-        name: value for name, value in recorded.items() if name.startswith(("plugin ", "class "))
-    }
-    for path in map(Path, config["plugins"]):
-        for name in current:
-            if name.startswith("plugin ") and name.split(" ", 2)[2] == path.name and path.is_file():
-                current[name] = source_hash(path.read_bytes())
-    return current | PROJECT_HASHES
-
-
-def _current_data(config: dict[str, Any], root: Path, known: dict[str, str | None]) -> str | None:
+def current_data(config: dict[str, Any], root: Path, known: dict[str, str | None]) -> str | None:
     """Return the fingerprint of the run's data set as it is now, or None if it is not at hand."""
     kind = DATASETS.get(config["dataset"])
     if kind is None or config["continues"]:

@@ -13,6 +13,8 @@ from ...utils.errors import FladError, InputError
 from ...utils.extras import import_extra
 from ...utils.files import PROJECT_ROOT
 from ...utils.logs import log
+from ..config import resolve
+from ..run import set_aside_if_stale
 from ..store.folder import RunFolder
 from ..training.signals import STOP_SIGNALS, Interrupted
 from .definition import Sweep
@@ -84,6 +86,8 @@ def run_on_slurm(jobs: list[Job], sweep: Sweep, local: bool = False) -> None:
             with RunFolder(job.path).locked():
                 RunFolder(job.path).set_aside()
     # A finished run needs no allocation, only the check that it is still current.
+    for job in (job for job in jobs if job.launch.redo_stale):
+        set_aside_if_stale(resolve(job.values), job.launch)
     for job in (finished := [job for job in jobs if RunFolder(job.path).finished]):
         job.run()
     waiting = [job for job in jobs if job not in finished]

@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,11 +14,25 @@ import numpy as np
 import torch
 
 from ... import __version__
-from ...utils.errors import InputError
+from ...utils.errors import FladError, InputError
 from ...utils.seeding import private_randomness
 
 VERSION = __version__
 log = logging.getLogger("flad")
+_SLURM_GPUS = ("SLURM_GPUS_ON_NODE", "SLURM_GPUS")
+
+
+def device_warning(setting: str | int | list[str | int]) -> str | None:
+    """Say so if this machine will use its CPU where the user expects a GPU."""
+    name = str(setting[0] if isinstance(setting, list) else setting).lower()
+    if name in ("cpu", "-1") or torch.cuda.is_available():
+        return None
+    if name != "auto":
+        return f"No GPU is available, so device {setting!r} is not used: running on the CPU."
+    hidden = os.getenv("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if not hidden and any(Path("/dev").glob("nvidia[0-9]*")):
+        return "This machine has a GPU, but CUDA does not start: running on the CPU."
+    return None
 
 
 def choose_device(setting: str | int | list[str | int]) -> torch.device:
@@ -26,7 +41,13 @@ def choose_device(setting: str | int | list[str | int]) -> torch.device:
     if name in ("cpu", "-1"):
         return torch.device("cpu")
     if not torch.cuda.is_available():
-        log.info("No GPU is available: using the CPU.")
+        if any(os.getenv(key, "0") != "0" for key in _SLURM_GPUS) or os.getenv("SLURM_JOB_GPUS"):
+            raise FladError(
+                "Slurm gave this job a GPU, but CUDA does not start on this node. Check the driver "
+                'and that torch was built for CUDA, or set "device": "cpu".'
+            )
+        if warning := device_warning(setting):
+            log.warning(warning)
         return torch.device("cpu")
     index = 0 if name in ("auto", "cuda") else int(name.removeprefix("cuda:"))
     if index >= torch.cuda.device_count():

@@ -33,6 +33,7 @@ def evaluate(learner: Learner, tests: list[Samples]) -> dict[str, Any]:
         "old_top1": percent(correct[: -sizes[-1]]) if len(tests) > 1 else None,
         "new_top1": percent(correct[-sizes[-1] :]),
         "accuracy_matrix": [percent(part) for part in correct.split(sizes)],
+        "one_answer": len(logits.argmax(1).unique()) == 1,
     }
     if learner.class_means is not None:
         scores = nearest_mean_scores(features, learner.class_means)

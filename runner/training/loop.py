@@ -107,7 +107,7 @@ class Trainer:
         if record["shared"]:
             progress.run_steps += plan.steps
             progress.task_steps += plan.steps
-        for after in filter(None, [phase.after, averaged and averaged.after]):
+        for after in filter(None, [phase.after, averaged.after if averaged else None]):
             self._call("after phase", after)
         progress.phases.append(record)
         progress.phase, progress.current = progress.phase + 1, PhaseProgress()

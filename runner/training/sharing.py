@@ -2,9 +2,11 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from ...utils.errors import InputError
 from ...utils.files import digest
 from ..config import Config, without
 from ..store.checkpoints import load_file, save_file
+from ..store.fingerprints import Stamp, format_1_fingerprint
 from .plan import PlannedPhase
 from .signals import StopRequest
 
@@ -42,6 +45,28 @@ def phase_keys(config: Config, plan: list[PlannedPhase]) -> list[str]:
     return keys
 
 
+def phase_contexts(
+    config: Config, plan: list[PlannedPhase], data: str, environment: dict[str, Any]
+) -> tuple[list[Any], list[Any]]:
+    """Describe each phase's code, data and hardware, as this release does and as 0.1 did."""
+
+    @cache
+    def describe(learner: bool, rule: bool) -> tuple[Any, Any]:
+        def under(version: str | None) -> dict[str, Any]:
+            return environment | {"versions": environment["versions"] | {"flad": version}}
+
+        # By content, so that moving a plugin changes nothing.
+        stamp = Stamp.of(config, learner, rule)
+        code = {k: v for k, v in stamp.code.items() if k not in stamp.sources and v != "1"}
+        files = sorted(stamp.code[name] for name in stamp.sources)
+        former = format_1_fingerprint(config, learner, rule)
+        return [code, files, data, under(None)], former and [former, data, under("0.1.0")]
+
+    ruled = accumulate((bool(phase.sharp_epochs) for phase in plan), max)
+    pairs = [describe(not p.ordinary_start, rule) for p, rule in zip(plan, ruled, strict=True)]
+    return [now for now, _ in pairs], [former for _, former in pairs]
+
+
 def _checksum(tensors: Iterable[Tensor]) -> str:
     total = hashlib.sha256()
     for tensor in tensors:
@@ -58,11 +83,20 @@ class Sharing:
 
 
 class SharedPhases:
-    """One run's access to that folder. `contexts` holds each phase's code, data and hardware."""
+    """One run's access to that folder. `contexts` holds each phase's code, data and hardware.
+
+    `former` holds the same as an earlier release described it, whose phases are used too.
+    """
 
     def __init__(
-        self, sharing: Sharing, keys: list[str], contexts: list[Any], stop: StopRequest
+        self,
+        sharing: Sharing,
+        keys: list[str],
+        contexts: list[Any],
+        stop: StopRequest,
+        former: Sequence[Any] = (),
     ) -> None:
+        self._former = former
         self._sharing, self._keys, self._contexts, self._stop = sharing, keys, contexts, stop
 
     def train_or_load(
@@ -71,7 +105,9 @@ class SharedPhases:
         """Bring `model` to the end of the plan's phase `index`, and return the phase's record."""
         key = self._keys[index]
         start = _checksum([rows, *model.state_dict().values()])
-        path = self._sharing.folder / f"{digest([key, self._contexts[index], start])}.pt"
+        contexts = [self._contexts[index], *self._former[index : index + 1]]
+        paths = [self._sharing.folder / f"{digest([key, c, start])}.pt" for c in contexts]
+        path = next(filter(Path.exists, paths), paths[0])
         if key not in self._sharing.wanted and not path.exists():
             return train()
         with self._exclusive(path):

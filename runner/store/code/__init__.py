@@ -1,0 +1,1 @@
+"""Telling edits that can change a result from those that cannot."""

@@ -1,0 +1,91 @@
+"""Files of records: one line of JSON for each finished run, without its weights."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from ...utils.errors import InputError
+from ...utils.files import write_atomically
+from .checkpoints import FORMAT_VERSION, require_readable_version
+from .fingerprints import Stamp
+from .folder import RunFolder
+
+Record = dict[str, Any]
+_FORMAT = "flad-record"
+_KEYS = {"folder", "labels", "identity", "config", "data", "code", "sources", "stale", "results"}
+
+
+def record_of(folder: RunFolder, labels: dict[str, Any]) -> Record:
+    """Describe a finished run. Its hardware and versions are among its results."""
+    stored = folder.read("run.json")
+    return {
+        "format": _FORMAT,
+        "format_version": FORMAT_VERSION,
+        "folder": "/".join(folder.path.parts[-2:]),
+        "labels": labels,
+        "identity": stored["identity"],
+        "config": folder.config_values(),
+        "data": stored["data"],
+        **vars(folder.stamp()),
+        "stale": folder.last_seen() + stored["mixed"],
+        "results": folder.read("results.json"),
+    }
+
+
+def stamp_of(record: Record) -> Stamp:
+    return Stamp(record["code"], record["sources"])
+
+
+def holds_records(path: Path) -> bool:
+    """Tell a file of records from other JSON lines that a folder may hold."""
+    with path.open("rb") as file:
+        return f'"{_FORMAT}"'.encode() in file.read(200)
+
+
+def read_records(path: Path) -> list[Record]:
+    try:
+        lines = path.read_bytes().splitlines()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    records = []
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+        except ValueError:
+            record = None
+        if not isinstance(record, dict) or record.get("format") != _FORMAT:
+            raise InputError(
+                f"{path}, line {number}: not a whole record. The file must be as `report --save` "
+                "wrote it, in UTF-8. Remove that line, or save the runs again."
+            )
+        require_readable_version(record, path)
+        if missing := sorted(_KEYS - record.keys()):
+            raise InputError(f"{path}, line {number}: the record lacks {', '.join(missing)}.")
+        records.append(record)
+    return records
+
+
+def _is_current(record: Record) -> bool:
+    return not (record["stale"] or stamp_of(record).changed_on_disk())
+
+
+def save_records(path: Path, records: Iterable[Record]) -> int:
+    """Add records to a file, and return how many it then holds.
+
+    A run's new record replaces its old one, unless only the old one is current.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        kept: dict[tuple[str, str], Record] = {}
+        for record in [*(read_records(path) if path.exists() else ()), *records]:
+            old = kept.setdefault(key := (record["folder"], record["data"]), record)
+            if old is not record and (_is_current(record) or not _is_current(old)):
+                kept[key] = record
+        lines = (json.dumps(kept[key], separators=(",", ":")) + "\n" for key in sorted(kept))
+        write_atomically(path, "".join(lines))
+    return len(kept)

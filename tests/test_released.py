@@ -1,0 +1,191 @@
+"""Programs and run folders of release 0.1 keep working. The data here was recorded from it."""
+
+import importlib
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from unittest.mock import Mock
+
+import pytest
+import released
+import torch
+from helpers import DATA, ROOT, cli, edit_source, final_state, tiny, train, write_images
+
+import flad
+from flad.runner.run import Launch, run_seeds
+from flad.runner.store.code import format1
+from flad.runner.sweep.definition import load_sweep
+from flad.runner.sweep.runs import find_runs
+from flad.runner.training.sharing import Sharing
+
+FROZEN = json.loads((DATA / "interface-v1.json").read_text())
+
+
+def still_serves(old, new):
+    """Whether calls that fitted the old description fit the new one, and mean the same."""
+    if isinstance(old, dict):
+        return isinstance(new, dict) and all(k in new and still_serves(old[k], new[k]) for k in old)
+    if not isinstance(old, list):
+        return old is None or old == new
+    by_position = [parameter for parameter in old if not parameter.startswith("*")]
+    given = {parameter.partition("=")[0] for parameter in old}
+    kept = [p if p in old else p.partition("=")[0] for p in new if p.partition("=")[0] in given]
+    added = [p for p in new if p.partition("=")[0] not in given]
+    in_order = [p.partition("=")[0] for p in new[: len(by_position)]] == [
+        p.partition("=")[0] for p in by_position
+    ]
+    return set(kept) == set(old) and in_order and all("=" in p for p in added)
+
+
+def test_every_name_keeps_its_place_and_its_arguments():
+    broken = [
+        f"{module}.{name}"
+        for module, names in FROZEN["names"].items()
+        for name, old in names.items()
+        if not still_serves(old, released.describe(getattr(importlib.import_module(module), name)))
+    ]
+    assert not broken
+
+
+def test_the_comparison_notices_a_break():
+    assert still_serves(["a", "b=1"], ["a", "b=1", "c=2"])
+    for new in (["a"], ["b=1", "a"], ["a", "b=2"], ["a", "b=1", "c"], ["a", "c=2", "b=1"]):
+        assert not still_serves(["a", "b=1"], new)
+
+
+def test_an_old_path_gives_the_same_module():
+    for old, new in flad.module_homes.items():
+        assert importlib.import_module(old) is importlib.import_module(new)
+
+
+def test_every_flag_keeps_its_default():
+    today = released.flags()
+    for command, flags in FROZEN["flags"].items():
+        assert flags.items() <= today[command].items()
+
+
+def test_every_preset_keeps_its_folders():
+    assert {preset: released.folders(preset) for preset in FROZEN["folders"]} == FROZEN["folders"]
+
+
+@pytest.mark.parametrize(
+    ("code", "absent"),
+    [
+        ("from flad.runner.commands import main; main(['sweep', '--help'])", "torch"),
+        ("from flad.runner.commands import main; main(['--version'])", "torch"),
+        ("import flad.optimizers", "flad.runner"),
+    ],
+)
+def test_imports_load_no_more_than_they_need(code, absent):
+    script = (
+        f"import atexit, sys; atexit.register(lambda: print({absent!r} in sys.modules)); {code}"
+    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.split()[-1] == "False"
+
+
+def test_a_plugin_keeps_names_and_keys_that_the_toolbox_took_later():
+    Path("mine.py").write_text(
+        """
+import flad
+from flad.optimizers.flad import FLAD
+from flad.utils.data.mnist import Digits
+
+@flad.register_optimizer("looksam")
+class Mine(FLAD):
+    period: int = 3
+
+@flad.register_dataset("mine")
+class Own(Digits):
+    image_size: int = 5
+    label_noise: float = 0.0
+"""
+    )
+    changes = {"dataset": "mine", "optimizer": "looksam", "label_noise": 0.9}
+    own = train(tiny(plugins=["mine.py"], max_classes=2, **changes))
+    plain = train(tiny(optimizer="flad", max_classes=2))
+    torch.testing.assert_close(final_state(own["folder"]), final_state(plain["folder"]))
+    assert json.loads(Path(own["folder"], "config.json").read_text())["label_noise"] == 0.9
+
+
+def test_version_1_folders_open_and_resume(capsys):
+    """These folders were written by format version 1. Never regenerate them."""
+    shutil.copytree(DATA / "runs-v1", "runs")
+    (finished,), (unfinished,) = (Path("runs").glob(f"*/seed-{seed}") for seed in (1, 2))
+    assert cli(capsys, "evaluate", finished)[0] == 0
+    code, out, _ = cli(capsys, "--config", finished / "config.json")
+    assert code == 0 and "Already finished" in out
+    code, out, _ = cli(capsys, "--config", unfinished / "config.json")
+    assert code == 0 and "Resuming at task 1" in out
+    resumed = json.loads((unfinished / "results.json").read_text())
+    anew = flad.run(unfinished / "config.json", output="anew", quiet=True)
+    assert resumed["top1"] == anew["top1"] and not resumed["stale"]
+    for one, other in zip(resumed["phases"], anew["phases"], strict=True):
+        assert one["final_loss"] == pytest.approx(other["final_loss"], rel=1e-3)
+        assert one["forward_passes"] == other["forward_passes"]
+    write_images("new", "xy", 5)
+    assert cli(capsys, "extend", finished, "--data-path", "new")[0] == 0
+    assert cli(capsys, "report", "runs")[0] == 0 and "n=2" in Path("runs/report.md").read_text()
+
+
+@pytest.fixture
+def stored_sweep():
+    """A sweep that release 0.1 left unfinished, and the config of each of its runs."""
+    shutil.copytree(DATA / "sweep-v1", ".", dirs_exist_ok=True)
+    return {cell.title: cell.config for cell in load_sweep("grid.json").cells}
+
+
+def states(folder="runs/grid"):
+    return sorted(run.state for run in find_runs(Path(folder)) if run.state != "missing")
+
+
+def test_a_stored_sweep_goes_on_with_its_shared_phases(stored_sweep, monkeypatch):
+    assert states() == ["finished", "finished", "interrupted"]
+    record = json.loads(next(Path("runs/grid").glob("replay*/*/run.json")).read_text())
+    # Phases are shared only on like machines, and from equal weights.
+    (machine,) = record["environments"]
+    machine["versions"]["flad"] = flad.__version__
+    monkeypatch.setattr("flad.runner.run.environment", Mock(return_value=machine))
+    launch = Launch(
+        Path("runs/grid"), quiet=True, sharing=Sharing(Path("runs/grid/shared-phases"), ())
+    )
+    found = {title: run_seeds(config, launch)[0] for title, config in stored_sweep.items()}
+    assert states() == ["finished"] * 6 and not any(run["stale"] for run in found.values())
+    for learner in ("replay", "halved"):
+        assert found[f"learner={learner} optimizer=flad"]["phases"][0]["shared"]
+
+
+def test_real_edits_still_count_for_a_stored_sweep(stored_sweep, monkeypatch):
+    config, plugin = stored_sweep["learner=halved optimizer=sgd"], Path("halved.py")
+    plugin.write_text("# A comment.\n" + plugin.read_text().replace("0.5", "0.25"))
+    with pytest.raises(flad.StaleRunError, match=r"halved\.py"):
+        train(config.values(), "runs/grid")
+    plugin.write_text(plugin.read_text().replace("0.25", "0.5"))
+    assert train(config.values(), "runs/grid")["stale"] == []
+    edit_source(monkeypatch, "models/replay.py", "70", "71")
+    assert states() == ["finished", "interrupted", "stale"]
+
+
+@pytest.mark.parametrize(
+    ("file", "state"), [("models/replay.py", "stale"), ("models/wa.py", "finished")]
+)
+def test_a_run_of_an_edited_release_0_1_is_not_taken_for_an_unedited_one(stored_sweep, file, state):
+    (path,) = Path("runs/grid").glob("replay*/*/run.json")
+    record = json.loads(path.read_text())
+    assert record["code"]["models/replay.py"] == format1.released()["models/replay.py"][0]
+    path.write_text(json.dumps(record | {"code": record["code"] | {file: "edited"}}))
+    assert states(path.parent) == [state]
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the record holds 3.11's bytecode")
+def test_a_stored_notebook_run_stays_finished(stored_sweep):
+    (folder,) = Path("runs/notebook").glob("*/seed-*")
+    source = Path("noted.py").read_text()
+    exec(source.replace("0.5", "0.25"), {"__name__": "__main__"})
+    with pytest.raises(flad.StaleRunError, match="Noted"):
+        train(folder / "config.json", "runs/notebook")
+    exec(source, {"__name__": "__main__"})
+    for _ in ("before the record is upgraded", "after"):
+        assert train(folder / "config.json", "runs/notebook")["stale"] == []

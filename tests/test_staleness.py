@@ -1,0 +1,259 @@
+"""A run is stale when its numbers could differ, and only then."""
+
+import ast
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, cli, edit_source, interrupted, tiny, train, write_config
+
+import flad
+from flad.models.icarl import ICaRL
+from flad.runner.config import load_config
+from flad.runner.store.code import parts
+from flad.runner.store.code.syntax import syntax_hash
+from flad.runner.store.fingerprints import Stamp, code_fingerprint
+from flad.runner.sweep.runs import find_runs
+
+
+def small(learner="wa", **changes):
+    return tiny(learner, max_classes=4, convnet_type="mlp", hidden_sizes=[8]) | changes
+
+
+def states(folder="runs"):
+    return [run.state for run in find_runs(Path(folder))]
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "counts"),
+    [
+        ("models/wa.py", "learned + kept", "learned - kept", True),
+        ("models/wa.py", "Temperature = 2.0", "Temperature = 3.0", True),
+        ("models/wa.py", "Weight alignment", "Other words", False),
+        ("models/wa.py", "learned + kept", "(learned\n + kept)  # why", False),
+        ("models/core/losses.py", "return", "return 2 *", True),
+        ("models/core/exemplars.py", "argmin", "argmax", True),
+        ("models/core/expansion.py", "return", "return 2 *", False),
+        ("models/icarl.py", "+ kept", "- kept", False),
+        ("optimizers/cflat.py", "g3 - g2", "g3 + g2", False),
+        ("optimizers/sam.py", "self.rho", "-self.rho", True),
+        ("optimizers/probe.py", "+ offset", "- offset", True),
+        ("convs/resnet.py", "return", "return 2 *", True),
+        ("convs/mlp.py", "ReLU", "Tanh", False),
+        ("convs/kernels/cpu/conv.cpp", "+=", "-=", True),
+        ("convs/kernels/cpu/conv.cpp", "+=", " /* why */ +=", False),
+        ("utils/data/sets/mnist.py", "255 / 16", "255 / 17", True),
+        ("utils/data/sets/cifar.py", "0.4914", "0.5", False),
+        ("runner/training/loop.py", "step += 1", "step += 2", True),
+        ("runner/training/observers/console.py", "= 10", "= 20", False),
+        ("analysis/spectrum.py", "return", "return 2 *", False),
+    ],
+)
+def test_which_edits_count(file, old, new, counts, monkeypatch):
+    config = load_config(tiny("wa", optimizer="sam"))
+    stamp = Stamp.of(config)
+    edit_source(monkeypatch, file, old, new)
+    assert bool(stamp.changed_on_disk()) == bool(stamp.changed_in(Stamp.of(config))) == counts
+
+
+def test_no_file_depends_on_its_formatting():
+    for file in (file for file in parts.project_files() if file.startswith("models/")):
+        source = (ROOT / file).read_bytes()
+        windows = b"\xef\xbb\xbf" + ast.unparse(ast.parse(source)).encode().replace(b"\n", b"\r\n")
+        assert syntax_hash(source) == syntax_hash(windows)
+
+
+def test_changed_code_is_never_passed_off_as_current(monkeypatch, capsys):
+    train(small()), interrupted(small(seed=2))
+    with monkeypatch.context() as patch:
+        edit_source(patch, "models/wa.py", "learned + kept", "learned - kept")
+        code, out, error = cli(capsys, "--config", write_config(small()))
+        assert code == 3 and "stale" in error and "models/wa.py" in error and "Acc" not in out
+        assert "STALE" in cli(capsys, "--config", "config.json", "--allow-stale")[1]
+        with pytest.raises(flad.StaleRunError):
+            train(small(seed=2))
+        train(small(seed=2), allow_stale=True)
+        assert states() == ["stale", "stale"]
+    assert states() == ["finished", "stale"] and train(small())["stale"] == []
+    assert train(small(seed=2))["stale"] == ["it was resumed after the code had changed"]
+
+
+def test_an_upgrade_counts_only_if_it_raises_a_revision(monkeypatch):
+    train(small())
+    edit_source(monkeypatch, "models/wa.py", "learned + kept", "kept + learned")
+    train(small(seed=2))
+    shipped = {"revision": 1, "files": parts.file_hashes(["models/wa.py"])}
+    monkeypatch.setitem(parts.table(), "models/wa.py", shipped)
+    assert states() == ["finished", "finished"]
+    shipped["revision"] = 2
+    assert states() == ["stale", "finished"]
+
+
+def test_an_edit_in_a_checkout_counts_even_before_python_restarts():
+    for folder in parts.FOLDERS:
+        shutil.copytree(ROOT / folder, f"copy/{folder}")
+    shutil.copy(ROOT / "flad.py", "copy")
+    Path("copy/session.py").write_text(
+        f"""
+import flad, pathlib
+config, file = {small("icarl")!r}, pathlib.Path("models/icarl.py")
+first, source = flad.run(config, quiet=True), file.read_text()
+pathlib.Path("utils/notes.py").write_text("x = 1")
+file.write_text("# A comment.\\n" + source)
+assert flad.run(config, quiet=True) == first
+file.write_text(source.replace("+ kept", "- kept"))
+flad.run(config, quiet=True)
+"""
+    )
+    done = subprocess.run(
+        [sys.executable, "session.py"], cwd="copy", capture_output=True, text=True
+    )
+    assert "StaleRunError" in done.stderr and "models/icarl.py: restart Python" in done.stderr
+
+
+def test_a_changed_default_is_stale():
+    path = Path(train(small())["folder"], "config.json")
+    write_config(json.loads(path.read_text()) | {"T": 3.0}, path)
+    with pytest.raises(flad.StaleRunError, match="default of T"):
+        train(small())
+
+
+def test_redo_stale_repeats_the_stale_runs_and_no_others(monkeypatch):
+    before = [train(small(name)) for name in ("wa", "replay")]
+    edit_source(monkeypatch, "models/wa.py", "learned + kept", "kept + learned")
+    after = [train(small(name), redo_stale=True) for name in ("wa", "replay")]
+    assert after[1] == before[1] and states() == ["finished", "finished"]
+    assert [path.parent.name[:2] for path in Path("runs").glob("*/*.superseded-1")] == ["wa"]
+
+
+PLUGIN = """
+import math
+import torch
+import flad
+
+WEIGHTS = (1.0, 0.5)
+UNUSED = 7
+
+
+def scaled(x, by=1.0):
+    return x * by
+
+
+def spare():
+    return 3
+
+
+@flad.register_learner("mine")
+class Mine(flad.ExemplarLearner):
+    '''Mine.'''
+
+    shape = (2, 3)
+
+    class Options(flad.ExemplarLearner.Options):
+        strength: float = 4.0
+
+    @staticmethod
+    def bonus():
+        return 0.0
+
+    @property
+    def extra(self):
+        return 0.25
+
+    def loss(self, batch, *, scale=1.5):
+        return scaled(super().loss(batch)) * WEIGHTS[0] * max((6, 8)) + self.bonus()
+
+
+@flad.register_learner("other")
+class Other(flad.ExemplarLearner):
+    def loss(self, batch):
+        return super().loss(batch) * 9
+"""
+EDITS = [
+    ("(1.0, 0.5)", "(2.0, 0.5)", True),
+    ("(6, 8)", "(6, 7)", True),
+    ("(2, 3)", "(2, 4)", True),
+    ("by=1.0", "by=2.0", True),
+    ("scale=1.5", "scale=2.5", True),
+    ("x * by", "x / by", True),
+    ("return 0.0", "return 1.0", True),
+    ("return 0.25", "return 0.75", True),
+    ("= 4.0", "= 5.0", True),
+    ("Mine(flad.ExemplarLearner)", "Mine(flad.ExpandingLearner)", True),
+    ("Mine.", "Other words.", False),
+    ("    return x * by", "    'Scale.'\n\n    # Why.\n    return (\n x * by\n)", False),
+    ("import math\n", "", False),
+    ("UNUSED = 7", "UNUSED = 8", False),
+    ("return 3", "return 4", False),
+    ("* 9", "* 10", False),
+]
+
+
+@pytest.mark.parametrize("home", ["plugin", "notebook"])
+@pytest.mark.parametrize(("old", "new", "counts"), EDITS)
+def test_which_edits_to_a_users_learner_count(home, old, new, counts):
+    def stamp(source):
+        if home == "notebook":
+            exec(source, {"__name__": "__main__"})
+        Path("mine.py").write_text(source)
+        return Stamp.of(load_config(small("mine", plugins=["mine.py"] * (home == "plugin"))))
+
+    assert old in PLUGIN
+    before, after = stamp(PLUGIN), stamp(PLUGIN.replace(old, new))
+    assert bool(before.changed_in(after)) == counts
+    assert bool(before.changed_on_disk()) == (counts and home == "plugin")
+
+
+def test_status_follows_a_plugin_through_an_edit_its_undoing_and_a_move(forget):
+    plugin = Path("mine.py")
+    plugin.write_text(PLUGIN)
+    train(small("mine", plugins=["mine.py"]))
+    plugin.write_text(PLUGIN.replace("x * by", "x / by"))
+    with pytest.raises(flad.StaleRunError, match=r"mine\.py"):
+        train(small("mine", plugins=["mine.py"]))
+    assert states() == ["stale"]
+    plugin.write_text(PLUGIN)
+    assert states() == ["finished"]
+    forget(), plugin.rename("moved.py")
+    assert train(small("mine", plugins=["moved.py"]))["stale"] == []
+    Path("moved.py").write_text(PLUGIN.replace("x * by", "x / by"))
+    assert states() == ["stale"]
+
+
+def test_a_notebooks_learner_runs_and_redefining_it_is_noticed():
+    exec(PLUGIN, {"__name__": "__main__"})
+    first = flad.run(small("mine"), quiet=True)
+    exec("\n\n" + PLUGIN, {"__name__": "__main__"})
+    assert flad.run(small("mine"), quiet=True) == first
+    exec(PLUGIN.replace("(6, 8)", "(6, 7)"), {"__name__": "__main__"})
+    with pytest.raises(flad.StaleRunError, match="class Mine"):
+        flad.run(small("mine"), quiet=True)
+    assert states() == ["stale"]
+
+
+def test_what_a_plugin_imports_counts_as_far_as_it_is_used(monkeypatch):
+    helper = Path("my_tools.py")
+    helper.write_text("def used(): return 1\ndef unused(): return 2\n")
+    monkeypatch.syspath_prepend(Path.cwd())
+    imports = "from my_tools import used as tool\nfrom flad.models.podnet import row_norms\n"
+    uses = PLUGIN.replace("x * by", "x * tool() * (row_norms and flad.distillation and 1)")
+    Path("mine.py").write_text(imports + uses)
+    stamp = Stamp.of(load_config(small("mine", plugins=["mine.py"])))
+    sys.modules.pop("my_tools")
+    assert {"models/podnet.py", "models/core/losses.py"} <= stamp.code.keys()
+    assert "models/foster.py" not in stamp.code
+    helper.write_text("def used(): return 1\ndef unused(): return 3\n")
+    assert stamp.changed_on_disk() == []
+    helper.write_text("def used(): return 4\n")
+    assert stamp.changed_on_disk() == ["file my_tools.py"]
+
+
+def test_a_method_replaced_from_a_notebook_counts(monkeypatch):
+    train(small("icarl"))
+    monkeypatch.setattr(ICaRL, "loss", lambda self, batch: flad.Learner.loss(self, batch))
+    with pytest.raises(flad.StaleRunError, match=r"patch ICaRL\.loss"):
+        train(small("icarl"))
+    assert not any("patch" in name for name in code_fingerprint(load_config(small("wa"))))
