@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,8 +12,10 @@ from pydantic import Field
 
 from ...utils.config_files import Values, find_config, merge, parse_value, read_config
 from ...utils.errors import InputError, suggestion
+from ...utils.files import digest
 from ...utils.options import Options, parse
-from ..config import Config, load_values, override, resolve
+from ..config import SEED_KEYS, Config, load_values, override, resolve, without
+from ..config.settings import Machine
 from ..store.folder import folder_name
 
 MAX_RUNS = 100_000
@@ -47,6 +49,29 @@ class Plot(Options):
     panels: str | None = None
 
 
+class Contrast(Options):
+    """One row's mean lead over another, as a last column of the accuracy table."""
+
+    row: str
+    minus: str
+    title: str = "Mean difference"
+    note: str = ""
+
+
+class ReportOptions(Options):
+    #: The axes or keys whose values are compared; by default, whatever varies.
+    rows: str | list[str] | None = None
+    baseline: str | int | float | bool | None = None
+    contrast: Contrast | None = None
+
+
+class Chosen(Options):
+    """Where the axes in `when` have these values, those in `use` take only these."""
+
+    when: dict[str, Any] = {}
+    use: dict[str, Any]
+
+
 class SweepFile(Options):
     description: str = ""
     base: dict[str, Any] = {}
@@ -54,7 +79,9 @@ class SweepFile(Options):
     axes: dict[str, list[Any] | dict[str, dict[str, Any]]]
     overrides: list[Override] = []
     select: Selection | None = None
+    chosen: list[Chosen] = []
     plot: Plot | None = None
+    report: ReportOptions | None = None
     slurm: SlurmOptions = SlurmOptions.model_validate({})
 
 
@@ -67,6 +94,8 @@ class Cell:
     folder: Path
     #: Why a command-line override does not fit this run. That matters only if the run is chosen.
     misfit: str | None = None
+    #: The same for runs that were launched with the same keys outside the axes.
+    context: str = ""
 
     @property
     def title(self) -> str:
@@ -115,6 +144,8 @@ class Sweep:
     name: str
     file: SweepFile
     cells: list[Cell]
+    #: The overrides from outside the file that every run takes last.
+    last: Sequence[tuple[str, Any]] = ()
 
     def only(self, conditions: Sequence[str]) -> list[Cell]:
         """Keep the cells that match every key, in any of the values given for it."""
@@ -151,7 +182,7 @@ def _extend_sweep(parent: Values, child: Values) -> Values:
     base = child.get("base", {})
     if isinstance(base, str | dict):
         combined["base"] = merge(parent.get("base", {}), load_values(base))
-    for key in ("axes", "slurm"):
+    for key in ("axes", "report", "slurm"):
         if isinstance(parent.get(key), dict) and isinstance(child.get(key), dict):
             combined[key] = parent[key] | child[key]
     return combined
@@ -164,7 +195,7 @@ def load_sweep(source: str | Path, overrides: Iterable[tuple[str, Any]] = ()) ->
     if not isinstance(values.get("axes"), dict):
         raise InputError(f'{path} is not a sweep file: it needs an object "axes".')
     for key, value in overrides:
-        if key.partition(".")[0] in ("slurm", "select", "plot"):
+        if key.partition(".")[0] in ("slurm", "select", "plot", "report"):
             values |= merge(
                 {k: v for k, v in values.items() if k == key.partition(".")[0]}, {key: value}
             )
@@ -182,12 +213,21 @@ def load_sweep(source: str | Path, overrides: Iterable[tuple[str, Any]] = ()) ->
             raise InputError(
                 f"select or plot: there is no axis {axis!r}. {suggestion(axis, file.axes)}"
             )
+    for axis in (axis for choice in file.chosen for axis in choice.when | choice.use):
+        if axis not in file.axes:
+            raise InputError(f"chosen: there is no axis {axis!r}. {suggestion(axis, file.axes)}")
     cells = _cells(file, last)
     if file.select and not all(cell.config.split.val_fraction or cell.misfit for cell in cells):
         raise InputError(
             "select: choosing a setting needs val_fraction. Test labels never take part."
         )
-    return Sweep(path.stem, file, cells)
+    return Sweep(path.stem, file, cells, last)
+
+
+def _context(file: SweepFile, last: list[tuple[str, Any]]) -> str:
+    incidental = (*Machine.model_fields, *SEED_KEYS, "data_path", "plugins+")
+    keys = [without(values, *incidental) for values in (file.base, dict(last))]
+    return digest(json.dumps([keys, [case.model_dump() for case in file.overrides]], default=str))
 
 
 def _cells(file: SweepFile, last: list[tuple[str, Any]]) -> list[Cell]:
@@ -198,8 +238,11 @@ def _cells(file: SweepFile, last: list[tuple[str, Any]]) -> list[Cell]:
     if not 0 < math.prod(map(len, axes)) <= MAX_RUNS:
         raise InputError(f"axes: each needs a value, and together at most {MAX_RUNS:,} runs.")
     cells: dict[Path, Cell] = {}
+    context, settled = _context(file, last), {axis for c in file.chosen for axis in c.use}
     for point in itertools.product(*axes):
         labels, values = dict(zip(file.axes, (label for label, _ in point), strict=True)), file.base
+        if file.chosen and not any(labels == labels | c.when | c.use for c in file.chosen):
+            continue
         for _, changes in point:
             values = merge(values, changes)
         try:
@@ -216,13 +259,17 @@ def _cells(file: SweepFile, last: list[tuple[str, Any]]) -> list[Cell]:
                 one,
                 folder_name(one),
                 misfit,
+                context,
             )
             twin = cells.setdefault(cell.folder, cell)
             if twin.config.values().get("data_path") != one.values().get("data_path"):
                 raise InputError("data_path: give runs that differ only in it a prefix each.")
+    if not cells:
+        raise InputError("chosen: no combination of the axes has these values.")
     for key in {key for case in file.overrides for key in case.when}:
         _require_key(key, ((cell.labels, cell.config) for cell in cells.values()), "overrides.when")
-    return list(cells.values())
+    # A chosen value belongs to its case, and is nothing to compare along.
+    return [replace(cell, labels=without(cell.labels, *settled)) for cell in cells.values()]
 
 
 def _resolve_case(
