@@ -1,12 +1,15 @@
 """Accuracy and its summaries. All values are percentages."""
 
 import statistics
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 Matrix = Sequence[Sequence[float]]
+#: From this many points on, the choice between the head and the nearest mean is worth a remark.
+_NOTABLE_GAP = 10
 
 
 def hits(scores: Tensor, labels: Tensor, k: int = 1) -> Tensor:
@@ -18,6 +21,33 @@ def hits(scores: Tensor, labels: Tensor, k: int = 1) -> Tensor:
 
 def percent(correct: Tensor) -> float:
     return round(100 * int(correct.sum()) / len(correct), 2)
+
+
+def class_accuracy(correct: Tensor, labels: Tensor, classes: int) -> list[float | None]:
+    """Return each class's accuracy, or None for a class without images."""
+    right, total = (part.bincount(minlength=classes).tolist() for part in (labels[correct], labels))
+    return [round(100 * r / n, 2) if n else None for r, n in zip(right, total, strict=True)]
+
+
+def balanced_accuracy(correct: Tensor, labels: Tensor) -> float:
+    """Return the mean accuracy of the classes that have images, whatever their sizes."""
+    total = labels.bincount()
+    right = labels[correct].bincount(minlength=len(total))
+    # Exact, so that classes of equal size give the plain accuracy to the last digit.
+    shares = [Fraction(r, n) for r, n in zip(right.tolist(), total.tolist(), strict=True) if n]
+    return round(float(100 * statistics.mean(shares)), 2)
+
+
+def classifier_note(results: Mapping[str, Any]) -> str:
+    """Return advice if a run's two classifiers end far apart, or else an empty line."""
+    head, nearest = results["acc"], results.get("nme_acc")
+    if nearest is None or abs(head - nearest) < _NOTABLE_GAP:
+        return ""
+    advice = "unless you pass --classifier nearest-mean" if nearest > head else "by default"
+    return (
+        f"The head scores {head:.1f}% and the nearest mean {nearest:.1f}%. "
+        f"predict, evaluate and export use the head {advice}."
+    )
 
 
 def forgetting(matrix: Matrix) -> float | None:

@@ -4,8 +4,18 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
+from sklearn.metrics import balanced_accuracy_score, recall_score
 
-from flad.analysis.metrics import Spread, backward_transfer, forgetting, hits
+from flad.analysis.metrics import (
+    Spread,
+    backward_transfer,
+    balanced_accuracy,
+    class_accuracy,
+    classifier_note,
+    forgetting,
+    hits,
+    percent,
+)
 from flad.utils.data import TaskOptions
 
 SEEDED = settings(derandomize=True, deadline=None, database=None)
@@ -46,6 +56,29 @@ def test_top_k_counts_better_scores(classes, k):
     assert torch.equal(
         hits(scores, labels, k), (scores > scores.gather(1, labels[:, None])).sum(1) < k
     )
+
+
+def test_class_and_balanced_accuracy_are_scikit_learns():
+    labels = torch.tensor([0] * 90 + [2] * 7 + [3] * 3)
+    answers = torch.where(torch.rand(100) < 0.6, labels, 0)
+    first, absent, *rest, last = class_accuracy(answers == labels, labels, 5)
+    recalls = 100 * recall_score(labels, answers, average=None)
+    assert [first, *rest] == pytest.approx(recalls, abs=0.005) and absent is last is None
+    assert balanced_accuracy(answers == labels, labels) == pytest.approx(
+        100 * balanced_accuracy_score(labels, answers), abs=0.005
+    )
+
+
+def test_classes_of_equal_size_give_the_plain_accuracy():
+    labels = torch.arange(10).repeat(80)
+    for correct in torch.rand(40, 800) < 0.7:
+        assert balanced_accuracy(correct, labels) == percent(correct)
+
+
+def test_a_note_is_given_only_where_the_classifiers_differ_much():
+    assert "--classifier nearest-mean" in classifier_note({"acc": 41.0, "nme_acc": 74.0})
+    assert "use the head by default" in classifier_note({"acc": 74.0, "nme_acc": 41.0})
+    assert classifier_note({"acc": 70.0, "nme_acc": 74.0}) == classifier_note({"acc": 41.0}) == ""
 
 
 def test_interval_is_students():

@@ -9,6 +9,9 @@ from ..config import Config
 from .checkpoints import FORMAT_VERSION
 from .progress import Progress
 
+#: Release 0.1 did not measure these, so a run that it began has them for its later tasks only.
+_LATER_FIGURES = ("balanced_top1", "class_accuracy")
+
 
 def _rounded(value: float | None) -> float | None:
     return None if value is None else round(value, 4)
@@ -16,17 +19,21 @@ def _rounded(value: float | None) -> float | None:
 
 def summarise(config: Config, layout: Layout, progress: Progress) -> dict[str, Any]:
     """AAA is the mean of the accuracies after each task, and Acc the last (Chen et al., 2026)."""
-    keys = [key for key in progress.tasks[-1] if all(key in record for record in progress.tasks)]
-    by_task = {key: [record[key] for record in progress.tasks] for key in keys}
+    keys = [
+        key
+        for key in progress.tasks[-1]
+        if key.endswith(_LATER_FIGURES) or all(key in record for record in progress.tasks)
+    ]
+    by_task = {key: [record.get(key) for record in progress.tasks] for key in keys}
     summary: dict[str, Any] = {"format_version": FORMAT_VERSION}
     for prefix in (key.removesuffix("top1") for key in keys if key.endswith("top1")):
         if prefix not in ("old_", "new_"):
-            curve = by_task[f"{prefix}top1"]
+            curve: list[Any] = by_task[f"{prefix}top1"]
             summary |= {
-                f"{prefix}aaa": _rounded(statistics.fmean(curve)),
+                f"{prefix}aaa": None if None in curve else _rounded(statistics.fmean(curve)),
                 f"{prefix}acc": curve[-1],
             }
-    matrix = by_task["accuracy_matrix"]
+    matrix = [record["accuracy_matrix"] for record in progress.tasks]
     return (
         summary
         | {"nme_top1": None, "nme_top5": None}

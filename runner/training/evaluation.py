@@ -1,11 +1,12 @@
 """Accuracy after a task."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...analysis.metrics import hits, percent
+from ...analysis.metrics import balanced_accuracy, class_accuracy, hits, percent
 from ...models import Learner, infer
 from ...models.core.network import unit_rows
 from ...utils.data import Samples
@@ -19,30 +20,48 @@ def nearest_mean_scores(features: Tensor, class_means: Tensor) -> Tensor:
     return 2 * unit_rows(features.double()) @ means.T - means.square().sum(1)
 
 
-def evaluate(learner: Learner, tests: list[Samples]) -> dict[str, Any]:
-    """Test on the given tasks together, without task identity, in one pass per network."""
-    samples, sizes = union(tests), [len(test) for test in tests]
-    labels = samples.labels.to(learner.device)
+def class_scores(learner: Learner, samples: Samples) -> dict[str, Tensor]:
+    """Return the head's and the nearest mean's scores, under their prefixes in the results."""
     logits, features = infer(learner.network, samples)
     if not torch.isfinite(logits).all():
         raise FladError(f"The network's outputs are not finite after task {learner.task.index}.")
-    correct = hits(logits, labels)
-    record = {
-        "top1": percent(correct),
-        "top5": percent(hits(logits, labels, 5)),
+    if learner.class_means is None:
+        return {"": logits}
+    return {"": logits, "nme_": nearest_mean_scores(features, learner.class_means)}
+
+
+def figures(scores: Mapping[str, Tensor], labels: Tensor) -> dict[str, Any]:
+    """Return each classifier's figures that do not depend on a division into tasks."""
+    found: dict[str, Any] = {}
+    for prefix, values in scores.items():
+        correct = hits(values, labels)
+        found |= {
+            f"{prefix}top1": percent(correct),
+            f"{prefix}top5": percent(hits(values, labels, 5)),
+            f"{prefix}balanced_top1": balanced_accuracy(correct, labels),
+            f"{prefix}class_accuracy": class_accuracy(correct, labels, values.shape[1]),
+        }
+    return found
+
+
+def evaluate(
+    learner: Learner, tests: list[Samples], scores: Mapping[str, Tensor] | None = None
+) -> dict[str, Any]:
+    """Test on the given tasks together, without task identity, in one pass per network.
+
+    A caller that already has their `class_scores` can pass them.
+    """
+    samples, sizes = union(tests), [len(test) for test in tests]
+    labels, scores = samples.labels.to(learner.device), scores or class_scores(learner, samples)
+    correct = hits(scores[""], labels)
+    record = figures(scores, labels) | {
         "old_top1": percent(correct[: -sizes[-1]]) if len(tests) > 1 else None,
         "new_top1": percent(correct[-sizes[-1] :]),
-        "accuracy_matrix": [percent(part) for part in correct.split(sizes)],
-        "one_answer": len(logits.argmax(1).unique()) == 1,
+        "one_answer": len(scores[""].argmax(1).unique()) == 1,
     }
-    if learner.class_means is not None:
-        scores = nearest_mean_scores(features, learner.class_means)
-        correct = hits(scores, labels)
-        record |= {
-            "nme_top1": percent(correct),
-            "nme_top5": percent(hits(scores, labels, 5)),
-            "nme_accuracy_matrix": [percent(part) for part in correct.split(sizes)],
-        }
+    for prefix, values in scores.items():
+        parts = hits(values, labels).split(sizes)
+        record[f"{prefix}accuracy_matrix"] = [percent(part) for part in parts]
     for name, network in learner.other_networks().items():
         record[f"{name}_top1"] = accuracy(network, samples)
     return record
