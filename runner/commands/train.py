@@ -26,7 +26,9 @@ def add_commands(commands: Any) -> None:
 
     parser = shared.add_command(commands, "extend", extend)
     shared.add_stored_run(parser)
-    parser.add_argument("--data-path", required=True, metavar="DIR", help="the new classes' images")
+    parser.add_argument(
+        "--data-path", required=True, metavar="DIR", help="the images, in one folder per class"
+    )
     shared.add_launch(parser)
 
 
@@ -49,7 +51,7 @@ def run(arguments: Arguments) -> None:
 
 
 def extend(arguments: Arguments) -> None:
-    """Teach a finished run new classes, without its training images."""
+    """Teach a finished run new classes, or more images of known ones."""
     results = flad.extend(
         arguments.run,
         arguments.data_path,
@@ -109,6 +111,7 @@ def _print_summary(runs: list["Results"]) -> None:
 
     columns = {
         "top1": "top-1",
+        "balanced_top1": "balanced",
         "top5": "top-5",
         "nme_top1": "nearest mean",
         "student_top1": "student",
@@ -116,6 +119,8 @@ def _print_summary(runs: list["Results"]) -> None:
     }
     for results in runs:
         shown = {key: title for key, title in columns.items() if results.get(key)}
+        if "balanced_top1" in shown and results["balanced_top1"][-1] == results["top1"][-1]:
+            del shown["balanced_top1"]
         rows = zip(results["classes_seen"], *(results[key] for key in shown), strict=True)
         print(
             f"\nSeed {results['seed']}{' (STALE)' if results['stale'] else ''}: {results['folder']}"

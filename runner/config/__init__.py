@@ -20,13 +20,20 @@ from .settings import Machine, Settings
 
 Overrides = Mapping[str, Any] | Iterable[tuple[str, Any]] | None
 SEED_KEYS = ("seed", "train_seed")
-BACKBONE_KEYS = ("convnet_type", "stem", "hidden_sizes", "pretrained", "freeze_backbone")
+BACKBONE_KEYS = (
+    "convnet_type",
+    "stem",
+    "hidden_sizes",
+    "pretrained",
+    "timm_resize",
+    "freeze_backbone",
+)
 OBSERVER_KEYS = ("eval_every", "step_eval", "track_flatness", "snapshot_every")
 #: The C-Flat repository's command-line options, which its files may also hold.
 SHORTHAND_KEYS = ("cflat", "rho", "lamb")
 SPLIT_KEYS = ("init_cls", "increment", "task_sizes")
 #: General keys that release 0.1 lacked. A learner or data set that has its own keeps it.
-LATER_KEYS = ("keep_checkpoints", "label_noise")
+LATER_KEYS = ("keep_checkpoints", "label_noise", "timm_resize")
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,11 @@ class Settings(Options):
     stem: Stem = Field("auto", description="A ResNet's first layers; auto is 7x7 from 128 pixels.")
     hidden_sizes: list[PositiveInt] = Field([400, 400], description="Layer widths of `mlp`.")
     pretrained: bool = Field(True, description="Load the published weights of a timm backbone.")
+    timm_resize: Literal["bilinear", "published"] = Field(
+        "bilinear",
+        description="How images reach a timm backbone's size: stretched, or resized and cropped "
+        "as for its published accuracy.",
+    )
     freeze_backbone: bool = Field(False, description="Train the head alone.")
     epoch_scale: float = Field(1.0, gt=0, le=1000, description="Scale every phase and milestone.")
     steps: PositiveInt | dict[str, PositiveInt] | None = Field(

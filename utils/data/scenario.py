@@ -33,7 +33,10 @@ class Layout:
     def tasks_followed_by(self, later: list[Task]) -> list[Task]:
         """Return these tasks and then `later`, renumbered to come after them."""
         first, known = len(self.tasks), self.tasks[-1].total
-        return self.tasks + [Task(t.index + first, t.known + known, t.total + known) for t in later]
+        return self.tasks + [
+            replace(t, index=t.index + first, known=t.known + known, total=t.total + known)
+            for t in later
+        ]
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

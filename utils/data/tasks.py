@@ -22,10 +22,17 @@ class Task:
     index: int
     known: int
     total: int
+    #: How many known classes get more images in this task. Only `extend` makes such tasks.
+    revisited: int = 0
 
     @property
     def new(self) -> int:
         return self.total - self.known
+
+    @property
+    def old_share(self) -> float:
+        """The share of the classes that this task brings no images of: K/C in the formulas."""
+        return (self.known - self.revisited) / self.total
 
 
 class TaskOptions(Options):
