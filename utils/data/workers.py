@@ -1,0 +1,44 @@
+"""Keeping a data loader's processes alive until the run has saved.
+
+Ctrl-C reaches a whole process group, and Slurm signals every process of a job.
+"""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+
+def _block_signals() -> set[int | signal.Signals]:
+    numbers = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2}
+    return signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+
+
+def start_workers(loader: Iterable[Item]) -> Iterator[Item]:
+    """Start the loader. Forked workers inherit the mask, and are safe from their first moment."""
+    if not hasattr(signal, "sigwaitinfo") or multiprocessing.get_start_method() != "fork":
+        return iter(loader)
+    mask = _block_signals()
+    try:
+        return iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def obey_only_the_run(worker: int) -> None:
+    """Set a worker up so that no signal but its parent's ends it."""
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()
+    if hasattr(signal, "sigwaitinfo") and (parent := multiprocessing.parent_process()):
+        _block_signals()
+        threading.Thread(target=_end_when_told, args=(parent.pid,), daemon=True).start()
+
+
+def _end_when_told(parent: int) -> None:
+    while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
+        pass
+    os._exit(0)
