@@ -40,14 +40,15 @@ def balanced_accuracy(correct: Tensor, labels: Tensor) -> float:
 
 def classifier_note(results: Mapping[str, Any]) -> str:
     """Return advice if a run's two classifiers end far apart, or else an empty line."""
-    head, nearest = results["acc"], results.get("nme_acc")
-    if nearest is None or abs(head - nearest) < _NOTABLE_GAP:
-        return ""
-    advice = "unless you pass --classifier nearest-mean" if nearest > head else "by default"
-    return (
-        f"The head scores {head:.1f}% and the nearest mean {nearest:.1f}%. "
-        f"predict, evaluate and export use the head {advice}."
-    )
+    for key, kind in (("acc", ""), ("balanced_acc", " in class-balanced accuracy")):
+        head, nearest = results.get(key), results.get(f"nme_{key}")
+        if head is not None and nearest is not None and abs(head - nearest) >= _NOTABLE_GAP:
+            advice = "unless you pass --classifier nearest-mean" if nearest > head else "by default"
+            return (
+                f"The head scores {head:.1f}% and the nearest mean {nearest:.1f}%{kind}. "
+                f"predict, evaluate and export use the head {advice}."
+            )
+    return ""
 
 
 def forgetting(matrix: Matrix) -> float | None:

@@ -1,24 +1,32 @@
-"""Testing a trained run again."""
+"""Testing a trained run, on its own test images or on any labelled folder."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
-from ..models import infer
+from ..utils.data import Samples
+from ..utils.data.image_files import ImageFiles
+from ..utils.data.samples import Source
 from ..utils.data.scenario import union
-from ..utils.files import user_path, write_json
+from ..utils.data.sets.folder import list_classes, list_splits
+from ..utils.data.transform import Transform
+from ..utils.errors import InputError
+from ..utils.files import digest, user_path, write_json
 from ..utils.logs import log
 from ..utils.plotting import literal, new_figure, save_figure
-from .trained import named_device, open_run
+from .trained import CLASSIFIERS, TrainedRun, check_classifier, named_device, open_run, some_of
 from .training import evaluation
-from .training.devices import configured
 
 
 def evaluate(
     run: str | Path,
     *,
+    on: str | Path | None = None,
+    classifier: str = "head",
     task: int | None = None,
     device: str = "auto",
     data_dir: str | Path = "data",
@@ -26,45 +34,117 @@ def evaluate(
     plugins: Sequence[str] = (),
     trust_plugins: bool = False,
 ) -> dict[str, Any]:
-    """Test a run on its own test images, and draw its confusion matrix.
+    """Test a run on its own test images, or `on` a folder of class folders.
 
-    Returns the `task`, its figures `now` and as `stored`, whether they are `reproduced`, and the
-    path of the `confusion` picture.
+    Returns the `task`, its figures `now` and as `stored`, and whether they are `reproduced`; on a
+    folder the last two are None, and `unknown` names the classes left out. For the chosen
+    classifier it also returns the `classes`, worst first, and the path of the `confusion` picture.
     """
+    if on is not None and data_path is not None:
+        raise InputError("--on scores other images and --data-path the run's own. Give one.")
     trained, place = open_run(run, plugins, trust_plugins, data_path), named_device(device)
-    learner, checkpoints = trained.learner(task, place), trained.folder.checkpoints()
-    task = learner.task.index
+    learner = trained.learner(task, place)
+    check_classifier(classifier, learner)
+    task, names = learner.task.index, trained.layout.class_names[: learner.task.total]
     trained_on = trained.folder.read("run.json")["environments"][-1]["hardware"]
-    stored = checkpoints.load(checkpoints.task_path(task))[1].tasks[task]
-    with configured(place, trained.config.settings.precision, trained_on["threads"]):
-        tests = trained.scenario(user_path(data_dir), place).test[: task + 1]
-        found = evaluation.evaluate(learner, tests)
-        predicted = infer(learner.network, union(tests))[0].argmax(1).cpu()
-    names = trained.layout.class_names[: learner.task.total]
+    stem = f"confusion-task-{task}" + ("" if classifier == "head" else f"-{classifier}")
+    found: dict[str, Any] = {"task": task, "stored": None, "reproduced": None, "unknown": []}
+    with trained.arithmetic(place, trained_on["threads"] if on is None else None):
+        if on is None:
+            tests = trained.scenario(user_path(data_dir), place).test[: task + 1]
+            samples = union(tests)
+            scores = evaluation.class_scores(learner, samples)
+            found["now"] = evaluation.evaluate(learner, tests, scores)
+            found |= _compare(trained, task, found["now"], trained_on["name"])
+        else:
+            samples, found["unknown"] = _labelled_images(trained, user_path(on), names, place)
+            scores = evaluation.class_scores(learner, samples)
+            found["now"] = evaluation.figures(scores, samples.labels.to(place))
+            stem += f"-on-{_short_name(user_path(on))}"
     counts = np.zeros((len(names), len(names)), int)
-    np.add.at(counts, (union(tests).labels.numpy(), predicted.numpy()), 1)
-    path = trained.folder.path / f"confusion-task-{task}.png"
+    predicted = scores[CLASSIFIERS[classifier]].argmax(1).cpu()
+    np.add.at(counts, (samples.labels.numpy(), predicted.numpy()), 1)
+    path = trained.folder.path / f"{stem}.png"
     boundaries = [earlier.total for earlier in trained.layout.tasks[:task]]
     save_figure(_confusion_figure(counts, names, boundaries), path)
     write_json(path.with_suffix(".json"), {"class_names": names, "counts": counts.tolist()})
-    same = all(v == stored.get(key, v) for key, v in found.items() if isinstance(v, float))
+    return found | {"classes": _worst_first(counts, names), "confusion": path}
+
+
+def _compare(run: TrainedRun, task: int, now: dict[str, Any], hardware: str) -> dict[str, Any]:
+    checkpoints = run.folder.checkpoints()
+    stored = checkpoints.load(checkpoints.task_path(task))[1].tasks[task]
+    same = all(v == stored.get(key, v) for key, v in now.items() if isinstance(v, float))
     if not same:
-        log.warning("These differ from the stored figures, which came from %s.", trained_on["name"])
-    return {"task": task, "now": found, "stored": stored, "reproduced": same, "confusion": path}
+        log.warning("These differ from the stored figures, which came from %s.", hardware)
+    return {"stored": stored, "reproduced": same}
+
+
+def _labelled_images(
+    run: TrainedRun, folder: Path, names: list[str], device: torch.device
+) -> tuple[Samples, list[str]]:
+    """Return a folder's images of the known classes, and the names of its other classes."""
+    if splits := list_splits(folder):
+        log.info("%s is split into training and test images. Using the test images.", folder)
+    classes = splits["test"] if splits else list_classes(folder)
+    labels = {name: label for label, name in enumerate(names)}
+    unknown = [name for name in classes if name not in labels]
+    if len(unknown) == len(classes):
+        raise InputError(
+            f"The model knows none of the classes in {folder}: {some_of(unknown)}. "
+            f"Name the folders after its classes: {some_of(names)}."
+        )
+    if unknown:
+        left_out = sum(len(classes[name]) for name in unknown)
+        log.warning(
+            "Leaving out %d image(s) of classes that the model does not know: %s.",
+            left_out,
+            some_of(unknown),
+        )
+    known = {file: labels[name] for name in classes if name in labels for file in classes[name]}
+    source = Source(
+        ImageFiles(list(known), run.layout.framing),
+        np.array(list(known.values())),
+        Transform(run.layout.mean, run.layout.std),
+        device,
+    )
+    return source.select(np.arange(len(known))), unknown
+
+
+def _short_name(folder: Path) -> str:
+    """Name a folder within a file name. Many folders are called "test", so a hash follows."""
+    place = folder.resolve()
+    return "-".join([*re.findall(r"\w+", place.name[:40]), digest(str(place))[:6]])
+
+
+def _worst_first(counts: np.ndarray, names: list[str]) -> list[dict[str, Any]]:
+    """Describe each class that has images, with the class that most of its errors go to."""
+    errors = counts - np.diag(counts.diagonal())
+    classes = [
+        {
+            "class": name,
+            "accuracy": round(100 * int(row[label]) / int(row.sum()), 2),
+            "images": int(row.sum()),
+            "mistaken_for": names[wrong.argmax()] if wrong.any() else None,
+        }
+        for label, (name, row, wrong) in enumerate(zip(names, counts, errors, strict=True))
+        if row.any()
+    ]
+    return sorted(classes, key=lambda entry: entry["accuracy"])
 
 
 def _confusion_figure(counts: np.ndarray, names: list[str], boundaries: list[int]) -> Any:
     figure, (panel,) = new_figure()
     figure.set_size_inches(7.5, 6.5)
-    image = panel.imshow(
-        100 * counts / counts.sum(1, keepdims=True), cmap="Blues", vmin=0, vmax=100
-    )
+    shares = 100 * counts / counts.sum(1, keepdims=True).clip(1)
+    image = panel.imshow(shares, cmap="Blues", vmin=0, vmax=100)
     panel.grid(False)
     for boundary in boundaries:
         for line in (panel.axhline, panel.axvline):
             line(boundary - 0.5, color="grey", lw=0.6)
     if len(names) <= 40:
-        labels = [literal(name[:24]) for name in names]
+        # A folder name that is not UTF-8 holds characters that no font can be asked for.
+        labels = [literal(name[:24].encode(errors="replace").decode()) for name in names]
         panel.set_xticks(range(len(names)), labels, rotation=90)
         panel.set_yticks(range(len(names)), labels)
     panel.set(xlabel="Predicted class", ylabel="True class", title="Confusion, in order of arrival")

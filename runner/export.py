@@ -2,45 +2,149 @@
 
 import io
 import json
-from collections.abc import Sequence
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
+from ..utils.errors import FladError, InputError
+from ..utils.extras import import_extra
 from ..utils.files import user_path, write_atomically
+from ..utils.logs import log
+from ..utils.seeding import generator
 from .config import without
 from .predict import Classifier
 from .trained import open_run
+
+#: Suffixes that promise a format which this module does not write.
+_OTHER_FORMATS = """.bin .ckpt .engine .gguf .gz .h5 .hdf5 .jit .joblib .json .keras .mlmodel
+    .mlpackage .mnn .ncnn .npy .npz .ort .pb .pbtxt .pickle .pkl .plan .pte .ptl .safetensors .tar
+    .tf .tflite .torchscript .trt .ts .xml"""
+#: The most that a probability may differ between ONNX Runtime and torch.
+_TOLERANCE = 1e-3
 
 
 def export(
     run: str | Path,
     output: str | Path | None = None,
     *,
+    classifier: str = "head",
     task: int | None = None,
     plugins: Sequence[str] = (),
     trust_plugins: bool = False,
 ) -> Path:
-    """Write a torch.export program, by default into the run's folder, and return its path."""
+    """Write ONNX if `output` ends in .onnx, or else a torch.export program, and return its path.
+
+    By default the file is model.pt2 in the run's folder.
+    """
     trained = open_run(run, plugins, trust_plugins)
+    name = "model" + ("" if task is None else f"-task-{task}")
+    name += "" if classifier == "head" else f"-{classifier}"
+    path = user_path(output) if output else trained.folder.path / f"{name}.pt2"
+    _check_output(path)
     learner, framing = trained.learner(task), trained.layout.framing
     # The exporter does not expect channels-last weights.
-    classifier = Classifier(trained, learner).eval().to(memory_format=torch.contiguous_format)
-    example = torch.zeros(2, framing.height, framing.width, framing.channels, dtype=torch.uint8)
+    model = Classifier(trained, learner, classifier).eval()
+    model.to(memory_format=torch.contiguous_format)
+    shape = (3, framing.height, framing.width, framing.channels)
+    pixels = torch.randint(256, shape, dtype=torch.uint8, generator=generator("export"))
     with torch.no_grad():
         program = torch.export.export(
-            classifier, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
+            model, (pixels[:2],), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
         )
     metadata = {
-        "class_names": classifier.names,
+        "class_names": model.names,
+        "classifier": classifier,
         "input": "uint8 pixels of shape (n, height, width, channels)",
         "output": "probabilities of shape (n, classes)",
         "framing": without(asdict(framing), "resized_crop"),
         "task": learner.task.index,
     }
-    buffer, suffix = io.BytesIO(), "" if task is None else f"-task-{task}"
-    torch.export.save(program, buffer, extra_files={"metadata.json": json.dumps(metadata)})
-    path = user_path(output) if output else trained.folder.path / f"model{suffix}.pt2"
-    write_atomically(path, buffer.getbuffer())
+    if path.suffix.lower() == ".onnx":
+        content = _as_onnx(program, metadata)
+        _check_onnx(content, model, pixels)
+    else:
+        content = _as_archive(program, metadata)
+    write_atomically(path, content)
     return path
+
+
+def _check_output(path: Path) -> None:
+    suffix = path.suffix.lower()
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name a file that ends in .pt2 or .onnx.")
+    if suffix in _OTHER_FORMATS.split():
+        raise InputError(
+            f"export cannot write {suffix} files. End the name in .onnx for ONNX, or in .pt2 for "
+            "a torch.export program."
+        )
+    if suffix == ".onnx":
+        for module in ("onnx", "onnxscript", "onnxruntime"):
+            import_extra(module, "onnx")
+    elif suffix != ".pt2":
+        log.warning(
+            "%s will be a torch.export program, usually named .pt2. Open it with "
+            "torch.export.load, not torch.load.",
+            path,
+        )
+
+
+def _as_archive(program: ExportedProgram, metadata: dict[str, Any]) -> bytes:
+    buffer = io.BytesIO()
+    torch.export.save(program, buffer, extra_files={"metadata.json": json.dumps(metadata)})
+    return buffer.getvalue()
+
+
+def _as_onnx(program: ExportedProgram, metadata: dict[str, Any]) -> bytes:
+    if sum(tensor.nbytes for tensor in program.state_dict.values()) >= 2**31:
+        raise InputError("An ONNX file holds less than 2 GB, and this model is larger. Use .pt2.")
+    try:
+        with _without_library_notices():
+            converted = torch.onnx.export(
+                program,
+                input_names=["pixels"],
+                output_names=["probabilities"],
+                dynamic_shapes=({0: "n"},),
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).splitlines()[0]
+        raise FladError(f"This model has no ONNX form ({cause}). Use .pt2.") from error
+    assert converted is not None
+    converted.model.metadata_props["metadata.json"] = json.dumps(metadata)
+    for node in converted.model.graph:
+        node.metadata_props.clear()  # Stack traces, with the paths of this machine.
+    return converted.model_proto.SerializeToString()
+
+
+def _check_onnx(content: bytes, model: Classifier, pixels: torch.Tensor) -> None:
+    """Compare ONNX Runtime with the model, at batch sizes other than the one it was traced at."""
+    runtime = import_extra("onnxruntime", "onnx")
+    session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    for batch in (pixels[:1], pixels):
+        (found,) = session.run(None, {"pixels": batch.numpy()})
+        gap = float((torch.from_numpy(found) - model(batch)).abs().max())
+        if not gap <= _TOLERANCE:
+            raise FladError(
+                f"As ONNX, this model's probabilities are off by {gap:.2g}, so nothing was "
+                "written. Use .pt2."
+            )
+
+
+@contextmanager
+def _without_library_notices() -> Iterator[None]:
+    """Hide what the exporter says of its own insides. Its result is checked instead."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logger.setLevel(level)

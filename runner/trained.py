@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,10 +20,13 @@ from .config.settings import Machine
 from .run import load_data
 from .store.fingerprints import Stamp, describe_changes
 from .store.folder import RunFolder
-from .training.devices import choose_device
-from .training.plan import new_learner
+from .training.devices import choose_device, configured
+from .training.plan import earlier_layout, new_learner
 
 log = logging.getLogger("flad")
+#: The ways to turn features into a class, and the prefix of their figures in the results.
+CLASSIFIERS = {"head": "", "nearest-mean": "nme_"}
+_OTHER_IMAGES = "To score other images, use: evaluate RUN --on FOLDER"
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,11 @@ class TrainedRun:
             raise InputError(f"{folder.path} is not a run folder: it has no run.json.{hint}")
         record, values = folder.read("run.json"), folder.config_values()
         copies = sorted(str(file) for file in (folder.path / "plugins").glob("*.py"))
+        if data_path and "data_path" not in values:
+            raise InputError(
+                f"--data-path is for your own images after they have moved, but {folder.path} "
+                f"was trained on {values['dataset']}, which --data-dir finds. {_OTHER_IMAGES}"
+            )
         values |= {"plugins": []} | ({"data_path": data_path} if data_path else {})
         try:
             # The user may have loaded the same code already, by --plugin or in a notebook.
@@ -92,10 +101,38 @@ class TrainedRun:
 
     def scenario(self, data_dir: Path, device: torch.device) -> Scenario:
         """Load the images that the run was trained and tested on."""
+        if "data_path" in self.config.values():
+            self._check_classes(data_dir)
         data = load_data(self.config, data_dir)
         if data.fingerprint != self.folder.read("run.json")["data"]:
-            raise StaleRunError(f"The data has changed since {self.folder.path} was trained.")
+            raise StaleRunError(
+                f"The data has changed since {self.folder.path} was trained. {_OTHER_IMAGES}"
+            )
         return Scenario(data, self.config.dataset, device, self.config.machine.num_workers)
+
+    def arithmetic(
+        self, device: torch.device, threads: int | None = None
+    ) -> AbstractContextManager[None]:
+        """Set the `precision` and `deterministic` that the run was tested under."""
+        settings, machine = self.config.settings, self.config.machine
+        return configured(device, settings.precision, threads, machine.deterministic)
+
+    def _check_classes(self, data_dir: Path) -> None:
+        """Name a wrong `data_path`, before it fails on a key that the user has not touched."""
+        path = self.config.values()["data_path"]
+        if path and not Path(path).exists():
+            raise InputError(
+                f"{path} does not exist. If the run's images have moved, pass --data-path. "
+                f"{_OTHER_IMAGES}"
+            )
+        found, first = set(self.config.dataset.class_names(data_dir)), 0
+        if self.config.machine.continues:
+            first = earlier_layout(self.config).tasks[-1].total
+        if missing := [name for name in self.layout.class_names[first:] if name not in found]:
+            raise StaleRunError(
+                f"{path or data_dir} does not hold the images that {self.folder.path} was trained "
+                f"on: it lacks the classes {some_of(missing)}. {_OTHER_IMAGES}"
+            )
 
 
 def open_run(
@@ -107,6 +144,21 @@ def open_run(
     """Open a run folder, after loading the user's own copies of its plugins."""
     load_plugins(plugins)
     return TrainedRun.open(path, trust_plugins, None if data_path is None else str(data_path))
+
+
+def check_classifier(name: str, learner: Learner) -> None:
+    if name not in CLASSIFIERS:
+        raise InputError(f"classifier: must be {' or '.join(CLASSIFIERS)}, not {name!r}.")
+    if name != "head" and learner.class_means is None:
+        raise InputError(
+            f"{type(learner).__name__} keeps no exemplars, so it has no class means. "
+            "Use --classifier head."
+        )
+
+
+def some_of(names: Sequence[str], limit: int = 20) -> str:
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(map(repr, names[:limit])) + rest
 
 
 def named_device(name: str) -> torch.device:

@@ -78,6 +78,8 @@ def test_classes_of_equal_size_give_the_plain_accuracy():
 def test_a_note_is_given_only_where_the_classifiers_differ_much():
     assert "--classifier nearest-mean" in classifier_note({"acc": 41.0, "nme_acc": 74.0})
     assert "use the head by default" in classifier_note({"acc": 74.0, "nme_acc": 41.0})
+    uneven = {"acc": 70.0, "nme_acc": 68.0, "balanced_acc": 40.0, "nme_balanced_acc": 65.0}
+    assert "65.0% in class-balanced" in classifier_note(uneven)
     assert classifier_note({"acc": 70.0, "nme_acc": 74.0}) == classifier_note({"acc": 41.0}) == ""
 
 

@@ -5,7 +5,6 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from ...convs import Backbone
 from ...utils.data import Samples
@@ -15,6 +14,9 @@ from .network import infer, unit_rows
 from .options import LearnerOptions, MemoryOptions, StandardOptions
 from .phase import TaskData
 
+#: Classes of unlike size are herded together, padded to the largest, up to this many numbers.
+_MAX_PADDED = 1 << 22
+
 
 def herd(classes: Sequence[Tensor], quota: int) -> list[Tensor]:
     """Order up to `quota` images of each class, given their features (Rebuffi et al., CVPR 2017).
@@ -22,8 +24,24 @@ def herd(classes: Sequence[Tensor], quota: int) -> list[Tensor]:
     With v the unit features, μ their mean and S the sum of those chosen, the k-th choice minimises
     ‖μ − (S + v)/k‖, that is ‖v‖² − 2·vᵀ(k·μ − S). Ties go to the earliest image.
     """
-    vectors = pad_sequence([unit_rows(features.double()) for features in classes], batch_first=True)
-    device, longest = vectors.device, vectors.shape[1]
+    longest = max(map(len, classes))
+    if len(classes) * longest * classes[0].shape[1] <= _MAX_PADDED:
+        return _herd_together(classes, quota, longest)
+    # Below 64 rows torch multiplies with another kernel, whose rounding settles ties differently.
+    padded = [min(longest, max(64, 1 << len(features).bit_length())) for features in classes]
+    orders: dict[int, Tensor] = {}
+    for length in set(padded):
+        group = [number for number, own in enumerate(padded) if own == length]
+        found = _herd_together([classes[number] for number in group], quota, length)
+        orders.update(zip(group, found, strict=True))
+    return [orders[number] for number in range(len(classes))]
+
+
+def _herd_together(classes: Sequence[Tensor], quota: int, longest: int) -> list[Tensor]:
+    vectors = classes[0].new_zeros(len(classes), longest, classes[0].shape[1], dtype=torch.float64)
+    for rows, features in zip(vectors, classes, strict=True):
+        rows[: len(features)] = unit_rows(features.double())
+    device = vectors.device
     sizes = torch.tensor([len(features) for features in classes], device=device)[:, None]
     mean = vectors.sum(1) / sizes
     padding = torch.arange(longest, device=device) >= sizes

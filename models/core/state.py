@@ -1,16 +1,29 @@
 """Moving a learner from task to task, and in and out of checkpoints."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ...convs import Backbone
 from ...utils.data import Task
 from ...utils.errors import InputError
 from .base import Learner
 
 _NOT_STATE = {*vars(nn.Module()), "options", "new_backbone", "task"}
+
+
+@dataclass
+class BackboneSource:
+    """A learner's `new_backbone`. `build` is told whether to load pretrained weights."""
+
+    build: Callable[[bool], Backbone]
+    pretrained: bool
+
+    def __call__(self) -> Backbone:
+        return self.build(self.pretrained)
 
 
 def begin_task(learner: Learner, task: Task, device: torch.device) -> None:
@@ -46,6 +59,9 @@ def restore_learner(
         raise InputError(f"The checkpoint does not fit {type(learner).__name__}: {error}") from None
     vars(learner).update(state["attributes"])
     place_attributes(learner, device)
+    if isinstance(learner.new_backbone, BackboneSource):
+        # No checkpoint will fill the backbones that are made from here on.
+        learner.new_backbone.pretrained = True
 
 
 def structure(learner: Learner) -> dict[str, torch.Size]:

@@ -9,7 +9,7 @@ import torch
 from ...analysis.learners import matching_parameters
 from ...convs import Backbone, BackboneSpec, FrozenBackbone, LinearHead, create_backbone
 from ...models import Learner, Network, Phase, Schedule
-from ...models.core.state import begin_task
+from ...models.core.state import BackboneSource, begin_task
 from ...optimizers import Passes
 from ...utils.data import Task
 from ...utils.data.image_files import Framing
@@ -64,7 +64,7 @@ class Outline:
 def new_learner(
     config: Config, framing: Framing, layout: Layout | None = None, pretrained: bool = True
 ) -> Learner:
-    """Create the learner. Without `pretrained`, weights that will be replaced are not fetched."""
+    """Create the learner. Without `pretrained`, it fetches no weights until it is restored."""
     settings = config.settings
     mean, std = (layout.mean, layout.std) if layout else ([0.0], [1.0])
     spec = BackboneSpec(
@@ -75,14 +75,20 @@ def new_learner(
         tuple(std),
         settings.stem,
         tuple(settings.hidden_sizes),
-        settings.pretrained and pretrained,
+        settings.pretrained,
     )
 
-    def new_backbone() -> Backbone:
-        backbone = create_backbone(settings.convnet_type, spec)
+    def build(fetch: bool) -> Backbone:
+        chosen = spec if fetch else replace(spec, pretrained=False)
+        backbone = create_backbone(settings.convnet_type, chosen)
         return FrozenBackbone(backbone) if settings.freeze_backbone else backbone
 
-    return config.learner(config.options, new_backbone)
+    return config.learner(config.options, BackboneSource(build, pretrained))
+
+
+def earlier_layout(config: Config) -> Layout:
+    """Return the layout of the run that an extension goes on from."""
+    return Layout.from_json(read_json(Path(str(config.machine.continues)) / "run.json")["layout"])
 
 
 def outline(config: Config, data_dir: Path) -> Outline:
@@ -90,7 +96,7 @@ def outline(config: Config, data_dir: Path) -> Outline:
     tasks, first = split.tasks(shape.classes, config.dataset.domains()), 0
     framing = config.dataset.framing(data_dir)
     if config.machine.continues:
-        parent = Layout.from_json(read_json(Path(config.machine.continues) / "run.json")["layout"])
+        parent = earlier_layout(config)
         tasks, first, framing = parent.tasks_followed_by(tasks), len(parent.tasks), parent.framing
     for key in ("mean", "std"):
         if len(getattr(config.dataset, key) or [0]) not in (1, framing.channels):
