@@ -11,13 +11,38 @@ from tqdm import tqdm
 log = logging.getLogger("flad")
 
 
+def warn_of_input(message: str) -> None:
+    """Warn of something in the user's data: once in a command, and again in each run's log."""
+    log.warning(message, extra={"of_input": True})
+
+
 class _Console(logging.Handler):
+    def __init__(self, level: int) -> None:
+        super().__init__(level)
+        self.input_warnings: dict[str, logging.LogRecord] = {}
+
     def emit(self, record: logging.LogRecord) -> None:
-        warning = record.levelno >= logging.WARNING
+        message, warning = record.getMessage(), record.levelno >= logging.WARNING
+        if hasattr(record, "of_input"):
+            if message in self.input_warnings:
+                return
+            self.input_warnings[message] = record
         with suppress(OSError, UnicodeError):  # A closed pipe must not end a run.
             stream = sys.stderr if warning else sys.stdout
-            tqdm.write(("Warning: " if warning else "") + record.getMessage(), file=stream)
+            tqdm.write(("Warning: " if warning else "") + message, file=stream)
             stream.flush()
+
+
+class _LogFile(logging.FileHandler):
+    failed = False
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        error = sys.exception()
+        if not isinstance(error, OSError):
+            super().handleError(record)
+        elif not self.failed:
+            self.failed = True
+            log.warning("Cannot write %s: %s. The run goes on.", self.baseFilename, error.strerror)
 
 
 @contextmanager
@@ -46,7 +71,10 @@ def to_console(quiet: bool = False) -> Iterator[None]:
 
 @contextmanager
 def to_file(path: Path) -> Iterator[None]:
-    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler = _LogFile(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    for console in log.handlers:
+        for record in console.input_warnings.values() if isinstance(console, _Console) else ():
+            handler.handle(record)
     with _handled_by(handler):
         yield

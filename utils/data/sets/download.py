@@ -1,22 +1,28 @@
 """Verified downloads and safe unpacking."""
 
 import hashlib
-import http.client
 import shutil
 import tarfile
 import tempfile
-import urllib.request
+import time
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import NamedTuple
 
+from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from ...errors import InputError
+from ...logs import log, warn_of_input
 
 MAX_UNPACKED_BYTES = 8 << 30
 MAX_MEMBERS = 1_000_000
+#: Seconds of silence after which a connection counts as lost.
+STALL_SECONDS = 30.0
+#: Seconds to wait before each further try, for as long as no new bytes arrive.
+PAUSES = (0.0, 1.0, 2.0, 4.0)
 
 
 class Remote(NamedTuple):
@@ -32,36 +38,109 @@ class Remote(NamedTuple):
 
 def download(remote: Remote, folder: Path) -> Path:
     """Return the file in `folder`, fetching it first unless it is there."""
-    target = folder / remote.name
+    target, scratch = folder / remote.name, folder / f".{remote.name}.download"
     if target.exists():
         return target
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".download-") as scratch:
-            partial = Path(scratch) / remote.name
-            if (found := _fetch(remote, partial)) != remote.md5:
-                raise OSError(f"its checksum is {found}, not {remote.md5}")
-            partial.replace(target)
-    except (OSError, http.client.HTTPException) as error:
+        with _alone(target):
+            if not target.exists():
+                log.info("Downloading %s", remote.url)
+                _keep_if_intact(_fetch(remote, scratch), remote, target)
+    except OSError as error:
+        kept = "The same command goes on from the bytes that arrived. " * bool(_size(scratch))
         raise InputError(
-            f"Could not download {remote.url} ({error}). Get {remote.name} another way and put it "
-            f"in {folder.resolve()}, or point --data-dir at the folder that holds the data."
+            f"Could not download {remote.url} ({error}). {kept}Get {remote.name} another way and "
+            f"put it in {folder.resolve()}, or point --data-dir at the folder that holds the data."
         ) from None
     return target
 
 
-def _fetch(remote: Remote, path: Path) -> str:
-    checksum = hashlib.md5(usedforsecurity=False)
-    with urllib.request.urlopen(remote.url, timeout=30) as response, path.open("wb") as file:
-        total = int(response.headers.get("Content-Length", 0)) or None
-        with tqdm(desc=remote.name, total=total, unit="B", unit_scale=True, disable=None) as bar:
-            while chunk := response.read(1 << 16):
-                file.write(chunk)
-                checksum.update(chunk)
-                bar.update(len(chunk))
-                if file.tell() > MAX_UNPACKED_BYTES:
-                    raise OSError("it is larger than 8 GiB")
-    return checksum.hexdigest()
+@contextmanager
+def _alone(target: Path) -> Iterator[None]:
+    """Let one process at a time make `target`."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(target.with_name(f".{target.name}.lock"))
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        log.info("Waiting for another process that is getting %s.", target)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _fetch(remote: Remote, scratch: Path) -> Path:
+    """Go on from the bytes that `scratch` holds, and try again for as long as more arrive.
+
+    gdown's own retries are a fixed number for the whole file, and leave out a busy host's 503.
+    """
+    import gdown
+
+    scratch.mkdir(exist_ok=True)
+    path, most, pauses = scratch / remote.name, _size(scratch), list(PAUSES)
+    while True:
+        try:
+            _transfer(remote.url, path)
+            return path
+        except (OSError, gdown.DownloadError) as error:
+            failure = error
+        if "byte range" in str(failure):
+            # The host would not resume. That may pass, so the old bytes stay until new ones are in.
+            with (
+                tempfile.TemporaryDirectory(dir=scratch) as other,
+                suppress(OSError, gdown.DownloadError),
+            ):
+                _transfer(remote.url, Path(other, remote.name))
+                return Path(other, remote.name).replace(path)
+        if _size(scratch) > most:
+            most, pauses = _size(scratch), list(PAUSES)
+        status = getattr(getattr(failure, "response", None), "status_code", None)
+        if not pauses or status in (401, 403, 404, 410):
+            raise OSError(str(failure).partition("\n")[0].rstrip("."))
+        time.sleep(pauses.pop(0))
+
+
+def _transfer(url: str, path: Path) -> None:
+    import gdown
+
+    with tqdm(desc=path.name, unit="B", unit_scale=True, leave=False, disable=None) as bar:
+
+        def advance(done: int, total: int | None) -> None:
+            if done > MAX_UNPACKED_BYTES:
+                raise InputError(f"Could not download {url}: it is larger than 8 GiB.")
+            bar.total = total
+            bar.update(done - bar.n)
+
+        gdown.download(
+            url,
+            str(path),
+            resume=True,
+            timeout=STALL_SECONDS,
+            progress=advance,
+            quiet=True,
+            use_cookies=False,
+            user_agent="flad-cil",
+        )
+
+
+def _keep_if_intact(path: Path, remote: Remote, target: Path) -> None:
+    if (found := _md5(path)) == remote.md5:
+        path.chmod(path.parent.stat().st_mode & 0o666)  # A temporary file is its owner's alone.
+        path.replace(target)
+    shutil.rmtree(path.parent)
+    if found != remote.md5:
+        raise OSError(f"its checksum is {found}, not {remote.md5}")
+
+
+def _size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.glob("*") if path.is_file())
+
+
+def _md5(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
 
 
 def download_folder(remote: Remote, target: Path) -> None:
@@ -70,12 +149,25 @@ def download_folder(remote: Remote, target: Path) -> None:
         return
     archive = download(remote, target.parent)
     try:
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".unpack-") as scratch:
+        with (
+            _alone(target),
+            tempfile.TemporaryDirectory(dir=target.parent, prefix=".unpack-") as scratch,
+        ):
+            if target.exists():
+                return
             unpack(archive, Path(scratch))
-            if not target.exists():  # Another run may have finished first.
-                (Path(scratch) / target.name).rename(target)
-    except (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile) as error:
+            if not (Path(scratch) / target.name).is_dir():
+                raise OSError(f"it holds no folder {target.name}")
+            (Path(scratch) / target.name).rename(target)
+    except InputError:
+        raise
+    except Exception as error:  # A damaged archive can raise anything.
         raise InputError(f"Could not unpack {archive} ({error}). Delete it and retry.") from None
+    if _md5(archive) != remote.md5:
+        warn_of_input(
+            f"{archive} is not the published file, whose MD5 sum is {remote.md5}. "
+            "Results on it may differ from published ones."
+        )
 
 
 def unpack(archive: Path, folder: Path) -> None:
@@ -92,6 +184,9 @@ def unpack(archive: Path, folder: Path) -> None:
                 (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
                 with (folder / member.name).open("wb") as file:
                     shutil.copyfileobj(source, file)
+        # tar has no checksum of its content. gzip's comes after the last file.
+        while tar.fileobj and tar.fileobj.read(1 << 20):
+            pass
 
 
 def _check_members(archive: Path, members: Iterable[tuple[str, int]]) -> None:

@@ -31,8 +31,10 @@ def _read_idx(packed: Path) -> np.ndarray:
             raise ValueError("wrong header")
         shape = np.frombuffer(raw, ">u4", count=raw[3], offset=4)
         return np.frombuffer(raw, np.uint8, offset=4 + shape.nbytes).reshape(shape).copy()
-    except (OSError, EOFError, ValueError, zlib.error) as error:
-        raise InputError(f"{path} is not a readable MNIST file ({error}).") from None
+    except (OSError, EOFError, IndexError, ValueError, zlib.error) as error:
+        raise InputError(
+            f"{path} is not a readable MNIST file ({error}). Delete it to have it downloaded."
+        ) from None
 
 
 @register_dataset("mnist")
