@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from .errors import InputError, suggestion
+from .errors import InputError, nearest, sentences
 from .files import PROJECT_ROOT, user_path
 
 MAX_BYTES = 1 << 20
@@ -25,9 +25,11 @@ def find_config(name: str | Path, beside: Path | None = None) -> Path:
     for folder in (*([beside] if beside else []), Path(), PROJECT_ROOT):
         if (folder / path).exists():
             return folder / path
-    known = [p for folder in {path.parent, PROJECT_ROOT / "exps"} for p in folder.glob("*.*")]
-    hint = suggestion(path.name, (p.name for p in known if p.suffix in SUFFIXES))
-    raise InputError(f"The config file {path} does not exist. {hint}")
+    known = [p for folder in (PROJECT_ROOT / "exps", path.parent) for p in folder.glob("*.*")]
+    stems = {p.stem: p for p in known if p.suffix in SUFFIXES}
+    near = nearest(path.stem, stems)
+    hint = f"Did you mean {str(stems[near])!r}?" if near else ""
+    raise InputError(sentences(f"The config file {path} does not exist.", hint))
 
 
 def read_config(
@@ -179,14 +181,31 @@ def _parse_json(text: str) -> Any:
 
 
 class _Loader(yaml.SafeLoader):
+    """Reads numbers as they are written.
+
+    To PyYAML's YAML 1.1, 010 is 8, 4:00:00 is 14400, 2026-01-31 is a date and 5e-4 is text.
+    """
+
+    yaml_implicit_resolvers = {
+        first: [(tag, form) for tag, form in known if tag.endswith(("bool", "null", "merge"))]
+        for first, known in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
 
+    def construct_integer(self, node: Any) -> int:
+        text = node.value.replace("_", "")
+        return int(text, 10 if text.lstrip("+-").isdigit() else 0)
 
-# YAML 1.1 reads 5e-4 as text: it wants a dot, and a sign in the exponent.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
+
+_INTEGER = re.compile(r"[-+]?([0-9][0-9_]*|0x[0-9a-fA-F_]+|0o[0-7_]+|0b[01_]+)$")
+_FLOAT = re.compile(
+    r"[-+]?(([0-9][0-9_]*(\.[0-9_]*)?|\.[0-9][0-9_]*)([eE][-+]?[0-9]+)?|\.(?i:inf|nan))$"
 )
+_Loader.add_implicit_resolver("tag:yaml.org,2002:int", _INTEGER, "-+0123456789")
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", _FLOAT, "-+.0123456789")
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
 
 
 def _yaml_children(node: Any) -> list[Any]:

@@ -1,7 +1,12 @@
 """Failures that the user can act on. The command line prints them without a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_OUT_OF_MEMORY = re.compile(
+    "out of memory|can't allocate memory|not enough memory|bad_alloc|size calculation overflowed"
+)
 
 
 class FladError(Exception):
@@ -22,8 +27,55 @@ class StaleRunError(FladError):
     exit_code = 3
 
 
+def explained(error: BaseException) -> FladError | None:
+    """Put into words a library's failure that too large a setting causes, or else return None."""
+    # torch raises a plain RuntimeError for most of these.
+    text = str(error).partition("\n")[0] if isinstance(error, RuntimeError) else ""
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
+        size = re.search(r"allocate ([\d.]+ (?:bytes|[KMGTPE]iB))", str(error))
+        return FladError(
+            f"Out of memory{f' when asking for {size[1]}' if size else ''}. Lower batch_size or "
+            "image_size, choose a smaller network, or run fewer jobs at a time."
+        )
+    if isinstance(error, OverflowError) or "without overflow" in text:
+        return FladError(
+            "A number grew too large to compute with. Lower the learning rates, their decay "
+            "factors, or the weights in the loss."
+        )
+    return None
+
+
+def sentences(*parts: str) -> str:
+    """Join the parts of a message that are not empty."""
+    return " ".join(filter(None, parts))
+
+
+def letters(name: str) -> str:
+    """Return a name without its case and punctuation."""
+    return re.sub(r"[-_\s]", "", name.lower())
+
+
 def suggestion(wrong: object, valid: Iterable[str]) -> str:
-    """Return "Did you mean ...?" with the nearest valid name."""
-    names = {name.lower(): name for name in valid}
-    nearest = difflib.get_close_matches(str(wrong).lower(), names, n=1, cutoff=0)
-    return f"Did you mean {names[nearest[0]]!r}?" if nearest else ""
+    """Return "Did you mean ...?" if `wrong` is a slip for a valid name, or else nothing."""
+    near = nearest(wrong, valid)
+    return f"Did you mean {near!r}?" if near else ""
+
+
+def nearest(wrong: object, valid: Iterable[str]) -> str | None:
+    """Return the valid name that `wrong` misspells, if there is one."""
+    typed, names = letters(str(wrong)), {letters(name): name for name in valid}
+    close = difflib.get_close_matches(typed, names, n=5, cutoff=0.5)
+    return next((names[name] for name in close if _is_slip(typed, name)), None)
+
+
+def _is_slip(typed: str, name: str) -> bool:
+    if sorted(typed) == sorted(name) and sum(a != b for a, b in zip(typed, name, strict=True)) <= 2:
+        return True
+    # Another number names another thing (resnet50, resnet20), unless a key was pressed twice.
+    numbers = [re.sub(r"(\d)\1+", r"\1", re.sub(r"\D", "", word)) for word in (typed, name)]
+    if numbers[0] != numbers[1]:
+        return False
+    steps = difflib.SequenceMatcher(None, typed, name).get_opcodes()
+    edits = sum(max(b - a, d - c) for kind, a, b, c, d in steps if kind != "equal")
+    # In a short word, so does another first letter (emnist, mnist).
+    return edits <= 2 if len(name) >= 8 else edits == 1 and typed[:1] == name[:1]

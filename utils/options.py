@@ -1,15 +1,17 @@
 """Typed groups of config keys."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from decimal import ROUND_HALF_UP, Decimal
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
 
-from .errors import InputError, suggestion
+from .errors import InputError, sentences, suggestion
 
 Recipe = Literal["pycil", "cflat"]
 Model = TypeVar("Model", bound=BaseModel)
+#: About the largest values that torch's int64 and float32 hold.
+_LARGEST = {int: 1e18, float: 1e38}
 
 
 class Options(BaseModel):
@@ -30,6 +32,10 @@ class Options(BaseModel):
             if recipe == "cflat":
                 merged |= vars(parent).get("cflat_defaults", {})
         return merged
+
+    def switched_off(self) -> dict[str, str]:
+        """Name each key that another key leaves without effect, with the end of "... because"."""
+        return {}
 
     @model_validator(mode="before")
     @classmethod
@@ -64,7 +70,7 @@ def parse(
 ) -> Model:
     """Validate `values`, raising an `InputError` that names each wrong key."""
     try:
-        return model.model_validate(dict(values), context={"recipe": recipe})
+        return model.model_validate(_numbers(model, values, prefix), context={"recipe": recipe})
     except ValidationError as error:
         problems: dict[str, str] = {}
         for detail in error.errors():
@@ -73,6 +79,36 @@ def parse(
             problems[key] = f"{problems[key]}; or {text}" if key in problems else text
         lines = (f"{prefix}{key}: {text}" if key else text for key, text in problems.items())
         raise InputError("\n".join(lines)) from None
+
+
+def _numbers(model: type[BaseModel], values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """Read 2.0 as 2 where a key counts something, and refuse numbers that torch cannot hold."""
+
+    def read(value: Any, kinds: list[Any], key: str) -> Any:
+        if isinstance(value, list):
+            return [read(item, kinds, key) for item in value]
+        if isinstance(value, dict):
+            if nested := [k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)]:
+                return _numbers(nested[0], value, f"{key}.")
+            return {name: read(item, kinds, key) for name, item in value.items()}
+        kind = float if float in kinds else int if int in kinds else None
+        if kind is None or type(value) not in (int, float):
+            return value
+        if abs(value) > _LARGEST[kind] and not key.endswith("seed"):
+            raise InputError(f"{key}: too large to compute with. The limit is {_LARGEST[kind]:g}.")
+        return int(value) if kind is int and type(value) is float and value.is_integer() else value
+
+    return dict(values) | {
+        key: read(values[key], list(_types(field.annotation)), prefix + key)
+        for key, field in model.model_fields.items()
+        if key in values
+    }
+
+
+def _types(annotation: Any) -> Iterator[Any]:
+    yield annotation
+    for inner in get_args(annotation):
+        yield from _types(inner)
 
 
 def _explain(model: type[BaseModel], detail: Any) -> tuple[str, str]:
@@ -88,14 +124,17 @@ def _explain(model: type[BaseModel], detail: Any) -> tuple[str, str]:
     key, given = ".".join(path), detail["input"]
     match detail["type"]:
         case "extra_forbidden":
-            return key, f"unknown key. {suggestion(path[-1], model.model_fields)}"
+            listed = f"Choose from: {', '.join(model.model_fields)}."
+            return key, f"unknown key. {suggestion(path[-1], model.model_fields) or listed}"
         case "missing":
             return key, "this key is required."
         case "value_error":
             return key, str(detail["ctx"]["error"])
         case "literal_error":
             choices = detail["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
-            return key, f"{given!r} is not one of {choices}. {suggestion(given, choices)}"
+            return key, sentences(f"{given!r} is not one of {choices}.", suggestion(given, choices))
+        case "string_type" if isinstance(given, int | float):
+            return key, f"must be text, not {given!r} (put it in quotes)"
     return key, f"{detail['msg'].replace('Input should', 'must')}, not {repr(given)[:60]}"
 
 

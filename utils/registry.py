@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
-from .errors import InputError, suggestion
+from .errors import InputError, letters, sentences, suggestion
 
 Part = TypeVar("Part")
 Registered = TypeVar("Registered")
@@ -15,15 +15,15 @@ def canonical_name(key: str, name: object, valid: Iterable[str]) -> str:
     """Return the valid name that `name` spells, ignoring case and punctuation ("C-Flat")."""
     names = sorted(valid)
     for candidate in names:
-        if isinstance(name, str) and _letters(candidate) == _letters(name):
+        if isinstance(name, str) and letters(candidate) == letters(name):
             return candidate
     raise InputError(
-        f"{key}: unknown name {name!r}. {suggestion(name, names)} Choose from: {', '.join(names)}."
+        sentences(
+            f"{key}: unknown name {name!r}.",
+            suggestion(name, names),
+            f"Choose from: {', '.join(names)}.",
+        )
     )
-
-
-def _letters(name: str) -> str:
-    return re.sub(r"[-_\s]", "", name.lower())
 
 
 class Registry(dict[str, Part], Generic[Part]):
@@ -41,7 +41,7 @@ class Registry(dict[str, Part], Generic[Part]):
                 raise InputError(f"{self.key}: {name!r} must consist of letters, digits and _.-")
             for other, taken in self.items():
                 # Running a notebook cell again redefines the same object.
-                if _letters(other) == _letters(name) and _origin(taken) != _origin(part):
+                if letters(other) == letters(name) and _origin(taken) != _origin(part):
                     owner = getattr(inspect.getmodule(taken), "__file__", _origin(taken))
                     raise InputError(f"{self.key}: the name {name!r} is already taken by {owner}.")
             self[name] = part

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from ... import __version__
-from ...utils.errors import FladError, InputError, suggestion
+from ...utils.errors import FladError, InputError, explained, suggestion
 from ...utils.logs import to_console
 from . import analyze, check, new, reference, report, sweep, train, use
 
@@ -30,9 +30,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")  # Not every console can show ±.
     try:
         if not words[0].startswith("-") and words[0] not in commands.choices:
-            raise InputError(
-                f"Unknown command {words[0]!r}. {suggestion(words[0], commands.choices)}"
-            )
+            hint = suggestion(words[0], commands.choices)
+            listed = f"Choose from: {', '.join(commands.choices)}."
+            raise InputError(f"Unknown command {words[0]!r}. {hint or listed}")
         parsed = parser.parse_args(words)
         with to_console(quiet=getattr(parsed, "json", False)):
             return parsed.command(parsed) or 0
@@ -48,3 +48,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OSError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1
+    except Exception as error:
+        if (known := explained(error)) is None:
+            raise
+        print(f"Error: {known}", file=sys.stderr)
+        return known.exit_code

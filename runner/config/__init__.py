@@ -5,16 +5,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ...convs import backbone_name
 from ...models import LEARNERS, Learner, LearnerOptions
-from ...optimizers import RULES
 from ...utils.config_files import Values, find_config, merge, read_config
 from ...utils.data import DATASETS, Dataset, TaskOptions
-from ...utils.errors import InputError, suggestion
+from ...utils.errors import InputError
 from ...utils.files import digest, read_json, user_path
 from ...utils.options import changed_values, parse
 from ...utils.registry import canonical_name
-from .optimizer_choice import OptimizerChoice, OptimizerOptions
+from .idle_keys import idle_keys
+from .keys import LATER_KEYS, check_keys, part_name, required_name
+from .keys import SHORTHAND_KEYS as SHORTHAND_KEYS
+from .optimizer_choice import OptimizerChoice
 from .plugins import load_learners, load_plugin
 from .settings import Machine, Settings
 
@@ -29,11 +30,7 @@ BACKBONE_KEYS = (
     "freeze_backbone",
 )
 OBSERVER_KEYS = ("eval_every", "step_eval", "track_flatness", "snapshot_every")
-#: The C-Flat repository's command-line options, which its files may also hold.
-SHORTHAND_KEYS = ("cflat", "rho", "lamb")
 SPLIT_KEYS = ("init_cls", "increment", "task_sizes")
-#: General keys that release 0.1 lacked. A learner or data set that has its own keeps it.
-LATER_KEYS = ("keep_checkpoints", "label_noise", "timm_resize")
 
 
 @dataclass(frozen=True)
@@ -149,24 +146,20 @@ def resolve(given: Mapping[str, Any]) -> Config:
     values["plugins"] = list(dict.fromkeys(str(load_plugin(name)) for name in listed))
 
     for key, registry in (("model_name", LEARNERS), ("dataset", DATASETS)):
-        if key not in values:
-            near = [k for k in values if k.lower()[:4] == key[:4] and k != "data_path"]
-            found = f" Did you mean it by {near[0]!r}?" if near else ""
-            raise InputError(
-                f"{key}: this key is required.{found} Choose from: {', '.join(registry)}."
-            )
-        values[key] = registry.resolve(values[key])
+        values[key] = required_name(key, values, list(registry))
     learner, dataset_type = LEARNERS[values["model_name"]], DATASETS[values["dataset"]]
     recipe = values["recipe"] = canonical_name(
         "recipe", values.get("recipe", "pycil"), ("pycil", "cflat")
     )
     phases = list(learner.cflat_phases) if recipe == "cflat" else "all"
     optimizer = OptimizerChoice.parse(values.pop("optimizer", "sgd"), phases)
-    notes += _drop_unused(values, learner, dataset_type)
+    notes += check_keys(values, learner, dataset_type)
 
     def part(model: Any) -> Any:
         own = (learner.Options, dataset_type)
         claimed = [] if model in own else [key for other in own for key in other.model_fields]
+        if model is dataset_type:
+            claimed = [key for key in LATER_KEYS if key in learner.Options.model_fields]
         keys = [key for key in model.model_fields if key in values and key not in claimed]
         return parse(model, {key: values[key] for key in keys}, recipe)
 
@@ -179,14 +172,14 @@ def resolve(given: Mapping[str, Any]) -> Config:
         _check_domain_incremental(settings, learner, split)
     if split.init_cls == split.increment:
         split = split.model_copy(update={"init_cls": 0})
-    derived = {"convnet_type": backbone_name(settings.convnet_type or learner.default_backbone)}
+    backbone = part_name("convnet_type", settings.convnet_type or learner.default_backbone)
+    derived = {"convnet_type": backbone}
     if settings.stem == "auto" and settings.dataset.startswith("imagenet") and split.init_cls:
         # PyCIL's rule: a large first task keeps more resolution.
-        derived |= {} if derived["convnet_type"] == "memo_resnet18" else {"stem": "3x3_pooled"}
-    settings = settings.model_copy(update=derived)
-    return Config(
-        settings, machine, dataset, split, learner, part(learner.Options), optimizer, tuple(notes)
-    )
+        derived |= {} if backbone == "memo_resnet18" else {"stem": "3x3_pooled"}
+    settings, options = settings.model_copy(update=derived), part(learner.Options)
+    notes += idle_keys(settings, split, dataset, options, optimizer)
+    return Config(settings, machine, dataset, split, learner, options, optimizer, tuple(notes))
 
 
 def _expand_shorthands(values: Values) -> list[str]:
@@ -203,38 +196,6 @@ def _expand_shorthands(values: Values) -> list[str]:
             values |= merge(values, {f"optimizer.{key}": values[key]})
             del values[key]
     return notes
-
-
-def _drop_unused(values: Values, learner: type[Learner], dataset: type[Dataset]) -> list[str]:
-    """Remove the keys that reference configs carry in vain, and refuse every other unknown one."""
-    parts = (Settings, Machine, TaskOptions, learner.Options, dataset)
-    names = [key for part in parts for key in part.model_fields]
-    if clashes := sorted(
-        {key for key in names if names.count(key) > 1 + (key in LATER_KEYS)}
-        | {*names} & {*SHORTHAND_KEYS}
-    ):
-        raise InputError(
-            f"{learner.__name__} or {dataset.__name__} reuses the general keys {clashes}."
-        )
-    unknown = [key for key in values if key not in names]
-    unused = [key for key in unknown if key in (*learner.ignored_keys, "debug")]
-    problems = []
-    for key in (key for key in unknown if key not in unused):
-        readers = [name for name, other in LEARNERS.items() if key in other.Options.model_fields]
-        readers += [name for name, other in DATASETS.items() if key in other.model_fields]
-        problem = f"{key}: unknown key."
-        if readers:
-            here = f"{values['model_name']} on {values['dataset']}"
-            problem = f"{key}: not a key of {here} (only of {', '.join(readers)})."
-        elsewhere = {
-            *OptimizerOptions.model_fields,
-            *(k for r in RULES.values() for k in r.model_fields),
-        }
-        hint = suggestion(key, [*names, "optimizer"])
-        problems.append(f"{problem} {hint}" + (f" Or optimizer.{key}?" if key in elsewhere else ""))
-    if problems:
-        raise InputError("\n".join(problems))
-    return [f"{values['model_name']} has no use for: {', '.join(unused)}."] if unused else []
 
 
 def _check_domain_incremental(

@@ -72,7 +72,8 @@ class OptimizerChoice:
         own = {key: values.pop(key) for key in RULES[name].model_fields if key in values}
         valid = OptimizerOptions.model_fields.keys() - _other_bases_keys(base)
         for key in values.keys() - valid:
-            hint = suggestion(key, [*valid, *RULES[name].model_fields])
+            known = sorted([*valid, *RULES[name].model_fields])
+            hint = suggestion(key, known) or f"Choose from: {', '.join(known)}."
             raise InputError(f"optimizer.{key}: unknown key for {name} over {base}. {hint}")
         if values.get("order") == "base_first" and "transition" not in values:
             raise InputError('optimizer.transition: must be given with order "base_first".')

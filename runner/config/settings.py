@@ -10,6 +10,8 @@ from ...convs.backbone import Stem
 from ...utils.options import Options, Recipe
 
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Steps = Annotated[int, Field(ge=1, le=10**9)]
+Width = Annotated[int, Field(ge=1, le=10**7)]
 
 
 class StepEvaluation(Options):
@@ -20,6 +22,10 @@ class StepEvaluation(Options):
     samples: PositiveInt | None = Field(2048, description="Test images per task; null is all.")
     resample: bool = Field(False, description="Draw those images anew each time.")
     tasks: Literal["seen", "first"] = Field("seen", description="Test on all so far, or the first.")
+
+    def switched_off(self) -> dict[str, str]:
+        reasons = {"resample": "step_eval.samples is null"} if self.samples is None else {}
+        return reasons | ({"dense_steps": "step_eval.every is 1"} if self.every == 1 else {})
 
 
 class Settings(Options):
@@ -39,7 +45,7 @@ class Settings(Options):
     )
     convnet_type: str = Field("", description="The backbone; by default the learner's usual one.")
     stem: Stem = Field("auto", description="A ResNet's first layers; auto is 7x7 from 128 pixels.")
-    hidden_sizes: list[PositiveInt] = Field([400, 400], description="Layer widths of `mlp`.")
+    hidden_sizes: list[Width] = Field([400, 400], description="Layer widths of `mlp`.")
     pretrained: bool = Field(True, description="Load the published weights of a timm backbone.")
     timm_resize: Literal["bilinear", "published"] = Field(
         "bilinear",
@@ -48,7 +54,7 @@ class Settings(Options):
     )
     freeze_backbone: bool = Field(False, description="Train the head alone.")
     epoch_scale: float = Field(1.0, gt=0, le=1000, description="Scale every phase and milestone.")
-    steps: PositiveInt | dict[str, PositiveInt] | None = Field(
+    steps: Steps | dict[str, Steps] | None = Field(
         None, description="Length in steps of every phase, or of phases by name."
     )
     precision: Literal["fp32", "tf32", "bf16"] = Field(

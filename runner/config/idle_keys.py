@@ -1,0 +1,84 @@
+"""Keys that the user changed, and that another key leaves without effect."""
+
+from collections.abc import Iterator
+
+from pydantic import BaseModel
+
+from ...convs import BACKBONES, mlp, pretrained, resnet
+from ...models import LearnerOptions, MemoryOptions
+from ...utils.data import Dataset, TaskOptions
+from ...utils.options import changed_values
+from .optimizer_choice import OptimizerChoice, OptimizerOptions
+from .settings import Settings
+
+Reasons = dict[str, str]  # a key → why it has no effect
+#: The keys that only one kind of built-in backbone reads.
+_BACKBONE_KEYS = {"stem": resnet, "hidden_sizes": mlp, "timm_resize": pretrained}
+
+
+def idle_keys(
+    settings: Settings,
+    split: TaskOptions,
+    dataset: Dataset,
+    options: LearnerOptions,
+    optimizer: OptimizerChoice,
+) -> list[str]:
+    """Return a warning for each. None names the idle value, so that a sweep can give it once."""
+    groups: list[tuple[str, BaseModel, Reasons]] = [
+        ("", settings, _of_other_backbones(settings)),
+        ("", split, {}),
+        ("", dataset, {}),
+        ("", options, _of_memory(options) | _of_schedules(options, optimizer.options)),
+        ("optimizer.", optimizer.rule, {}),
+    ]
+    return [warning for group in groups for warning in _warnings(*group, settings.recipe)]
+
+
+def _warnings(prefix: str, group: BaseModel, reasons: Reasons, recipe: str) -> Iterator[str]:
+    # Rules are plain pydantic models, which need not have the method.
+    reasons = reasons | getattr(group, "switched_off", dict)()
+    for key in changed_values(group, recipe):
+        if key in reasons:
+            yield f"{prefix}{key} has no effect, because {reasons[key]}."
+        elif isinstance(inner := getattr(group, key), BaseModel):
+            yield from _warnings(f"{prefix}{key}.", inner, {}, recipe)
+
+
+def _of_memory(options: LearnerOptions) -> Reasons:
+    if not isinstance(options, MemoryOptions):
+        return {}
+    if options.fixed_memory:
+        return {
+            "memory_size": "fixed_memory is true, so each class keeps memory_per_class images. "
+            "Set fixed_memory to false to use it"
+        }
+    return {
+        "memory_per_class": "fixed_memory is false, so all classes share memory_size images. "
+        "Set fixed_memory to true to use it"
+    }
+
+
+def _of_schedules(options: LearnerOptions, optimizer: OptimizerOptions) -> Reasons:
+    reasons: Reasons = {}
+    for milestones, decay in (("milestones", "lrate_decay"), ("init_milestones", "init_lr_decay")):
+        if optimizer.lr_schedule != "learner":
+            reasons |= dict.fromkeys((milestones, decay), "optimizer.lr_schedule is set")
+        elif getattr(options, milestones, None) == []:
+            reasons[decay] = f"{milestones} is empty"
+    for key in type(options).model_fields:
+        if optimizer.lr is not None and (key in ("lr", "init_lr") or key.endswith("lrate")):
+            reasons[key] = "optimizer.lr replaces every phase's rate"
+        if optimizer.weight_decay is not None and key.endswith("weight_decay"):
+            reasons[key] = "optimizer.weight_decay replaces every phase's decay"
+    return reasons
+
+
+def _of_other_backbones(settings: Settings) -> Reasons:
+    name = settings.convnet_type
+    home = pretrained.__name__ if name.startswith(pretrained.PREFIX) else BACKBONES[name].__module__
+    if home not in (module.__name__ for module in _BACKBONE_KEYS.values()):
+        return {}  # The user's own backbone may read any of them.
+    idle = {key for key, module in _BACKBONE_KEYS.items() if module.__name__ != home}
+    if settings.dataset.startswith("imagenet"):
+        idle -= {"stem"}  # There the toolbox may have set it.
+    return dict.fromkeys(idle, f"convnet_type is {name}")

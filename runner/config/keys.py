@@ -1,0 +1,94 @@
+"""Telling known keys and names from unknown ones, and saying what to write instead."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from ...convs import backbone_name
+from ...models import LEARNERS, Learner
+from ...optimizers import RULES
+from ...utils.config_files import Values
+from ...utils.data import DATASETS, Dataset, TaskOptions
+from ...utils.errors import InputError, nearest, sentences, suggestion
+from .optimizer_choice import OptimizerOptions
+from .settings import Machine, Settings
+
+#: The C-Flat repository's command-line options, which its files may also hold.
+SHORTHAND_KEYS = ("cflat", "rho", "lamb")
+#: General keys that release 0.1 lacked. A learner or data set that has its own keeps it.
+LATER_KEYS = ("image_size", "keep_checkpoints", "label_noise", "pixel_range", "timm_resize")
+#: For each key that names a part: what gives the name's spelling, and where other parts come from.
+_NAMES: dict[str, tuple[Callable[[Any], str], str]] = {
+    "model_name": (LEARNERS.resolve, "--plugin FILE adds a learner of your own."),
+    "dataset": (
+        DATASETS.resolve,
+        "These are kept in --data-dir, and image_size resizes them. "
+        'For other images, use "folder" or "npz" with data_path.',
+    ),
+    "convnet_type": (backbone_name, "Any model of the timm library can be named as timm:NAME."),
+}
+#: What other toolboxes set in a config, and this one on the command line.
+_FLAGS = {
+    "--data-dir": r"data(set)?_?(dir|folder|path|root)|root",
+    "--output": r"(out(put)?|save|log|results?)_?(dir|folder|path)|output",
+}
+
+
+def part_name(key: str, name: object) -> str:
+    """Return the canonical spelling of a learner's, data set's or backbone's name."""
+    spelling, others = _NAMES[key]
+    try:
+        return spelling(name)
+    except InputError as error:
+        raise InputError(f"{error} {others}") from None
+
+
+def required_name(key: str, values: Values, choices: list[str]) -> str:
+    if key not in values:
+        near = nearest(key, values) or next((k for k in values if key.startswith(k.lower())), "")
+        raise InputError(
+            sentences(
+                f"{key}: this key is required.",
+                near and f"Did you mean it by {near!r}?",
+                f"Choose from: {', '.join(choices)}.",
+            )
+        )
+    return part_name(key, values[key])
+
+
+def check_keys(values: Values, learner: type[Learner], dataset: type[Dataset]) -> list[str]:
+    """Return a note of the keys that reference configs carry in vain, and refuse unknown ones."""
+    parts = (Settings, Machine, TaskOptions, learner.Options, dataset)
+    names = [key for part in parts for key in part.model_fields]
+    if clashes := sorted(
+        {key for key in names if names.count(key) > 1 + (key in LATER_KEYS)}
+        | {*names} & {*SHORTHAND_KEYS}
+    ):
+        raise InputError(
+            f"{learner.__name__} or {dataset.__name__} reuses the general keys {clashes}."
+        )
+    unknown = [key for key in values if key not in names]
+    unused = [key for key in unknown if key in (*learner.ignored_keys, "debug")]
+    if problems := [_unknown_key(key, names, values) for key in unknown if key not in unused]:
+        raise InputError("\n".join(problems))
+    return [f"{values['model_name']} has no use for: {', '.join(unused)}."] if unused else []
+
+
+def _unknown_key(key: str, valid: list[str], values: Values) -> str:
+    readers = [name for name, other in LEARNERS.items() if key in other.Options.model_fields]
+    readers += [name for name, other in DATASETS.items() if key in other.model_fields]
+    problem = f"{key}: unknown key."
+    if readers:
+        here = f"{values['model_name']} on {values['dataset']}"
+        problem = f"{key}: not a key of {here} (only of {', '.join(readers)})."
+    inside = any(key in options.model_fields for options in (OptimizerOptions, *RULES.values()))
+    hints = sentences(
+        suggestion(key, [*valid, "optimizer"]),
+        f"The optimizer has such a key: optimizer.{key}." if inside else "",
+        *(
+            f"That folder is set on the command line, by {flag}."
+            for flag, form in _FLAGS.items()
+            if re.fullmatch(form, key.lower())
+        ),
+    )
+    return f"{problem} {hints or 'docs/config-reference.md lists the keys.'}"
