@@ -1,6 +1,7 @@
 import shutil
 import unicodedata
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from PIL import Image
 
 from flad import InputError, StaleRunError
 from flad.runner.trained import TrainedRun
-from flad.utils.data import DATASETS, decoding, image_files
+from flad.utils.data import DATASETS, image_files
 from flad.utils.data.image_files import open_image
 
 NAMES = ["apple pie", "crème", "train", "zebra"]
@@ -127,12 +128,10 @@ def test_an_oversized_image_is_refused(monkeypatch):
 
 
 def test_images_are_decoded_once_until_one_changes(monkeypatch):
-    folder, opened = with_splits("own"), []
-    monkeypatch.setattr(
-        decoding, "open_image", lambda path: opened.append(path) or open_image(path)
-    )
+    folder, opened = with_splits("own"), Mock(wraps=open_image)
+    monkeypatch.setattr(image_files, "open_image", opened)
     train(own(folder)), train(own(folder, seed=2))
-    assert len(opened) == 48
+    assert opened.call_count == 48
     Image.new("RGB", (12, 12)).save(folder / "test/zebra/0.png")
     with pytest.raises(StaleRunError, match="data has changed"):
         train(own(folder))

@@ -4,7 +4,6 @@ import hashlib
 import io
 import logging
 import os
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple
 from pathlib import Path
@@ -14,10 +13,13 @@ from tqdm import tqdm
 
 from ..errors import FladError, InputError
 from ..files import digest, write_atomically
-from .image_files import Framing, ImageFiles, open_image
+from ..logs import warn_of_input
+from .image_files import Framing, ImageFiles, quiet_pillow
+from .lost_detail import Trace, decoding_warnings
 
 log = logging.getLogger("flad")
 _CHUNK = 256
+Decoded = tuple[np.ndarray, list[str]]  # each image's pixels or only their hash, and warnings
 
 
 def read_images(
@@ -26,15 +28,19 @@ def read_images(
     """Return the pixels, or else files known to be readable. Corrupt files are all named."""
     place = digest([os.path.abspath(paths[0]), astuple(framing), in_memory])
     cache, signature = cache_folder / f"{place}.npz", digest([_stamp(path) for path in paths])
-    content = _read_cache(cache, signature)
-    if content is None:
-        content = _decode(paths, framing, in_memory)
+    if (decoded := _read_cache(cache, signature)) is None:
+        decoded = _decode(paths, framing, in_memory)
         buffer = io.BytesIO()
-        np.savez(buffer, signature=signature, content=content)
+        np.savez(
+            buffer, signature=signature, content=decoded[0], warnings=np.array(decoded[1], str)
+        )
         try:
             write_atomically(cache, buffer.getbuffer())
         except FladError:
             log.warning("Cannot write the cache %s: the next run decodes the images again.", cache)
+    content, warnings = decoded
+    for warning in warnings:
+        warn_of_input(warning)
     return (
         content if in_memory else ImageFiles(paths, framing, pixel_checksum(content, hashed=True))
     )
@@ -59,29 +65,32 @@ def _stamp(path: str) -> tuple[str, int, int, int]:
     return path, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _read_cache(cache: Path, signature: str) -> np.ndarray | None:
+def _read_cache(cache: Path, signature: str) -> Decoded | None:
     try:
         with cache.open("rb") as file, np.load(file) as stored:
-            return stored["content"] if stored["signature"] == signature else None
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            if stored["signature"] != signature:
+                return None
+            return stored["content"], stored["warnings"].tolist()
+    except Exception:  # However a cache is damaged, the images are decoded again.
         return None
 
 
-def _decode(paths: list[str], framing: Framing, in_memory: bool) -> np.ndarray:
-    """Return each image's pixels, or only their hash."""
+def _decode(paths: list[str], framing: Framing, in_memory: bool) -> Decoded:
     shape = (framing.height, framing.width, framing.channels) if in_memory else (32,)
     content, problems = np.empty((len(paths), *shape), np.uint8), []
+    traces: dict[int, Trace] = {}
 
     def decode_chunk(start: int) -> None:
         for row, path in enumerate(paths[start : start + _CHUNK], start):
             try:
-                pixels = framing.apply(open_image(path))
+                pixels, info = framing.read(path)
                 content[row] = pixels if in_memory else _image_hash(pixels)
+                traces[row] = Trace.of(pixels, info)
             except InputError as error:
                 problems.append(str(error))
 
     starts = range(0, len(paths), _CHUNK)
-    with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+    with quiet_pillow(), ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
         chunks = pool.map(decode_chunk, starts)
         list(
             tqdm(
@@ -91,4 +100,4 @@ def _decode(paths: list[str], framing: Framing, in_memory: bool) -> np.ndarray:
     if problems:
         listed = "\n  ".join(sorted(problems)[:20])
         raise InputError(f"{len(problems)} image(s) cannot be used. Mend or remove:\n  {listed}")
-    return content
+    return content, decoding_warnings(paths, [traces[row] for row in range(len(paths))])

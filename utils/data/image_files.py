@@ -1,98 +1,98 @@
-"""Finding and decoding image files."""
+"""Decoding image files, and bringing them to one size."""
 
 import io
 import math
-import os
 import random
-import unicodedata
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from ..errors import InputError
+from .listing import SUFFIXES as SUFFIXES
+from .listing import find_images as find_images
+from .listing import plain_name as plain_name
+from .listing import visible_entries as visible_entries
 
 MAX_PIXELS = 150_000_000
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-SUFFIXES = frozenset(
-    [
-        ".jpg",
-        ".jpeg",
-        ".jpe",
-        ".jfif",
-        ".png",
-        ".bmp",
-        ".gif",
-        ".tif",
-        ".tiff",
-        ".webp",
-        ".ppm",
-        ".pgm",
-    ]
-)
-# Skipping these as stray files would silently train on part of the user's images.
-_UNSUPPORTED = frozenset(
-    [".heic", ".heif", ".avif", ".jxl", ".jp2", ".dcm", ".dng", ".cr2", ".nef"]
-)
 File = str | bytes  # a path, or the file's content
 
 
-def plain_name(name: str) -> str:
-    """Return one spelling of accented names: macOS stores é as two characters."""
-    return unicodedata.normalize("NFC", name)
+@contextmanager
+def quiet_pillow() -> Iterator[None]:
+    """Hide Pillow's warnings: of sizes, which MAX_PIXELS bounds, and of metadata that is not used.
+
+    Python's filters are shared, so whoever decodes in threads puts this around them all.
+    """
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"PIL\.")
+        yield
 
 
-def visible_entries(folder: Path | str) -> list[os.DirEntry[str]]:
-    """List a folder by name, without what operating systems and editors leave behind."""
-    try:
-        entries = [e for e in os.scandir(folder) if not e.name.startswith((".", "__MACOSX", "@ea"))]
-    except OSError as error:
-        raise InputError(f"Cannot list {folder}: {error.strerror}.") from None
-    # By stem first, so that the case or kind of an extension does not change the order.
-    return sorted(entries, key=lambda entry: os.path.splitext(plain_name(entry.name)))
+def open_image(file: File, pixel_range: Sequence[float] = ()) -> Image.Image:
+    """Decode an image to upright 8-bit RGB, with black behind any transparency.
 
-
-def find_images(folder: Path | str, _parents: tuple[str, ...] = ()) -> list[str]:
-    """Return the images in and below `folder`, in a fixed order."""
-    real, found = os.path.realpath(folder), []
-    if real in _parents:
-        raise InputError(f"{folder} is a link to a folder that contains it.")
-    for entry in visible_entries(folder):
-        suffix = os.path.splitext(entry.name)[1].lower()
-        if entry.is_dir():
-            found += find_images(entry.path, (*_parents, real))
-        elif suffix in SUFFIXES:
-            found.append(entry.path)
-        elif suffix in _UNSUPPORTED:
-            raise InputError(f"{entry.path}: {suffix} images cannot be read. Convert them to PNG.")
-    return found
-
-
-def open_image(file: File) -> Image.Image:
-    """Decode an image to upright 8-bit RGB, with black behind any transparency."""
-    name = file if isinstance(file, str) else "a stored image"
+    Its `info` says what was lost: "more_frames", and for over 8 bits the "extremes" of its values.
+    """
     try:
         source = file if isinstance(file, str) else io.BytesIO(file)
-        with Image.open(source, formats=_FORMATS) as stored:
+        with quiet_pillow(), Image.open(source, formats=_FORMATS) as stored:
             if stored.width * stored.height > MAX_PIXELS:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
-            return _to_rgb(ImageOps.exif_transpose(stored))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"{name}: not a readable image ({error})") from None
+            image, extremes = _upright(stored), None
+            if image.mode.startswith("I") or image.mode == "F":
+                # Pillow's own conversion clips these at 255, which turns them white.
+                values, white = np.asarray(image), 1.0 if image.mode == "F" else 65535.0
+                image = Image.fromarray(to_8_bits(values, pixel_range, white))
+                extremes = float(values.min()), float(values.max())
+            # A phone's JPEG ("MPO") has a preview or a depth map as its second frame.
+            more_frames = stored.format != "MPO" and getattr(stored, "is_animated", False)
+            image = _on_black(image)
+            image.info = {"extremes": extremes, "more_frames": more_frames}
+            return image
+    except MemoryError:
+        raise
+    except Exception as error:  # A damaged file can make a decoder raise anything.
+        raise InputError(f"{_name(file)}: not a readable image ({error})") from None
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":
-        # Pillow's own conversion clips these at 255, which turns them white.
-        values = np.asarray(image) / (1.0 if image.mode == "F" else 65535.0)
-        if not (values.min() >= 0 and values.max() <= 1):
-            raise ValueError("its values are neither 16-bit nor from 0 to 1")
-        image = Image.fromarray(np.rint(values * 255).astype(np.uint8))
+def _name(file: File) -> str:
+    return file if isinstance(file, str) else "a stored image"
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()
+    image.getexif()
+    # Pillow keeps the tags that it has read. Given these, it would also write them out again,
+    # which fails on any tag that a camera stored as the wrong type.
+    for key in ("exif", "Raw profile type exif"):
+        image.info.pop(key, None)
+    return ImageOps.exif_transpose(image)
+
+
+def _on_black(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def to_8_bits(values: np.ndarray, pixel_range: Sequence[float], white: float) -> np.ndarray:
+    """Map `pixel_range` to 0 to 255 and clip the rest. Without it, map 0 to `white` or refuse."""
+    low, high = values.min(), values.max()
+    if not np.isfinite([low, high]).all():
+        raise ValueError("some of its values are not finite")
+    if not pixel_range and not 0 <= low <= high <= white:
+        raise ValueError(
+            f"its values run from {low:g} to {high:g}, not from 0 to {white:g}. "
+            "Set pixel_range to the values of black and white"
+        )
+    black, white = pixel_range or (0.0, white)
+    return np.rint(((values - float(black)) / (white - black)).clip(0, 1) * 255).astype(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,8 @@ class Framing:
 
     The centre is cut out after resizing to cover that size, enlarged by `zoom`. With
     `resized_crop`, training draws a random region instead. With `averaged`, each pixel of a
-    shrunken image is the mean of those it covers.
+    shrunken image is the mean of those it covers. `pixel_range` gives black and white in images of
+    more than 8 bits.
     """
 
     height: int
@@ -110,6 +111,16 @@ class Framing:
     zoom: float = 1.0
     resized_crop: bool = False
     averaged: bool = False
+    pixel_range: tuple[float, ...] = ()
+
+    def read(self, file: File, draw: float | None = None) -> tuple[np.ndarray, dict[Any, Any]]:
+        """Return a file's framed pixels, and the `info` of `open_image`."""
+        image = open_image(file, self.pixel_range)
+        try:
+            with quiet_pillow():
+                return self.apply(image, draw), image.info
+        except InputError as error:
+            raise InputError(f"{_name(file)}: {error}") from None
 
     def apply(self, image: Image.Image, draw: float | None = None) -> np.ndarray:
         if self.resized_crop and draw is not None:
@@ -169,10 +180,6 @@ class ImageFiles:
         return replace(self, files=[self.files[row] for row in rows])
 
     def decode(self, rows: Sequence[int], draws: Sequence[float] | None = None) -> np.ndarray:
-        images = (open_image(self.files[row]) for row in rows)
-        return np.stack(
-            [
-                self.framing.apply(im, None if draws is None else draws[i])
-                for i, im in enumerate(images)
-            ]
-        )
+        drawn = [None] * len(rows) if draws is None else draws
+        pairs = zip(rows, drawn, strict=True)
+        return np.stack([self.framing.read(self.files[row], draw)[0] for row, draw in pairs])

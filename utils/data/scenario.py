@@ -44,7 +44,9 @@ class Layout:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Layout":
         tasks = [Task(**task) for task in stored["tasks"]]
-        return replace(cls(**stored), tasks=tasks, framing=Framing(**stored["framing"]))
+        framing = Framing(**stored["framing"])
+        framing = replace(framing, pixel_range=tuple(framing.pixel_range))
+        return replace(cls(**stored), tasks=tasks, framing=framing)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Dividing classes into tasks."""
 
+import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -8,8 +10,9 @@ import numpy as np
 from pydantic import Field, PositiveInt
 
 from ..errors import InputError, suggestion
+from ..logs import warn_of_input
 from ..options import Options
-from .image_files import plain_name
+from .listing import plain_name
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,10 @@ class TaskOptions(Options):
         0.0, ge=0, le=1, description="Share of training labels redrawn among the run's classes."
     )
 
+    def switched_off(self) -> dict[str, str]:
+        replaced = ("init_cls", "increment") if self.task_sizes else ()
+        return dict.fromkeys(replaced, "task_sizes gives the size of every task")
+
     def tasks(self, available: int, domains: int | None = None) -> list[Task]:
         count = self._class_count(available)
         if domains is not None:
@@ -80,19 +87,25 @@ class TaskOptions(Options):
 
     def order(self, names: Sequence[str], seed: int, shuffled: bool = True) -> list[int]:
         """Return the data set's class numbers in their order of arrival."""
+        count = self._class_count(len(names))
         if self.class_order is not None:
             order = [c if isinstance(c, int) else _number(c, names) for c in self.class_order]
+            if isinstance(self.class_order[0], int):
+                _warn_if_meant_as_names(order, names)
         elif self.shuffle and shuffled:
             # NumPy's legacy generator, since its newer one gives another order than PyCIL's.
             order = np.random.RandomState(seed).permutation(len(names)).tolist()
         else:
             order = list(range(len(names)))
-        return order[: self._class_count(len(names))]
+        return order[:count]
 
     def _class_count(self, available: int) -> int:
         for position, entry in enumerate(self.class_order or ()):
             if isinstance(entry, int) and not 0 <= entry < available:
-                raise InputError(f"class_order: {entry} is not from 0 to {available - 1}.")
+                raise InputError(
+                    f"class_order: {entry} is not from 0 to {available - 1}. A number is a place "
+                    f'among the sorted classes. For the class named {entry}, write "{entry}".'
+                )
             if entry in (self.class_order or ())[:position]:
                 raise InputError(f"class_order: {entry!r} appears twice.")
         count = len(self.class_order) if self.class_order else available
@@ -122,6 +135,31 @@ def with_noisy_labels(classes: list[np.ndarray], share: float, seed: int) -> lis
 
 
 def _number(name: str, names: Sequence[str]) -> int:
-    if plain_name(name) not in names:
-        raise InputError(f"class_order: there is no class {name!r}. {suggestion(name, names)}")
-    return names.index(plain_name(name))
+    plain = [plain_name(other) for other in names]
+    if plain_name(name) not in plain:
+        hint = suggestion(name, names) or f"The first classes are {_quoted(names)}."
+        raise InputError(f"class_order: there is no class {name!r}. {hint}")
+    return names.index(name) if name in names else plain.index(plain_name(name))
+
+
+def _warn_if_meant_as_names(places: list[int], names: Sequence[str]) -> None:
+    """Warn where the numbers are also those in the names of other classes: 2, 02 or class_2."""
+    numbered = {
+        int(found[1] or found[2]): name
+        for name in names
+        if (found := re.fullmatch(r"(-\d+)|\D*(\d+)\D*", name))
+    }
+    if not all(place in numbered for place in places):
+        return
+    used, named = [names[place] for place in places], [numbered[place] for place in places]
+    if used != named:
+        warn_of_input(
+            "class_order: numbers are places among the sorted classes, counted from 0, so this "
+            f"run learns {_quoted(used)}. If you mean the classes {_quoted(named)}, write their "
+            "names in quotes."
+        )
+
+
+def _quoted(names: Sequence[str], limit: int = 12) -> str:
+    shown = [json.dumps(name, ensure_ascii=False) for name in names[:limit]]
+    return ", ".join(shown + ["…"] * (len(names) > limit))

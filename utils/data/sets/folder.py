@@ -1,56 +1,27 @@
 """Data sets with one folder of images per class."""
 
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
 import numpy as np
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, field_validator
 
 from ...errors import InputError
 from ...files import user_path
+from ...logs import warn_of_input
+from ...options import changed_values
 from ..dataset import Dataset, Part, Shape, Split, register_dataset
 from ..decoding import read_images
-from ..image_files import find_images, plain_name, visible_entries
+from ..image_files import Framing
 from ..tasks import hold_out
+from .layouts import Listing as Listing
+from .layouts import list_classes as list_classes
+from .layouts import list_splits as list_splits
 
 MAX_BYTES_IN_MEMORY = 4 << 30
-Listing = dict[Part, dict[str, list[str]]]  # split → class → files
 DataPath = Annotated[str, AfterValidator(lambda text: str(user_path(text).absolute()))]
-
-
-def _subfolders(folder: Path) -> dict[str, Path]:
-    return {plain_name(e.name): Path(e.path) for e in visible_entries(folder) if e.is_dir()}
-
-
-def list_classes(folder: Path) -> dict[str, list[str]]:
-    classes = {name: find_images(path) for name, path in sorted(_subfolders(folder).items())}
-    if not classes:
-        raise InputError(f"{folder} must hold one folder of images per class.")
-    if empty := [name for name, files in classes.items() if not files]:
-        raise InputError(f"These classes in {folder} have no images: {', '.join(empty)}.")
-    return classes
-
-
-def list_splits(folder: Path) -> Listing | None:
-    """List train/ with test/ or val/, or return None if the folder is not laid out that way."""
-    named = {name.lower(): path for name, path in _subfolders(folder).items()}
-    test = next((named[n] for n in ("test", "val", "valid", "validation") if n in named), None)
-    if "train" not in named or not _subfolders(named["train"]):
-        return None  # "train" may be a class, as in CIFAR-100.
-    if "val" in named and test and not _subfolders(test):
-        test = named["val"]  # ImageNet's test folder has no labels.
-    if test is None:
-        raise InputError(
-            f"{folder} has train/ but no test/ or val/. To split it by test_fraction, "
-            f"set data_path to {named['train']}."
-        )
-    listing: Listing = {"train": list_classes(named["train"]), "test": list_classes(test)}
-    if lonely := sorted(listing["train"].keys() ^ listing["test"].keys()):
-        raise InputError(
-            f"These classes are in only one of {named['train']} and {test}: {', '.join(lonely)}."
-        )
-    return listing
 
 
 class ImageFolders(Dataset):
@@ -82,6 +53,27 @@ class OwnData(Dataset):
         0.2, gt=0, lt=1, description="Share of each class for testing, if there is no test split."
     )
     split_seed: int = Field(0, ge=0, lt=2**32, description="Seed of that split.")
+    pixel_range: list[float] | None = Field(
+        None,
+        min_length=2,
+        max_length=2,
+        description="The values of black and white in arrays, and in images of over 8 bits.",
+    )
+
+    @field_validator("pixel_range")
+    @classmethod
+    def _rises(cls, ends: list[float] | None) -> list[float] | None:
+        if ends and ends[0] >= ends[1]:
+            raise ValueError("must be [black, white], with black the lower.")
+        return ends
+
+    def framing(self, root: Path) -> Framing:
+        return replace(super().framing(root), pixel_range=tuple(self.pixel_range or ()))
+
+    def note_given_split(self) -> None:
+        """Warn of the keys that would have split data which came with its splits."""
+        for key in sorted(changed_values(self).keys() & {"test_fraction", "split_seed"}):
+            warn_of_input(f"{key} has no effect, because {self.data_path} has a test split.")
 
     def test_rows(self, name: str, size: int) -> np.ndarray:
         if size < 2:
@@ -104,6 +96,7 @@ class Folder(OwnData, ImageFolders):
     def _listing(self) -> Listing:
         folder = Path(self.data_path)
         if (listing := list_splits(folder)) is not None:
+            self.note_given_split()
             return listing
         listing = {"train": {}, "test": {}}
         for name, files in list_classes(folder).items():
@@ -113,6 +106,11 @@ class Folder(OwnData, ImageFolders):
 
     def listing(self, root: Path) -> Listing:
         return self._listing
+
+    def load(self, root: Path, part: Part) -> Split:
+        if self.pixel_range and tuple(self.pixel_range) != self.framing(root).pixel_range:
+            raise InputError("pixel_range: an extension reads images as the run before it did.")
+        return super().load(root, part)
 
     def shape(self, root: Path) -> Shape:
         train = self._listing["train"]
