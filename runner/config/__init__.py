@@ -16,7 +16,7 @@ from .idle_keys import idle_keys
 from .keys import LATER_KEYS, check_keys, part_name, required_name
 from .keys import SHORTHAND_KEYS as SHORTHAND_KEYS
 from .optimizer_choice import OptimizerChoice
-from .plugins import load_learners, load_plugin
+from .plugins import load_learners, load_plugin, plugins_at_hand
 from .settings import Machine, Settings
 
 Overrides = Mapping[str, Any] | Iterable[tuple[str, Any]] | None
@@ -114,8 +114,11 @@ def load_values(
     else:
         path = find_config(source)
         values = read_config(path)
-        if values.get("plugins") and path.with_name("run.json").exists() and not trust_plugins:
-            raise untrusted(path.parent, values["plugins"])
+        if values.get("plugins") and path.with_name("run.json").exists():
+            if not trust_plugins:
+                raise untrusted(path.parent, values["plugins"])
+            if isinstance(values["plugins"], list):
+                values["plugins"] = plugins_at_hand(path.parent, values["plugins"])
     for key, value in overrides:
         values = override(values, key, value)
     return values

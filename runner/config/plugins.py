@@ -45,6 +45,16 @@ def load_plugins(names: Iterable[str]) -> None:
         load_plugin(name)
 
 
+def plugins_at_hand(run: Path, names: list[str]) -> list[str]:
+    """Replace each plugin that has gone by the copy in the run's folder."""
+    found = []
+    for number, name in enumerate(names):
+        original = user_path(str(name))
+        copy = run / "plugins" / f"{number}-{original.name}"
+        found.append(str(copy) if copy.is_file() and not original.is_file() else name)
+    return found
+
+
 def load_plugin(name: str) -> Path:
     """Run a plugin, unless this very text has run already, and return its full path."""
     path = user_path(name).resolve()

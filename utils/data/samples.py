@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from torch.utils import data
 from ..seeding import generator
 from .image_files import ImageFiles
 from .transform import DRAWS, Transform
+from .workers import obey_only_the_run, start_workers
 
 Request = tuple[Tensor, Tensor | None]  # rows, and their draws when augmenting
 
@@ -43,12 +43,6 @@ class _Decoder(data.Dataset[Any]):
         rows, draws = request
         regions = None if draws is None else draws[:, 0].tolist()
         return self.images.decode(rows.tolist(), regions), rows, draws
-
-
-def _leave_process_group(worker: int) -> None:
-    # Ctrl-C reaches the whole group, and the run needs its workers until it has saved.
-    if hasattr(os, "setpgrp"):
-        os.setpgrp()
 
 
 class Source:
@@ -86,11 +80,11 @@ class Source:
             batch_size=None,
             sampler=((r.numpy(), d if d is None else d.numpy()) for r, d in requests),
             num_workers=self._workers,
-            worker_init_fn=_leave_process_group,
+            worker_init_fn=obey_only_the_run,
             pin_memory=self.device.type == "cuda",
             generator=torch.Generator(),  # or it would draw from the global stream
         )
-        for pixels, rows, draws in loader:
+        for pixels, rows, draws in start_workers(loader):
             yield RawBatch(
                 pixels.to(self.device, non_blocking=True),
                 self._device_labels[rows.to(self.device, non_blocking=True)],
