@@ -6,7 +6,7 @@ import site
 import sys
 import sysconfig
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from .... import module_homes, name_homes
@@ -31,6 +31,7 @@ def _library_folders() -> tuple[Path, ...]:
     return tuple(Path(folder).resolve() for folder in folders)
 
 
+@cache
 def is_library(file: str) -> bool:
     """Say whether a file is Python's or an installed package's."""
     path = Path(file).resolve()
@@ -76,20 +77,32 @@ def _homes(module: str, name: str) -> Iterator[str]:
                     yield from _homes(_absolute(statement, package_of(file)), alias.name)
 
 
+def _offered(package: str) -> set[str]:
+    """Return the names that may lead from a package to other modules."""
+    names = {name for module, name in name_homes if module == package}
+    names |= {old.rpartition(".")[2] for old in module_homes if old.startswith(f"{package}.")}
+    if file := project_file(package):
+        names |= {path.stem for path in (PROJECT_ROOT / file).parent.iterdir()}
+        code = parsed(parts.source(file))
+        names |= {bound_name(a) for s in (code.imports if code else ()) for a in s.names}
+    return names
+
+
 def reached_through(module: str, words: set[str]) -> set[str]:
     """Return the modules that code made of `words` may reach as attributes of `module`."""
     found, waiting = {module}, [module]
     while waiting:
         current = waiting.pop()
         if current == "flad" or (project_file(current) or "").endswith("__init__.py"):
-            names = (word for word in words if word.isidentifier())
+            names = words & _offered(current)
             new = {home for name in names for home in _homes(current, name)} - found
             found |= new
             waiting += new
     return found
 
 
-def imported_modules(code: Code, package: str) -> set[str]:
+@lru_cache(maxsize=1024)
+def imported_modules(code: Code, package: str) -> frozenset[str]:
     """Return the modules that the code imports, but of the toolbox's only those that it uses."""
     inner = [
         node
@@ -108,4 +121,4 @@ def imported_modules(code: Code, package: str) -> set[str]:
                 homes = _homes(module, alias.name) if is_from else [module, "flad"]
                 for home in [module] if alias.name == "*" else homes:
                     found |= reached_through(home, code.words)
-    return found
+    return frozenset(found)

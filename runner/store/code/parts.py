@@ -33,7 +33,7 @@ _PATTERNS: list[tuple[str | None, str]] = [
     (None, "runner/config/labels.py runner/training/observers/* runner/training/signals.py"),
     (CORE, "runner/config/* runner/training/*"),
     (None, "runner/* analysis/figures.py analysis/health.py analysis/plots.py"),
-    (None, "utils/data/sets/download.py"),
+    (None, "utils/data/sets/download.py optimizers/habits.py"),
     (None, "utils/config_files.py utils/errors.py utils/extras.py utils/logs.py utils/plotting.py"),
     ("analysis/", "analysis/*"),
     ("convs/kernels/", "convs/kernels/*"),
@@ -50,6 +50,7 @@ def project_files() -> list[str]:
     return sorted(name for name in names if "/." not in name)
 
 
+@cache
 def intended_part(file: str) -> str | None:
     """Return the part that a file belongs to once it is in the table."""
     for part, patterns in _PATTERNS:
@@ -76,10 +77,15 @@ def files_of(part: str) -> list[str]:
 
 def source(file: str, loaded: bool = True) -> bytes:
     """Return a file as this process imported it, or else as it is on disk."""
-    path = PROJECT_ROOT / file
-    if loaded and (imported := imported_sources.get(path.resolve())) is not None:
+    path = _resolved(PROJECT_ROOT, file)
+    if loaded and (imported := imported_sources.get(path)) is not None:
         return imported
     return path.read_bytes() if path.is_file() else b""
+
+
+@cache
+def _resolved(root: Path, file: str) -> Path:
+    return (root / file).resolve()
 
 
 def file_hashes(files: list[str], loaded: bool = True) -> dict[str, str]:
