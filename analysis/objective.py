@@ -47,7 +47,7 @@ class Objective:
         self.space = ParameterSpace(trainable if parameters is None else parameters)
         self._keep_graphs = keep_graphs or len(self.sizes) == 1
         self._graphs: dict[int, Derivatives] = {}
-        self._active = False
+        self._active = self._checked = self._differentiates = False
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
@@ -69,8 +69,15 @@ class Objective:
                 buffers.restore()
 
     def value(self, offset: Tensor | None = None) -> float:
-        with self._at(offset), torch.no_grad():
-            return float(sum(share * self._batch_loss(b) for b, share in enumerate(self._shares)))
+        with self._at(offset):
+            if not self._differentiates:
+                try:
+                    with torch.no_grad():
+                        return self._mean_loss()
+                except RuntimeError:
+                    # The loss may take a gradient of its own, as a gradient penalty does.
+                    self._differentiates = True
+            return self._mean_loss()
 
     def gradient(self, offset: Tensor | None = None) -> Tensor:
         with self._at(offset):
@@ -87,6 +94,9 @@ class Objective:
             derivatives = self._graphs.get(batch) or Derivatives(
                 self._batch_loss(batch), self.space, True
             )
+            if not self._checked:
+                derivatives.require_exact()
+                self._checked = True
             if keep:
                 self._graphs[batch] = derivatives
             return derivatives.hessian_product(vector, keep_graph=keep)
@@ -98,6 +108,10 @@ class Objective:
         """Draw a standard normal vector."""
         vector = torch.randn(self.space.size, generator=generator, dtype=self.space.dtype)
         return vector.to(self.space.device)
+
+    def _mean_loss(self) -> float:
+        shares = enumerate(self._shares)
+        return float(sum(share * self._batch_loss(batch).detach() for batch, share in shares))
 
     def _mean(self, of_batch: Callable[[int], Tensor]) -> Tensor:
         total = self.space.zeros()

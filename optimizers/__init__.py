@@ -15,6 +15,7 @@ from . import (  # noqa: F401 (they register)
     sam,
 )
 from .averaging import WeightAverage, refresh_statistics
+from .graph import NoSecondDerivative
 from .hessian import Derivatives, twice_differentiable
 from .optimizer import BASES, RuleOptimizer, create_optimizer
 from .probe import BufferCopy, Probe
@@ -26,6 +27,7 @@ __all__ = [
     "RULES",
     "BufferCopy",
     "Derivatives",
+    "NoSecondDerivative",
     "ParameterSpace",
     "Passes",
     "Probe",

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from .graph import NoSecondDerivative, require_second_derivatives, supply_second_derivatives
 from .vectors import ParameterSpace
 
 
@@ -19,11 +20,17 @@ class Derivatives:
 
     def __init__(self, loss: Tensor, space: ParameterSpace, second_order: bool = False) -> None:
         self._space = space
+        if second_order:
+            supply_second_derivatives(loss)
         self._parts: tuple[Tensor | None, ...] = torch.autograd.grad(
             loss, space.parameters, create_graph=second_order, allow_unused=True
         )
         self.reached = [part is not None for part in self._parts]
         self.gradient = space.flatten(self._parts)
+
+    def require_exact(self) -> None:
+        """Raise `NoSecondDerivative` if Hessian products would silently leave out a layer."""
+        require_second_derivatives(self._parts)
 
     def hessian_product(self, vector: Tensor, keep_graph: bool = False) -> Tensor:
         """Return H·v = ∇(gᵀv) (Pearlmutter, 1994). Pass `keep_graph` if another product follows."""
@@ -35,7 +42,11 @@ class Derivatives:
                 directions.append(direction)
         if not outputs:
             return self._space.zeros()
-        parts = torch.autograd.grad(
-            outputs, self._space.parameters, directions, retain_graph=keep_graph, allow_unused=True
-        )
+        inputs = self._space.parameters
+        try:
+            parts = torch.autograd.grad(outputs, inputs, directions, keep_graph, allow_unused=True)
+        except RuntimeError as error:
+            if "derivative for" in str(error) and "not implemented" in str(error):
+                raise NoSecondDerivative(str(error).partition("\n")[0].rstrip(".")) from error
+            raise
         return self._space.flatten(parts)

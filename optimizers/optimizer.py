@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .averaging import WeightAverage
 from .closure import Closure, call_closure
+from .habits import Habits
 from .hessian import twice_differentiable
 from .memory import Parts, Value, keep, pack, unpack
 from .probe import Probe
@@ -44,6 +45,9 @@ class RuleOptimizer(torch.optim.Optimizer):
     `tally` counts the passes taken, and `average`, if there is one, follows the weights.
     """
 
+    # With this, a GradScaler shows itself by setting `found_inf`.
+    _step_supports_amp_scaling = True
+
     def __init__(
         self,
         rule: Rule,
@@ -54,7 +58,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         if rule.follows_momentum and any(g.get("momentum") == 0 for g in base.param_groups):
             raise ValueError(f"{type(rule).__name__} needs a momentum above 0.")
         self.rule, self.model, self.base, self.average = rule, model, base, average
-        self.sharp, self.tally = True, Tally()
+        self.sharp, self.tally, self._habits = True, Tally(), Habits()
         super().__init__(base.param_groups, base.defaults)
         self._share_base_state()
         self._space: ParameterSpace | None = None
@@ -94,15 +98,22 @@ class RuleOptimizer(torch.optim.Optimizer):
         """
         if closure is None:
             raise TypeError("step() needs a closure that returns the loss without backward().")
+        parameters, plain = self._parameters(), isinstance(self.active_rule, Plain)
+        overflow = getattr(self, "found_inf", None)
+        self._habits.before_step(parameters, overflow is not None, plain)
+        if overflow:  # A GradScaler asks for this step to be skipped.
+            with torch.enable_grad():
+                return closure().detach()
         self.zero_grad(set_to_none=True)
-        if isinstance(self.active_rule, Plain):
-            trainable = [p for p in self._parameters() if p.requires_grad]
+        if plain:
+            trainable = [p for p in parameters if p.requires_grad]
             loss = call_closure(closure, trainable)
             torch.autograd.backward(loss, inputs=trainable)
             self.tally = self.tally.plus((0, 1, 0))
         else:
             loss = self._follow_rule(closure)
         self.base.step()
+        self._habits.after_step(parameters)
         if self.average:
             self.average.update()
         torch.clear_autocast_cache()

@@ -88,6 +88,8 @@ class Probe:
     def gradient_and_sharpness(self, offset: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return g and h = ∇‖g‖ = H·unit(g), both at w + offset."""
         derivatives = self._differentiate(offset, second_order=True)
+        if not self.step:
+            derivatives.require_exact()
         self.hessian_products += 1
         return derivatives.gradient, derivatives.hessian_product(unit(derivatives.gradient))
 

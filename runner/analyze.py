@@ -20,6 +20,7 @@ from ..analysis.options import AnalysisOptions
 from ..analysis.plots import Labelled, line_figure, plane_figure, spectrum_figure
 from ..analysis.spectrum import Eigenpairs
 from ..convs.kernels import use_kernels
+from ..optimizers import NoSecondDerivative
 from ..utils.errors import InputError
 from ..utils.files import Paths, digest, user_path, user_paths, write_json
 from ..utils.logs import log
@@ -57,7 +58,12 @@ def analyze(
     for run, label in zip(opened, labels, strict=True):
         # Curvature in TF32 would carry errors of 1e-3.
         with configured(place, "fp32", None):
-            entries = _analyse_run(run, chosen, user_path(data_dir), place)
+            try:
+                entries = _analyse_run(run, chosen, user_path(data_dir), place)
+            except NoSecondDerivative as error:
+                raise InputError(
+                    f"The loss of {run.folder.path} has no Hessian: {error}."
+                ) from None
         _write_record(run, chosen, entries)
         folder = {"folder": str(run.folder.path)}
         titled = [(f"{label}, task {entry['task']}", folder | entry) for entry in entries]

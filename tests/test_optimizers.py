@@ -15,7 +15,10 @@ from flad.optimizers import create_optimizer
 
 REFERENCE = json.loads((DATA / "optimizer-steps.json").read_text())
 SHARP = ["sam", "gam", "gam_accelerated", "cflat", "flad", "entropy"]
+SHARP += ["asam", "gsam", "fsam", "looksam", "cflat_plus"]
 EVERY = ["sgd", "adam", "adamw", *SHARP]
+#: C-Flat++ would begin with a plain step on these small gradients.
+EAGER = {"cflat_plus": {"level": 0.0}}
 BATCHES = [
     (torch.tensor(batch["x"], dtype=torch.float64), torch.tensor(batch["y"]))
     for batch in REFERENCE["batches"]
@@ -135,19 +138,21 @@ def test_entropy_noise_has_the_stated_scale():
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [(name, {}) for name in EVERY] + [("flad", {"gamma": 0}), ("flad", {"zeroth_order": False})],
+    [(name, {}) for name in EVERY if name not in ("looksam", "cflat_plus")]
+    + [("flad", {"gamma": 0}), ("flad", {"zeroth_order": False}), ("msam", {"momentum": 0.9})]
+    + [(name, {"period": 3}) for name in ("flad", "gam", "looksam")],
 )
-def test_declared_passes_are_the_passes_taken(name, options):
+def test_expected_and_counted_passes_are_the_passes_taken(name, options):
     model, calls = reference_model(), {"forward": 0, "backward": 0}
     optimizer = create_optimizer(name, model, lr=0.1, **options)
     model[0].weight.register_hook(lambda _: calls.update(backward=calls["backward"] + 1))
     model.register_forward_hook(lambda *_: calls.update(forward=calls["forward"] + 1))
-    take_steps(model, optimizer, BATCHES[:1])
-    passes = optimizer.rule.passes
-    assert calls == {"forward": passes.gradients, "backward": sum(passes)}
+    take_steps(model, optimizer, BATCHES)
+    for passes in (optimizer.tally[1:], [3 * mean for mean in optimizer.rule.passes]):
+        assert calls == pytest.approx({"forward": passes[0], "backward": sum(passes)})
 
 
-@pytest.mark.parametrize("name", SHARP)
+@pytest.mark.parametrize("name", [*SHARP, "msam"])
 def test_not_sharp_is_plain_with_unbroken_momentum(name):
     model = reference_model()
     optimizer = create_optimizer(name, model, lr=0.1, momentum=0.9)
@@ -182,7 +187,7 @@ def test_a_failed_step_leaves_no_trace(name):
     model, (x, y) = normalised_model().eval(), BATCHES[0]
     model[1].train()
     twin, before, calls = copy.deepcopy(model), copy.deepcopy(model.state_dict()), []
-    options = {"lr": 0.1} | ({"noise": 0} if name == "entropy" else {})
+    options = {"lr": 0.1} | ({"noise": 0} if name == "entropy" else EAGER.get(name, {}))
     optimizer = create_optimizer(name, model, **options)
 
     def failing():
@@ -235,7 +240,7 @@ def test_freezing_part_way_keeps_the_other_averages():
 
 
 @pytest.mark.parametrize("base", ["sgd", "adam"])
-@pytest.mark.parametrize("name", SHARP)
+@pytest.mark.parametrize("name", [*SHARP, "msam"])
 def test_state_round_trips_as_plain_data(name, base):
     options = {"base": base, "lr": 0.05} | ({"momentum": 0.9} if base == "sgd" else {})
     model, buffer = reference_model(), io.BytesIO()
@@ -243,7 +248,7 @@ def test_state_round_trips_as_plain_data(name, base):
     take_steps(model, optimizer)
     torch.save(optimizer.state_dict(), buffer)
     twin = copy.deepcopy(model)
-    restored = create_optimizer(name, twin, base=base, lr=123.0)
+    restored = create_optimizer(name, twin, **options | {"lr": 123.0})
     restored.load_state_dict(torch.load(io.BytesIO(buffer.getvalue()), weights_only=True))
     ends = []
     for pair in ((model, optimizer), (twin, restored)):
@@ -299,6 +304,7 @@ def test_misuse_is_explained(name):
     optimizer = create_optimizer(name, model, lr=0.1)
     with pytest.raises(RuntimeError, match="called backward"):
         optimizer.step(lambda: model(torch.ones(2)).sum().backward())
+    optimizer.zero_grad()
     with pytest.raises(RuntimeError, match="scalar tensor"):
         optimizer.step(lambda: model(torch.ones(2)).item())
     with pytest.raises(TypeError, match="closure"):

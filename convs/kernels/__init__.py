@@ -43,14 +43,26 @@ CPU_KERNELS = Kernels(
 _selected: ContextVar[Kernels] = ContextVar("kernels", default=NATIVE)
 
 
+def fuse(kernel: Callable[..., Any], backend: str = "inductor") -> Callable[..., Any]:
+    """Compile a kernel anew for each shape.
+
+    That keeps rounding independent of which shapes came first, as resume needs.
+    """
+    compiled = torch.compile(kernel, dynamic=False, fullgraph=True, backend=backend)
+
+    def call(*arguments: Any) -> Any:
+        # The limits are per thread, and a GPU's backward pass has a thread of its own.
+        config = torch._dynamo.config
+        config.recompile_limit = max(config.recompile_limit, 256)
+        config.accumulated_recompile_limit = max(config.accumulated_recompile_limit, 1024)
+        return compiled(*arguments)
+
+    return call
+
+
 @cache
 def fused_kernels() -> Kernels:
     """Return `FUSABLE` under `torch.compile`. Each kernel compiles when it first meets a shape."""
-    config = torch._dynamo.config
-    # A kernel per shape keeps rounding independent of which shapes came first, as resume needs.
-    config.recompile_limit = max(config.recompile_limit, 256)
-    config.accumulated_recompile_limit = max(config.accumulated_recompile_limit, 1024)
-    fuse = partial(torch.compile, dynamic=False, fullgraph=True)
     return FUSABLE._replace(
         norm_forward=fuse(FUSABLE.norm_forward),
         norm_backward=fuse(FUSABLE.norm_backward),

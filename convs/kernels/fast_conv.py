@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import Function, once_differentiable
+from torch.autograd.function import Function
 
-from . import Kernels, selected_kernels
+from . import NATIVE, Kernels, selected_kernels
 from .conv_kernels import Geometry, Pair
 
 
@@ -62,17 +62,17 @@ class _ConvolutionBackward(Function):
         return kernels.conv_backward(grad, x, weight, geometry, wanted)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, u: Tensor | None, v: Tensor | None) -> tuple[Tensor | None, ...]:
         grad, x, weight = ctx.saved_tensors
         needs_grad, needs_x, needs_weight = ctx.needs_input_grad[:3]
-        for_grad = None
+        # A loss that takes a gradient of its own has this pass differentiated too.
+        kernels, for_grad = NATIVE if torch.is_grad_enabled() else ctx.kernels, None
         for left, right in ((u, weight), (x, v)):
             if needs_grad and left is not None and right is not None:
-                for_grad = ctx.kernels.conv_forward(left, right, ctx.geometry, addend=for_grad)
+                for_grad = kernels.conv_forward(left, right, ctx.geometry, addend=for_grad)
         wanted = (needs_x and v is not None, needs_weight and u is not None)
         pair: Pair = (None, None)
         if any(wanted):
             u, v = x if u is None else u, weight if v is None else v
-            pair = ctx.kernels.conv_backward(grad, u, v, ctx.geometry, wanted)
+            pair = kernels.conv_backward(grad, u, v, ctx.geometry, wanted)
         return for_grad, *pair, None, None, None

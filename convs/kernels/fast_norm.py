@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.autograd.function import Function, once_differentiable
+from torch.autograd.function import Function
 
 from . import Kernels, selected_kernels
-from .norm_kernels import Running, Saved
+from .norm_kernels import Running, Saved, differentiable_second_order
 from .tensors import dense
 
 
@@ -34,8 +35,8 @@ class _Norm(Function):
         running: Running,
         relu: bool,
     ) -> Tensor:
-        ctx.kernels, ctx.has_shortcut = selected_kernels(), shortcut is not None
-        y, mean, invstd = ctx.kernels.norm_forward(
+        ctx.settings = selected_kernels(), shortcut is not None, running[3]
+        y, mean, invstd = ctx.settings[0].norm_forward(
             *map(_plain, (x, weight, bias, shortcut)), running, relu
         )
         ctx.save_for_backward(x, y if relu else None, weight, mean, invstd)
@@ -45,23 +46,28 @@ class _Norm(Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, y, *rest = ctx.saved_tensors
         # y only supplies the ReLU's mask, which is piecewise constant.
-        gradients = _NormBackward.apply(ctx.kernels, ctx.has_shortcut, grad, x, _plain(y), *rest)
+        gradients = _NormBackward.apply(ctx.settings, grad, x, _plain(y), *rest)
         return *gradients, None, None
 
 
 class _NormBackward(Function):
     @staticmethod
-    def forward(ctx: Any, chosen: Kernels, has_shortcut: bool, grad: Tensor, *saved: Any) -> Any:
+    def forward(ctx: Any, settings: tuple[Kernels, bool, float], grad: Tensor, *saved: Any) -> Any:
+        chosen, has_shortcut, ctx.eps = settings
         gradients = chosen.norm_backward(_plain(grad), Saved(*map(_plain, saved)), has_shortcut)
         ctx.kernels = chosen
         ctx.save_for_backward(grad, *gradients[1:3], *saved)
         return gradients
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        grad, sum_gx, sum_g, *saved = map(_plain, ctx.saved_tensors)
-        for_grad, for_x, for_weight = ctx.kernels.norm_second_order(
-            grad, Saved(*saved), (sum_gx, sum_g), tuple(map(_plain, cotangents))
-        )
-        return None, None, for_grad, for_x, None, for_weight, None, None
+        if torch.is_grad_enabled():  # The loss takes a gradient of its own.
+            grad, _, _, *saved = ctx.saved_tensors
+            found = differentiable_second_order(grad, Saved(*saved), ctx.eps, cotangents)
+        else:
+            grad, sum_gx, sum_g, *saved = map(_plain, ctx.saved_tensors)
+            found = ctx.kernels.norm_second_order(
+                grad, Saved(*saved), (sum_gx, sum_g), tuple(map(_plain, cotangents))
+            )
+        for_grad, for_x, for_weight = found
+        return None, for_grad, for_x, None, for_weight, None, None

@@ -136,6 +136,26 @@ def second_order(
     return _masked(for_grad.to(x.dtype), y), for_x.to(x.dtype), count * invstd * c
 
 
+def differentiable_second_order(
+    grad: Tensor, saved: Saved, eps: float, cotangents: tuple[Tensor | None, ...]
+) -> tuple[Tensor, ...]:
+    """Like `second_order`, but slow and with derivatives of its own."""
+
+    def backward(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        count, g = x.numel() // x.shape[1], _masked(grad, saved.y)
+        centred = x - _channels(_total(x) / count)
+        s = (_total(centred.square()) / count + eps).rsqrt()
+        normal = centred * _channels(s)
+        sum_gx, sum_g = _total(g * normal), _total(g)
+        grad_x = _channels(weight * s) * (
+            g - (_channels(sum_g) + normal * _channels(sum_gx)) / count
+        )
+        pairs = zip((grad_x, sum_gx, sum_g, g), cotangents, strict=True)
+        return torch.stack([(a * b).sum() for a, b in pairs if b is not None]).sum()
+
+    return torch.func.grad(backward, argnums=(0, 1, 2))(grad, saved.x, saved.weight)
+
+
 def _combine(
     saved: Saved, constant: Tensor, slope: Tensor, *terms: tuple[Tensor, Tensor]
 ) -> Tensor:

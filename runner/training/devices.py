@@ -4,6 +4,7 @@ import ctypes
 import logging
 import os
 import platform
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -16,6 +17,7 @@ import torch
 from ... import __version__
 from ...utils.errors import FladError, InputError
 from ...utils.seeding import private_randomness
+from .float32 import float32_products
 
 VERSION = __version__
 log = logging.getLogger("flad")
@@ -65,21 +67,20 @@ def configured(
 ) -> Iterator[None]:
     """Set torch's global switches for a run, and give the caller back theirs."""
     keep_freed_memory()
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    switches = [
-        (cudnn, "allow_tf32", precision != "fp32"),
-        (matmul, "allow_tf32", precision != "fp32"),
-        (cudnn, "benchmark", not deterministic),
-        (cudnn, "deterministic", deterministic),
-    ]
+    cudnn = torch.backends.cudnn
+    switches = {"benchmark": not deterministic, "deterministic": deterministic}
     with ExitStack() as stack:
-        for owner, name, value in switches if device.type == "cuda" else ():
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
+        stack.enter_context(float32_products(device, tf32=precision != "fp32"))
+        for name, value in switches.items() if device.type == "cuda" else ():
+            stack.callback(setattr, cudnn, name, getattr(cudnn, name))
+            setattr(cudnn, name, value)
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads or torch.get_num_threads())
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
+            # Adam has to be capturable in the eager steps before a graph, too.
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
         stack.enter_context(private_randomness(device))
         yield
 

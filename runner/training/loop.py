@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...models import Learner, Phase, TaskData
 from ...models.core.state import begin_task, place_attributes, structure
-from ...optimizers import RuleOptimizer, WeightAverage, refresh_statistics
+from ...optimizers import NoSecondDerivative, RuleOptimizer, WeightAverage, refresh_statistics
 from ...optimizers.optimizer import Tally
 from ...utils.data import Samples
 from ...utils.data.samples import RawBatch
@@ -25,6 +25,7 @@ from ..store.progress import PhaseProgress, Progress
 from .averaged import share_memory
 from .compilation import phase_pixel_passes, should_compile
 from .cuda_graph import GraphedStep
+from .curvature import require_hessian_products
 from .evaluation import accuracy, evaluate
 from .observers import Observer, View
 from .plan import PlannedPhase
@@ -58,6 +59,7 @@ class Trainer:
 
     def train(self) -> None:
         progress, learner = self.progress, self.learner
+        require_hessian_products(self.config, self.plan, self.scenario.layout.framing, self.device)
         for task in self.scenario.layout.tasks[progress.task :]:
             for each in () if progress.within_task else self._learners:
                 self._seed("grow")
@@ -66,7 +68,10 @@ class Trainer:
             data, modules = TaskData(train[-1], union(train)), structure(learner)
             declared = zip(*(each.phases() for each in self._learners), strict=True)
             for phase, *averaged in list(declared)[progress.phase :]:
-                self._run_phase(phase, data, *averaged)
+                try:
+                    self._run_phase(phase, data, *averaged)
+                except NoSecondDerivative as error:
+                    raise InputError(f"Phase {phase.name} has no Hessian: {error}.") from None
             for each in self._learners:
                 self._call("after", each.after_task, data)
                 self._call("remember", each.remember, data)

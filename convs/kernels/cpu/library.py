@@ -44,7 +44,8 @@ def build(dtype: torch.dtype) -> ctypes.CDLL:
         raise OSError("the CPU kernels are built on Linux only")
     compiler = shlex.split(os.environ.get("CXX") or "g++")
     units = [name for name in _SOURCES if name.endswith(".cpp")]
-    with TemporaryDirectory(prefix="flad-") as folder:
+    # NFS refuses to remove a folder while a file in it is mapped.
+    with TemporaryDirectory(prefix="flad-", ignore_cleanup_errors=True) as folder:
         for name, source in _SOURCES.items():
             Path(folder, name).write_bytes(source)
         command = [*compiler, *_FLAGS, f"-Dreal={_C_TYPES[dtype]}", *units, "-o", "kernels.so"]

@@ -1,0 +1,42 @@
+"""Finding out before training whether a backbone has the second derivatives that a run needs."""
+
+import torch
+
+from ...convs import Backbone
+from ...optimizers import Derivatives, NoSecondDerivative, ParameterSpace, twice_differentiable
+from ...utils.data.image_files import Framing
+from ...utils.errors import InputError
+from ...utils.seeding import private_randomness
+from ..config import Config
+from .plan import PlannedPhase, new_learner
+
+
+def require_hessian_products(
+    config: Config, plan: list[PlannedPhase], framing: Framing, device: torch.device
+) -> None:
+    """Try a Hessian product of an untrained backbone, if the run will take any."""
+    in_steps = config.optimizer.rule.passes.hessian_products and any(p.sharp_epochs for p in plan)
+    if not in_steps and not config.settings.track_flatness:
+        return
+    with private_randomness(device):
+        backbone = new_learner(config, framing, pretrained=False).new_backbone()
+        try:
+            if not type(backbone).__module__.endswith((".convs.resnet", ".convs.mlp")):
+                _try_product(backbone.to(device), framing, device)
+        except NoSecondDerivative as error:
+            user = config.optimizer.options.name if in_steps else "track_flatness"
+            raise InputError(
+                f"{user} takes Hessian products, which {config.settings.convnet_type} does not "
+                f"have: {error}. Choose another backbone, or a rule without them, such as sam."
+            ) from None
+
+
+def _try_product(backbone: Backbone, framing: Framing, device: torch.device) -> None:
+    if parameters := [p for p in backbone.parameters() if p.requires_grad]:
+        images = torch.randn(2, framing.channels, framing.height, framing.width, device=device)
+        with torch.enable_grad(), twice_differentiable():
+            features = backbone.train()(images)
+            if features.requires_grad:
+                found = Derivatives(features.square().sum(), ParameterSpace(parameters), True)
+                found.require_exact()
+                found.hessian_product(found.gradient)

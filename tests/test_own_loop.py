@@ -1,0 +1,168 @@
+"""Habits and layers that users bring to `create_optimizer` and the flatness measures."""
+
+import threading
+import warnings
+
+import pytest
+import torch
+from helpers import tiny, train
+from torch import nn
+from torch.autograd.function import Function, once_differentiable
+from torch.nn import functional as F
+
+import flad
+from flad.analysis import Objective, loss_landscape, sharpness
+from flad.convs import create_backbone
+from flad.convs.kernels import fuse
+from flad.optimizers import NoSecondDerivative, create_optimizer
+from flad.runner.training.float32 import float32_products
+
+X = torch.linspace(-4, 4, 18, dtype=torch.float64).view(6, 3)
+
+
+def setting(name="sam"):
+    model = nn.Linear(3, 1).double()
+    return model, create_optimizer(name, model, lr=0.01), lambda: model(X).square().mean()
+
+
+@pytest.mark.parametrize("name", ["sgd", "sam"])
+def test_gradients_from_before_the_step_are_not_dropped_in_silence(name):
+    _, optimizer, loss = setting(name)
+    with warnings.catch_warnings(action="error"):
+        optimizer.step(loss), optimizer.step(loss)
+        optimizer.zero_grad(set_to_none=False)
+        optimizer.step(loss)
+    loss().backward()
+    with pytest.warns(RuntimeWarning, match="backward.. before step.. are dropped"):
+        optimizer.step(loss)
+
+
+def test_a_gradient_scaler_is_named_and_may_still_skip_a_step():
+    (model, optimizer, loss), scaler = setting(), torch.amp.GradScaler("cpu")
+    before = model.weight.detach().clone()
+    scaler.scale(loss() * torch.inf).backward()
+    with pytest.warns(RuntimeWarning, match="GradScaler"):
+        scaler.step(optimizer, loss)
+    assert torch.equal(model.weight, before)
+
+
+def test_several_processes_are_warned_that_they_drift(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    _, optimizer, loss = setting()
+    with warnings.catch_warnings(action="error"):
+        optimizer.sharp = False
+        optimizer.step(loss)
+    optimizer.sharp = True
+    with pytest.warns(RuntimeWarning, match="DistributedDataParallel"):
+        optimizer.step(loss)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_hardsigmoid_has_the_hessian_of_its_formula(inplace):
+    first, last = nn.Linear(3, 5).double(), nn.Linear(5, 1).double()
+    products = []
+    for gate in (lambda z: F.hardsigmoid(z.clone(), inplace), lambda z: (z + 3).clamp(0, 6) / 6):
+        objective = Objective(
+            nn.ModuleList([first, last]),
+            lambda gate=gate: last(first(X) * gate(2 * first(X))).square().mean(),
+        )
+        products.append(objective.hessian_product(objective.gradient()))
+    torch.testing.assert_close(*products)
+
+
+class Cube(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx, grad):
+        return 3 * ctx.saved_tensors[0] ** 2 * grad
+
+
+def test_a_missing_second_derivative_is_never_taken_for_zero():
+    model, optimizer, _ = setting("flad")
+
+    def loss():
+        return Cube.apply(model(X)).square().mean()
+
+    with pytest.raises(NoSecondDerivative, match="once_differentiable"):
+        optimizer.step(loss)
+    with pytest.raises(NoSecondDerivative):
+        Objective(model, loss).hessian_product(torch.ones(4, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("layer", [Cube.apply, lambda x: x * F.multi_margin_loss(x, x.argmin(1))])
+def test_such_a_backbone_is_refused_before_any_step(layer, tmp_path):
+    @flad.register_backbone("odd")
+    class Odd(flad.Backbone):
+        feature_size = 4
+
+        def __init__(self, spec):
+            super().__init__()
+            self.linear = nn.Linear(spec.channels * spec.height * spec.width, 4)
+
+        def forward(self, images):
+            return layer(self.linear(images.flatten(1)))
+
+    section = {"name": "gam", "apply_to": "incremental"}
+    with pytest.raises(flad.InputError, match="gam takes Hessian products, which odd does not"):
+        train(tiny(convnet_type="odd", optimizer=section))
+    assert not list(tmp_path.rglob("*.pt"))
+
+
+def test_a_loss_with_an_inner_gradient_has_a_value():
+    model = nn.Linear(3, 1).double()
+
+    def penalty():
+        x = X.clone().requires_grad_()
+        return torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().sum()
+
+    objective, size = (
+        Objective(model, penalty, parameters=[model.weight]),
+        model.weight.norm().item(),
+    )
+    assert objective.value() == pytest.approx(6 * size**2)
+    line = loss_landscape(objective, [model.weight.detach().flatten()], [[-1.0, 1.0]])
+    assert line.tolist() == pytest.approx([0, 24 * size**2])
+    assert sharpness(objective, 0.1)[0] == pytest.approx(6 * ((size + 0.1) ** 2 - size**2))
+
+
+def test_the_built_in_layers_have_the_third_derivative_that_such_a_loss_needs():
+    model, images = create_backbone("resnet8").double(), torch.randn(3, 3, 4, 4).double()
+
+    def penalty():
+        x = images.clone().requires_grad_()
+        return torch.autograd.grad(model(x).square().sum(), x, create_graph=True)[0].square().sum()
+
+    objective = Objective(model, penalty, train_mode=True)
+    v = objective.random_vector(torch.Generator().manual_seed(0))
+    difference = (objective.gradient(1e-8 * v) - objective.gradient(-1e-8 * v)) / 2e-8
+    assert (objective.hessian_product(v) - difference).norm() < 1e-5 * difference.norm()
+
+
+def test_a_kernel_compiles_for_many_shapes_on_another_thread():
+    kernel, sums = fuse(lambda x: x.sum(), backend="eager"), []
+    thread = threading.Thread(target=lambda: sums.extend(kernel(torch.ones(n)) for n in range(12)))
+    thread.start(), thread.join()
+    assert sums == list(range(12))
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("tf32", [False, True])
+def test_precision_is_set_and_restored_whatever_the_caller_chose(device, tf32):
+    b = torch.backends
+    owners = [b, b.cuda.matmul, b.cudnn.conv, b.cudnn.rnn, b.mkldnn.matmul, b.mkldnn.conv]
+    original = [owner.fp32_precision for owner in owners]
+    with b.flags(fp32_precision="tf32"):
+        chosen = [owner.fp32_precision for owner in owners]
+        with float32_products(torch.device(device), tf32):
+            assert b.mkldnn.matmul.fp32_precision in ("none", "ieee")
+            if device == "cuda":
+                assert b.cudnn.allow_tf32 == b.cuda.matmul.allow_tf32 == tf32
+        assert [owner.fp32_precision for owner in owners] == chosen
+    assert [owner.fp32_precision for owner in owners] == original
+    assert torch.get_float32_matmul_precision() == "highest" and b.cudnn.allow_tf32
