@@ -1,13 +1,16 @@
-"""Writing a small working learner to start from."""
+"""Writing a small working learner or rule to start from."""
 
 import keyword
 import re
+import shlex
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from string import Template
 from typing import Any
 
 from ..models import LEARNERS
+from ..optimizers import RULES
 from ..utils.errors import InputError
 from ..utils.files import PROJECT_ROOT, write_atomically, write_json
 from .config.plugins import load_learners
@@ -40,32 +43,83 @@ class $title(ExemplarLearner):
         drift = F.mse_loss(output.features, batch.constants)
         return F.cross_entropy(output.logits, batch.labels) + self.options.strength * drift
 ''')
+_RULE = Template('''"""The $name optimizer."""
+
+from pydantic import Field
+from torch import Tensor
+
+from flad import Passes, Probe, Rule, register_optimizer
 
 
-def new_learner(given: str, output: Path | None = None) -> tuple[Path, Path, str]:
-    """Write a learner and its config. Return their paths, and the arguments that `check` needs."""
+@register_optimizer("$name")
+class $title(Rule):
+    """SAM on every k-th step. The steps between add its last correction c to their gradient."""
+
+    rho: float = Field(0.05, ge=0, description="Perturbation radius.")
+    period: int = Field(2, ge=1, description="A SAM step on every n-th step.")
+
+    replayable = True  # Steps of one variant do the same work, so a GPU may replay them.
+
+    @property
+    def passes(self) -> Passes:
+        """The mean work of a step, for estimates of time."""
+        return Passes(gradients=1 + 1 / self.period)
+
+    def variant(self, step: int) -> bool:
+        return step % self.period == 0
+
+    def search(self, probe: Probe) -> Tensor:
+        gradient = probe.gradient()
+        if not self.variant(probe.step):
+            return gradient + probe.recall("c")
+        perturbed = probe.gradient(probe.towards(gradient, self.rho))
+        probe.store("c", perturbed - gradient)
+        return perturbed
+''')
+#: The source, its config, and the arguments that `check` needs.
+Written = tuple[Path, Path, str]
+
+
+def new_learner(given: str, output: Path | None = None) -> Written:
+    """Write a learner and its config."""
+    load_learners()
+    name = _free_name(given, LEARNERS)
+    code = _LEARNER.substitute(name=name, title=name.title().replace("_", "") + "Learner")
+    keys = {"model_name": name, "strength": 1.0}
+    if output is None and Path.cwd().resolve() == PROJECT_ROOT:
+        source, settings = Path("models", f"{name}.py"), Path("exps", f"{name}.json")
+        _write(source, code, settings, keys)
+        return source, settings, name
+    return _write_plugin(name, code, keys, output)
+
+
+def new_optimizer(given: str, output: Path | None = None) -> Written:
+    """Write a rule, as a plugin, and its config."""
+    load_learners()
+    name = _free_name(given, [*LEARNERS, *RULES])
+    code = _RULE.substitute(name=name, title=name.title().replace("_", "") + "Rule")
+    return _write_plugin(name, code, {"optimizer": {"name": name, "transition": 1.0}}, output)
+
+
+def _free_name(given: str, taken: Iterable[str]) -> str:
     name = given.lower().replace("-", "_")
     if not re.fullmatch(r"[a-z]\w{0,60}", name, re.ASCII) or keyword.iskeyword(name):
         raise InputError(f"{given!r} must start with a letter and hold only letters, digits and _.")
-    load_learners()
-    if name.replace("_", "") in (other.replace("_", "") for other in LEARNERS):
-        raise InputError(f"There is a learner called {name} already.")
+    if name.replace("_", "") in (other.replace("_", "") for other in taken):
+        raise InputError(f"There is a learner or optimizer called {name} already.")
     if name in {*sys.stdlib_module_names, *sys.modules}:
         raise InputError(f"{name}.py would hide the Python module of that name. Choose another.")
-    config: dict[str, Any] = {
-        "extends": "exps/quickstart.json",
-        "model_name": name,
-        "strength": 1.0,
-    }
-    if output is None and Path.cwd().resolve() == PROJECT_ROOT:
-        source, settings, target = Path("models", f"{name}.py"), Path("exps", f"{name}.json"), name
-    else:
-        source = (output or Path()) / f"{name}.py"
-        settings, target = source.with_suffix(".json"), f"{name} --plugin {source}"
-        config["plugins"] = [source.name]
+    return name
+
+
+def _write_plugin(name: str, code: str, keys: dict[str, Any], output: Path | None) -> Written:
+    source = (output or Path()) / f"{name}.py"
+    _write(source, code, source.with_suffix(".json"), keys | {"plugins": [source.name]})
+    return source, source.with_suffix(".json"), f"{name} --plugin {shlex.quote(str(source))}"
+
+
+def _write(source: Path, code: str, settings: Path, keys: dict[str, Any]) -> None:
     for path in filter(Path.exists, (source, settings)):
         raise InputError(f"{path} exists already, and is left as it is.")
-    title = name.title().replace("_", "") + "Learner"
-    write_atomically(source, _LEARNER.substitute(name=name, title=title))
-    write_json(settings, config)
-    return source, settings, target
+    write_atomically(source, code)
+    write_json(settings, {"extends": "exps/quickstart.json"} | keys)

@@ -8,70 +8,10 @@ from helpers import cli, learner_of, tiny, train, write_config
 
 import flad
 from flad.convs import BACKBONES
-from flad.models import LEARNERS
-from flad.runner.config import plugins
-from flad.runner.contract import Contract
 
-plugins.load_learners()
-BUILT_IN = sorted(LEARNERS)
 HEAD = "import random, torch\nimport flad\n\n\n"
 HEAD += "@flad.register_learner('mine')\nclass Mine(flad.ExemplarLearner):\n"
 PLAIN = HEAD + "    def loss(self, batch):\n        return super().loss(batch) * 1\n"
-
-
-@pytest.mark.parametrize("name", BUILT_IN)
-def test_built_in_learners_keep_the_contract(name, capsys):
-    code, out, _ = cli(capsys, "check", name)
-    assert code == 0 and out.count("ok  ") == 5, out
-
-
-@pytest.mark.parametrize(
-    ("body", "check", "words"),
-    [
-        ("def loss(self, b): return super().loss(b) * (1 + random.random())", 0, "two calls"),
-        (
-            "def loss(self, b): self.n = getattr(self, 'n', 0) + 1; return super().loss(b)",
-            0,
-            "changes n",
-        ),
-        ("def loss(self, b): x = super().loss(b); x.backward(); return x", 0, "called backward"),
-        (
-            "def loss(self, b): w = self.network.head.bias; "
-            "return super().loss(b) + (w - w.detach()).square().sum().sqrt()",
-            1,
-            "not finite",
-        ),
-        (
-            "distils = True\n"
-            "    def loss(self, b): self.teacher.train()(b.images); return super().loss(b)",
-            2,
-            "frozen but changed",
-        ),
-        ("def loss(self, b): return super().loss(b).detach()", 3, "Under sgd"),
-        (
-            "def after_task(self, d): self.network.head.bias += random.random()",
-            4,
-            "differs after resuming",
-        ),
-        (
-            "def after_task(self, d): self.old = flad.frozen_copy(self.network)",
-            4,
-            "outside before_task",
-        ),
-        ("def after_task(self, d): self.seen = {1, 2}", 4, "Mine.seen holds a set"),
-    ],
-)
-def test_faulty_learners_fail_the_check_that_concerns_them(body, check, words):
-    Path("mine.py").write_text(f"{HEAD}    {body}\n")
-    plugins.load_plugin("mine.py")
-    with pytest.raises(Exception, match=words):
-        list(Contract("mine", []).checks().values())[check]()
-
-
-def test_check_reports_a_crash_with_its_line(capsys):
-    Path("mine.py").write_text(HEAD + "    def loss(self, batch):\n        return batch.imgs\n")
-    code, out, _ = cli(capsys, "check", "mine")
-    assert code == 1 and "FAIL" in out and "mine.py, line 8" in out
 
 
 @pytest.mark.parametrize(

@@ -9,14 +9,16 @@ from .arguments import Arguments
 def add_commands(commands: Any) -> None:
     parser = shared.add_command(commands, "check", check)
     parser.add_argument(
-        "name", metavar="NAME", help="a learner; NAME.py in this folder is loaded if need be"
+        "name",
+        metavar="NAME",
+        help="a learner or rule; NAME.py in this folder is loaded if need be",
     )
     shared.add_plugin(parser)
     shared.add_set(parser)
 
 
 def check(arguments: Arguments) -> int:
-    """Test a learner against the contract, offline."""
+    """Test a learner or an optimizer against the contract, offline."""
     from ..contract import check as findings
 
     failures = 0

@@ -10,21 +10,22 @@ from .arguments import Arguments
 
 def add_commands(commands: Any) -> None:
     parser = shared.add_command(commands, "new", new)
-    parser.add_argument("kind", choices=["learner"])
+    parser.add_argument("kind", choices=["learner", "optimizer"])
     parser.add_argument("name", metavar="NAME")
     parser.add_argument(
         "--output",
         type=user_path,
         metavar="DIR",
-        help="default: models/ and exps/ in a checkout, else here",
+        help="default: here, but models/ and exps/ for a learner in a checkout",
     )
 
 
 def new(arguments: Arguments) -> None:
-    """Write a small working learner and its config."""
-    from ..scaffold import new_learner
+    """Write a small working learner or optimizer, and its config."""
+    from ..scaffold import new_learner, new_optimizer
 
-    source, settings, target = new_learner(arguments.name, arguments.output)
+    write = new_learner if arguments.kind == "learner" else new_optimizer
+    source, settings, target = write(arguments.name, arguments.output)
     program = "python main.py" if sys.argv[0].endswith("main.py") else "flad"
     print(
         f"Wrote {source} and {settings}. Next:\n"
