@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCE := analysis convs models optimizers runner utils
 
-.PHONY: demo test lint as-wheel types imports revisions reference
+.PHONY: demo test gpu-check lint as-wheel types imports revisions reference
 
 demo: .venv/.runs
 	$(BIN)/python main.py --config exps/quickstart.json
 
 test: lint types imports
 	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+gpu-check: .venv/.develops
+	$(BIN)/python benchmarks/gpu_check.py
 
 lint: .venv/.develops
 	$(BIN)/ruff check .

@@ -20,7 +20,9 @@ from flad.runner.training.step import Step
 from flad.utils.data.samples import RawBatch
 from flad.utils.data.transform import DRAWS, Transform
 
-CLASSES, LR = 10, 0.01
+CLASSES, LR, PERIOD = 10, 0.01, 8
+#: Rules whose steps differ. They have no textbook form, and are timed over whole periods.
+VARIANTS = {f"flad, period {PERIOD}": {"name": "flad", "period": PERIOD}}
 _settings = ExitStack()  # held for the life of a contender's process
 
 
@@ -47,7 +49,7 @@ def make_step(
     else:
         _settings.enter_context(configured(device, contender, None))
         phase = Phase("main", Schedule(1, LR, 2e-4, size), network(device))
-        ours = OptimizerChoice.parse(rule, "all").build(
+        ours = OptimizerChoice.parse(VARIANTS.get(rule, rule), "all").build(
             phase.model, phase.enter(phase.model), phase.schedule
         )
         transform = Transform([0.5], [0.25], 4, True, 0.25).to(device)
@@ -59,7 +61,7 @@ def make_step(
         def run() -> Any:
             return step(raw)
 
-    for _ in range(3 if device.type == "cuda" else 1):
+    for _ in range((3 if device.type == "cuda" else 1) * (PERIOD if rule in VARIANTS else 1)):
         run()
     return run
 
@@ -70,7 +72,8 @@ def step_seconds(
     """Step for about `seconds`, and return the mean time of a step."""
     run, count = make_step(contender, rule, device, size, device.type == "cuda"), 0
     started = time.perf_counter()
-    while not count or time.perf_counter() - started < seconds:
+    cycle = PERIOD if rule in VARIANTS else 1
+    while not count or count % cycle or time.perf_counter() - started < seconds:
         run()
         count += 1
         if device.type == "cuda" and count % 4 == 0:

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 
 import inspection
 import torch
-from contenders import step_seconds
+from contenders import VARIANTS, step_seconds
 
 from flad.runner.commands.arguments import print_table
 from flad.runner.training.devices import choose_device, device_name
@@ -30,6 +30,7 @@ def time_steps(
     pools: dict[str, Executor], device: torch.device, size: int, rounds: int, seconds: float
 ) -> Milliseconds:
     times: dict[tuple[str, str], list[float]] = {(r, c): [] for r in RULES for c in pools}
+    times |= {(rule, c): [] for rule in VARIANTS for c in pools if c != "textbook"}
     for _ in range(rounds):
         for (rule, contender), found in times.items():
             job = pools[contender].submit(step_seconds, contender, rule, device, size, seconds)
@@ -42,6 +43,8 @@ def steps_table(ms: Milliseconds, ours: list[str]) -> inspection.Table:
     for rule in RULES:
         theirs, mine = ms[rule, "textbook"], [ms[rule, contender] for contender in ours]
         rows.append([rule, theirs, *mine, *(theirs / time for time in mine)])
+    for rule in VARIANTS:
+        rows.append([rule, "", *(ms[rule, contender] for contender in ours), *[""] * len(ours)])
     return rows
 
 
@@ -106,7 +109,9 @@ def main() -> None:
         }
         ms = time_steps(pools, device, size, arguments.rounds, seconds)
         show(steps_table(ms, ours))
-        print(f"Our FLAD step over our SGD step: {ms['flad', ours[0]] / ms['sgd', ours[0]]:.2f}")
+        for rule in ("flad", *VARIANTS):
+            ratio = ms[rule, ours[0]] / ms["sgd", ours[0]]
+            print(f"Our step of {rule} over our SGD step: {ratio:.2f}")
         theirs, mine = (
             pools[name].submit(inspection.peak_megabytes, name, device, size).result()
             for name in ("textbook", ours[0])

@@ -3,13 +3,16 @@ import signal
 
 import pytest
 import torch
-from helpers import FIVE, SIX, final_state, learner_of, tiny, train, write_images
+from helpers import FIVE, final_state, learner_of, tiny, train, write_images
 
-from flad import ExemplarLearner, register_learner
+from flad import ExemplarLearner, Rule, register_learner, register_optimizer
+from flad.models import LEARNERS
+from flad.runner.config.plugins import load_learners
 from flad.runner.training import cuda_graph
 from flad.runner.training.observers import Observer
 from flad.runner.training.signals import Interrupted
 
+load_learners()
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
@@ -24,20 +27,79 @@ def assert_graph_matches_eager(config):
     assert any(phase["cuda_graph"] for phase in graphed["phases"])
     assert not any(phase["cuda_graph"] for phase in eager["phases"])
     torch.testing.assert_close(*(final_state(run["folder"]) for run in (graphed, eager)))
+    for key in ("forward_passes", "hessian_products"):
+        assert [p[key] for p in graphed["phases"]] == [p[key] for p in eager["phases"]]
+    return eager
 
 
-@pytest.mark.parametrize("name", [*FIVE, "gam_accelerated", "adam"])
+@pytest.mark.parametrize("name", [*FIVE, "gam_accelerated", "adam", "asam", "gsam", "fsam", "msam"])
 def test_graph_survives_schedules_transition_short_batches_and_growth(name, caplog):
     section = {"name": name, "transition": 0.5, "rho_schedule": "fourth_root", "lr": 0.01}
     assert_graph_matches_eager(on_gpu("icarl", optimizer=section))
     assert "cannot run as a CUDA graph" not in caplog.text
 
 
-@pytest.mark.parametrize("learner", [*SIX, "der", "bic", "ewc", "lwf"])
-def test_every_learner_is_captured_under_flad(learner, caplog):
+@pytest.mark.parametrize(
+    "section",
+    [
+        {"name": "flad", "period": 3},
+        {"name": "gam", "period": 2},
+        {"name": "looksam", "period": 3},
+        {"name": "sgd", "average_decay": 0.8},
+    ],
+    ids=lambda section: section["name"],
+)
+def test_graphs_follow_steps_that_differ_and_averages(section):
+    assert_graph_matches_eager(on_gpu(optimizer=section | {"lr": 0.01}, epoch_scale=0.05))
+
+
+@pytest.mark.parametrize("rule", ["sgd", "flad"])
+@pytest.mark.parametrize("learner", sorted(LEARNERS))
+def test_every_learner_with_graphs_and_compilation_follows_eager_steps(learner, rule, caplog):
     extra = {"foster": {"oofc": "az"}, "bic": {"split_ratio": 0.4}}.get(learner, {})
-    assert_graph_matches_eager(on_gpu(learner, optimizer={"name": "flad", "lr": 0.01}, **extra))
+    config = on_gpu(learner, optimizer={"name": rule, "lr": 0.003, "apply_to": "all"}, **extra)
+    eager = assert_graph_matches_eager(config | {"compile": False})
+    compiled = train(config | {"compile": True})
     assert "cannot run as a CUDA graph" not in caplog.text
+    assert compiled["phases"][0]["compiled"] and compiled["phases"][0]["cuda_graph"]
+    # Fused kernels round differently, and herding may then choose other exemplars.
+    losses = [[phase["final_loss"] for phase in run["phases"]] for run in (compiled, eager)]
+    assert losses[0][0] == pytest.approx(losses[1][0], rel=0.01)
+    assert losses[0] == pytest.approx(losses[1], rel=0.1)
+
+
+def test_a_large_backbone_compiles_for_all_its_shapes():
+    config = on_gpu(optimizer="flad", convnet_type="resnet18", image_size=32, max_classes=2)
+    assert train(config | {"compile": True})["phases"][0]["compiled"]
+
+
+def test_a_plugins_python_counter_is_never_replayed():
+    @register_optimizer("alternating")
+    class Alternating(Rule):
+        def search(self, probe):
+            return probe.gradient() * (probe.step % 4 == 3)
+
+    graphed = train(on_gpu(optimizer="alternating"))
+    assert not any(phase["cuda_graph"] for phase in graphed["phases"])
+
+
+def test_adam_and_a_callers_precision_setting_pass_in_silence(recwarn):
+    with torch.backends.flags(fp32_precision="tf32"):
+        train(on_gpu(optimizer={"name": "adam", "lr": 0.001}, max_classes=2, compile=True))
+        assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    assert not [warning for warning in recwarn if "capturable" in str(warning.message)]
+
+
+def test_a_rejected_graph_leaves_the_kept_ones_sound(monkeypatch, caplog):
+    def reject_the_second(*arguments):
+        calls.append(agree(*arguments))
+        if len(calls) == 3:
+            raise RuntimeError("rejected")
+
+    calls, agree = [], cuda_graph._require_agreement
+    monkeypatch.setattr(cuda_graph, "_require_agreement", reject_the_second)
+    assert_graph_matches_eager(on_gpu(epoch_scale=0.05))
+    assert "runs eagerly: rejected" in caplog.text
 
 
 @pytest.mark.parametrize("precision", ["tf32", "bf16"])
