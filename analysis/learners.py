@@ -45,7 +45,8 @@ def matching_parameters(learner: Learner, patterns: list[str]) -> dict[str, Tens
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in named):
             raise InputError(
-                f"parameters: {pattern!r} matches nothing. {suggestion(pattern, named)}"
+                f"parameters: {pattern!r} matches nothing. "
+                + (suggestion(pattern, named) or f"The names look like {[*named][-1]}.")
             )
     return {n: p for n, p in named.items() if any(fnmatchcase(n, x) for x in patterns or ["*"])}
 

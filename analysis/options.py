@@ -53,6 +53,16 @@ class TrackingOptions(MeasureOptions):
         None, description="Also measure after every n-th epoch; null is at each task's end only."
     )
 
+    def switched_off(self) -> dict[str, str]:
+        readers = {
+            "top_k which tolerance": {"eigenvalues"},
+            "probes": {"trace", "noise"},
+            "lanczos_steps density_probes": {"density"},
+            "rho ascent_steps": {"sharpness"},
+        }
+        idle = (keys.split() for keys, used in readers.items() if not used & {*self.measures})
+        return {key: "track_flatness.measures leaves it out" for keys in idle for key in keys}
+
 
 class AnalysisOptions(MeasureOptions):
     """Flatness of a stored run."""

@@ -25,6 +25,7 @@ class BackboneSpec:
     stem: Stem = "auto"
     hidden_sizes: tuple[int, ...] = (400, 400)
     pretrained: bool = True
+    timm_resize: Literal["bilinear", "published"] = "bilinear"
 
 
 class Backbone(nn.Module):

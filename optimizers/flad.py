@@ -40,6 +40,16 @@ class FLAD(Periodic):
         first_order = (self.gamma > 0) * self.frequency
         return Passes(1 + self.zeroth_order + first_order, hessian_products=2 * first_order)
 
+    def switched_off(self) -> dict[str, str]:
+        """Name each key that another key leaves without effect, and why."""
+        unread = {"noise": [], "full": ["sigma"]}.get(
+            self.direction, ["sigma", "lambda0", "lambda1"]
+        )
+        idle = dict.fromkeys(unread, f"direction is {self.direction}")
+        if not self.zeroth_order:
+            idle["lambda0"] = "zeroth_order is false"
+        return idle | ({} if self.gamma else dict.fromkeys(("lambda1", "period"), "gamma is 0"))
+
     def search(self, probe: Probe) -> Tensor:
         if self.gamma == 0 or probe.step % self.interval:
             return self._zeroth_order_term(probe, probe.gradient())

@@ -105,7 +105,8 @@ class Trainer:
         def train() -> dict[str, Any]:
             return self._train_phase(phase, plan, samples)
 
-        if self.shared and not progress.current.step:
+        if self.shared:
+            phase.enter(self.learner)  # A phase that is loaded leaves the same gradient flags.
             record = self.shared.train_or_load(index, phase.model, samples.rows, train)
         else:
             record = train()

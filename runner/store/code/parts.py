@@ -31,13 +31,15 @@ _PATTERNS: list[tuple[str | None, str]] = [
     (_ITS_OWN, "models/core/exemplars.py models/core/expansion.py models/core/losses.py"),
     (CORE, "models/core/* convs/heads.py"),
     (None, "runner/config/labels.py runner/training/observers/* runner/training/signals.py"),
+    (None, "runner/config/keys.py runner/config/idle_keys.py runner/training/curvature.py"),
     (CORE, "runner/config/* runner/training/*"),
     (None, "runner/* analysis/figures.py analysis/health.py analysis/plots.py"),
     (None, "utils/data/sets/download.py optimizers/habits.py"),
+    (None, "utils/data/lost_detail.py utils/data/workers.py"),
     (None, "utils/config_files.py utils/errors.py utils/extras.py utils/logs.py utils/plotting.py"),
     ("analysis/", "analysis/*"),
     ("convs/kernels/", "convs/kernels/*"),
-    (_ITS_OWN, "utils/data/decoding.py utils/data/image_files.py"),
+    (_ITS_OWN, "utils/data/decoding.py utils/data/image_files.py utils/data/listing.py"),
     (_ITS_OWN, "convs/* models/* optimizers/* utils/data/sets/*"),
 ]
 
