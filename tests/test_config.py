@@ -1,19 +1,27 @@
 import json
 import random
 from pathlib import Path
+from unittest.mock import Mock
 
 import jsonschema
+import numpy as np
 import pytest
+import torch
 import yaml
 from helpers import ROOT, cli, tiny, write_config
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+import flad
 from flad import InputError
 from flad.runner.config import load_config
 from flad.runner.store.folder import folder_name
+from flad.runner.sweep.cost import planned
+from flad.runner.sweep.definition import load_sweep
 from flad.runner.training.plan import plan_run
-from flad.utils.config_files import read_config
+from flad.utils.config_files import parse_value, read_config
+from flad.utils.errors import suggestion
+from flad.utils.logs import log, to_console, to_file
 
 BASE = {"model_name": "icarl", "dataset": "cifar100"}
 PYCIL = {
@@ -68,7 +76,15 @@ def test_files_in_the_references_style_are_accepted(learner, keys):
         ({"epochs": 0}, ["epochs"]),
         ({"epochs": "10"}, ["epochs"]),
         ({"epochs": True}, ["epochs"]),
+        ({"epochs": 2.5}, ["epochs"]),
         ({"lrate": float("nan")}, ["lrate"]),
+        ({"lrate": 1e308}, ["lrate", "too large"]),
+        ({"optimizer": {"name": "sam", "rho": 10**400}}, ["optimizer.rho", "too large"]),
+        ({"batch_size": 10**20}, ["batch_size", "too large"]),
+        ({"step_eval": {"samples": 1e30}}, ["step_eval.samples", "too large"]),
+        ({"hidden_sizes": [10**9]}, ["hidden_sizes"]),
+        ({"steps": 10**12}, ["steps"]),
+        ({"prefix": 2026}, ["prefix", "in quotes"]),
         ({"init_cls": 101}, ["init_cls"]),
         ({"max_classes": 101}, ["max_classes"]),
         ({"task_sizes": [50, 49]}, ["task_sizes"]),
@@ -92,6 +108,113 @@ def test_mistakes_stop_before_any_data_is_touched(changes, words, capsys):
     )
     assert code == 2 and all(word in error for word in words), error
     assert [path.name for path in Path().iterdir()] == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "advice"),
+    [
+        ({"pin_memory": True}, "config-reference.md"),
+        ({"dataset": "cifar224"}, "--data-dir"),
+        ({"dataset": "emnist"}, '"folder"'),
+        ({"data_root": "/data"}, "--data-dir"),
+        ({"convnet_type": "resnet50"}, "timm:NAME"),
+        ({"convnet_type": "resnet34"}, "timm:NAME"),
+        ({"model_name": "gem"}, "--plugin"),
+        ({"model_name": "der++"}, "Choose from"),
+        ({"optimizer": {"name": "sam", "adaptive": True}}, "Choose from"),
+    ],
+)
+def test_another_thing_is_not_taken_for_a_misspelling(changes, advice):
+    with pytest.raises(InputError) as caught:
+        load_config(BASE | changes)
+    assert advice in str(caught.value) and "Did you mean" not in str(caught.value)
+
+
+def test_slips_of_spelling_get_a_suggestion():
+    names = ["batch_size", "memory_size", "resnet32", "resnet20", "cifar10", "replay", "icarl"]
+    slips = ["batchSize", "memroy_size", "resnet23", "resnt20", "cfiar10", "reply", "ciarl"]
+    assert [suggestion(slip, names) for slip in slips] == [f"Did you mean {n!r}?" for n in names]
+    with pytest.raises(InputError, match=r"Did you mean .*icarl\.json"):
+        load_config("exps/icarl.yaml")
+
+
+def test_whole_numbers_may_be_written_with_a_point():
+    def keys(one):
+        return {
+            "increment": 2 * one,
+            "seed": [one],
+            "milestones": [3 * one],
+            "steps": {"main": 1000 * one},
+            "step_eval": {"every": 5 * one},
+            "optimizer": {"name": "entropy", "inner_steps": 2 * one},
+        }
+
+    written, plain = (load_config(BASE | keys(one)) for one in (1.0, 1))
+    assert json.dumps(written.values()) == json.dumps(plain.values())
+
+
+@pytest.mark.parametrize(
+    ("changes", "idle"),
+    [
+        ({"model_name": "foster", "memory_size": 12}, "memory_size"),
+        ({"model_name": "foster", "memory_size": 120, "fixed_memory": False}, ""),
+        ({"memory_per_class": 5}, "memory_per_class"),
+        ({"memory_per_class": 5, "fixed_memory": True}, ""),
+        (PYCIL, ""),
+        ({"task_sizes": [60, 40], "init_cls": 50, "increment": 5}, "init_cls increment"),
+        ({"hidden_sizes": [8], "stem": "7x7"}, "hidden_sizes"),
+        ({"hidden_sizes": [8], "stem": "7x7", "convnet_type": "mlp"}, "stem"),
+        ({"lrate": 0.5, "weight_decay": 0, "optimizer": {"lr": 0.01}}, "lrate"),
+        ({"lrate": 0.5, "weight_decay": 0, "optimizer": {"weight_decay": 0}}, "weight_decay"),
+        ({"milestones": [5], "optimizer": {"lr_schedule": "inverse_sqrt"}}, "milestones"),
+        ({"milestones": [], "lrate_decay": 0.5, "init_lr_decay": 0.5}, "lrate_decay"),
+        ({"step_eval": {"samples": None, "resample": True}}, "step_eval.resample"),
+    ],
+)
+def test_a_changed_key_that_another_switches_off_gets_a_warning(changes, idle):
+    notes = load_config(BASE | changes).notes
+    assert [note.partition(" has no effect, because ")[0] for note in notes] == idle.split()
+
+
+def test_a_sweep_over_a_key_that_is_switched_off_warns_once(caplog):
+    base = {"model_name": "foster", "dataset": "digits", "convnet_type": "mlp"}
+    sweep = load_sweep(write_config({"base": base, "axes": {"memory_size": [20, 40, 80]}}))
+    planned(sweep.cells, Path("absent"))
+    assert caplog.text.count("memory_size has no effect, because fixed_memory is true") == 1
+
+
+def test_a_learners_own_image_size_does_not_resize_the_data():
+    @flad.register_learner("sized")
+    class Sized(flad.Learner):
+        class Options(flad.StandardOptions):
+            image_size: int = 0
+
+    config = load_config({"model_name": "sized", "dataset": "digits", "image_size": 16})
+    assert (config.options.image_size, config.dataset.framing(Path()).width) == (16, 8)
+
+
+@pytest.mark.parametrize(
+    ("fail", "words"),
+    [
+        (lambda *_: torch.empty(10**18, dtype=torch.uint8), f"memory when asking for {10**18}"),
+        (lambda *_: torch.empty(10**18, 64), "Out of memory"),
+        (lambda *_: np.empty(10**18, np.uint8), "Out of memory"),
+        (torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"), "2.00 GiB"),
+        (lambda *_: torch.ones(1).add_(torch.ones(1), alpha=1e90), "too large"),
+    ],
+)
+def test_running_out_of_memory_or_range_is_one_line(fail, words, capsys, monkeypatch):
+    monkeypatch.setattr("flad.runner.run.run_seeds", Mock(side_effect=fail))
+    code, _, error = cli(capsys, "--config", write_config(BASE))
+    assert code == 1 and words in error and error.count("\n") == 1
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_log_that_cannot_grow_is_one_warning(capsys):
+    with to_console(), to_file(Path("/dev/full")):
+        log.info("first"), log.info("second")
+    out, error = capsys.readouterr()
+    assert out == "first\nsecond\n" and error.count("\n") == 1 and "No space left" in error
 
 
 def dry_run(capsys, *arguments):
@@ -161,6 +284,30 @@ def test_files_as_people_save_them(encoding, suffix):
         load_config(f"c.{suffix}").values()
         == load_config(BASE | {"optimizer": "cflat", "prefix": "é"}).values()
     )
+
+
+def test_yaml_is_read_as_written():
+    expected = {
+        "4:00:00": "4:00:00",
+        "1:30.5": "1:30.5",
+        "2026-01-31": "2026-01-31",
+        "=": "=",
+        "010": 10,
+        "-09": -9,
+        "'010'": "010",
+        "1_000": 1000,
+        "0x1F": 31,
+        "5e-4": 0.0005,
+        "-.5": -0.5,
+        "1.": 1.0,
+        "1.2.3": "1.2.3",
+        "no": False,
+        "~": None,
+    }
+    Path("a.yaml").write_text("values:\n" + "".join(f"- {text}\n" for text in expected))
+    assert repr(read_config(Path("a.yaml"))["values"]) == repr([*expected.values()])
+    assert parse_value("{time: 4:00:00, seed: 010}") == {"time": "4:00:00", "seed": 10}
+    assert yaml.safe_load("010") == 8  # The user's own PyYAML is left alone.
 
 
 def test_home_and_backslashes_in_paths(monkeypatch, tmp_path):
@@ -271,16 +418,12 @@ def test_any_value_is_accepted_or_refused_cleanly(key, value):
         assert load_config(values).values() == values
 
 
-def test_generated_files_are_current():
-    from helpers import start_process
-
+def test_generated_files_are_current(capsys):
     for arguments, file in (
         (["schema"], "exps/schema.json"),
         (["schema", "--markdown"], "docs/config-reference.md"),
     ):
-        assert start_process(*arguments).communicate()[0] == (ROOT / file).read_text(), (
-            "run: make reference"
-        )
+        assert cli(capsys, *arguments)[1] == (ROOT / file).read_text(), "run: make reference"
 
 
 def test_the_schema_accepts_the_presets_and_spots_mistakes():
@@ -298,5 +441,6 @@ def test_list_and_a_missing_gpu(capsys, monkeypatch):
         for name in ("foster", "gam_accelerated", "tinyimagenet", "preact_resnet18")
     )
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    code, out, err = cli(capsys, "--config", write_config(tiny(device=["0", "1"], max_classes=2)))
+    config = tiny(device=["0", "1"], max_classes=2, convnet_type="mlp")
+    code, out, err = cli(capsys, "--config", write_config(config))
     assert code == 0 and "No GPU is available" in err and "\r" not in out

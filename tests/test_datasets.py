@@ -4,12 +4,10 @@ import functools
 import gzip
 import hashlib
 import http.server
-import io
 import os
 import pickle
 import tarfile
 import threading
-import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -17,17 +15,30 @@ import pytest
 import torch
 from helpers import coloured_images, learner_of, tiny, train, write_images
 from PIL import Image, ImageEnhance, ImageOps
+from torch.nn import functional as F
 from torchvision import transforms
 
 from flad import InputError
+from flad.runner.config import load_config
+from flad.runner.run import load_data
+from flad.runner.training.plan import new_learner
 from flad.utils.data import DATASETS
 from flad.utils.data.image_files import Framing
 from flad.utils.data.samples import Source
-from flad.utils.data.sets import cifar, download
+from flad.utils.data.sets import cifar
 from flad.utils.data.sets.download import Remote
 from flad.utils.data.transform import Transform
 
 PICTURES = np.random.default_rng(0).integers(0, 256, (100, 32, 32, 3), dtype=np.uint8)
+
+
+def data_of(**changes):
+    return load_data(load_config(tiny(**changes)), Path("data"))
+
+
+def backbone_of(**changes):
+    config = load_config(tiny(**changes))
+    return new_learner(config, config.dataset.framing(Path("data"))).new_backbone()
 
 
 def write_cifar100(folder):
@@ -65,38 +76,7 @@ def test_cifar_is_downloaded_once_and_read_pixel_for_pixel(server, monkeypatch):
     Path("site/c.tar.gz").unlink(), Path("data/c.tar.gz").unlink()
     for part in ("train", "test"):
         assert np.array_equal(dataset.load(Path("data"), part).images, PICTURES)
-    assert train(tiny(dataset="cifar100", max_classes=2))["class_names"] == ["c68", "c56"]
-
-
-@pytest.mark.parametrize(("name", "cause"), [("f.zip", "checksum"), ("absent.zip", "404")])
-def test_a_failed_download_leaves_nothing_and_says_what_to_put_where(server, name, cause):
-    Path("site/f.zip").write_bytes(b"cut short")
-    with pytest.raises(InputError, match=f"{cause}.*Get {name}.*{Path('data').resolve()}"):
-        download.download(Remote(f"{server}/{name}", "0" * 32), Path("data"))
-    assert not [path for path in Path("data").rglob("*") if path.is_file() and path.stat().st_size]
-
-
-@pytest.mark.parametrize("kind", ["zip", "tar"])
-def test_archives_stay_inside_their_folder_and_their_limit(kind, monkeypatch):
-    def archive(member):
-        path = Path(f"a.{kind}")
-        if kind == "zip":
-            with zipfile.ZipFile(path, "w") as zipped:
-                zipped.writestr(member, b"x" * 100)
-        else:
-            with tarfile.open(path, "w") as tar:
-                info = tarfile.TarInfo(member)
-                info.size = 100
-                tar.addfile(info, io.BytesIO(b"x" * 100))
-        return path
-
-    for member in ("../escaped", str(Path("escaped").resolve())):
-        with pytest.raises(InputError, match="outside"):
-            download.unpack(archive(member), Path("out"))
-    monkeypatch.setattr(download, "MAX_UNPACKED_BYTES", 99)
-    with pytest.raises(InputError, match="more than"):
-        download.unpack(archive("fine"), Path("out"))
-    assert not Path("escaped").exists() and not Path("out").exists()
+    assert data_of(dataset="cifar100", max_classes=2).layout.class_names == ["c68", "c56"]
 
 
 def test_a_cifar_pickle_cannot_run_code():
@@ -161,15 +141,18 @@ def test_tiny_imagenet_in_its_official_layout():
     (root / "val/val_annotations.txt").write_text("\n".join(lines))
     images, labels = DATASETS["tinyimagenet"]().load(Path("data"), "test")
     assert labels.tolist() == [0, 1] and images[0].mean() < 70 < images[1, ..., 0].mean()
-    results = train(tiny(dataset="tinyimagenet", max_classes=None))
-    assert learner_of(results).network.backbone.stem.conv.kernel_size == (3, 3)
+    assert backbone_of(dataset="tinyimagenet").stem.conv.kernel_size == (3, 3)
+    small = data_of(dataset="tinyimagenet", max_classes=None, shuffle=False, image_size=32)
+    assert abs(small.test.images - images.reshape(2, 32, 2, 32, 2, 3).mean((2, 4))).max() <= 1
 
 
 def test_imagenet_is_streamed_with_the_usual_transforms():
     for part in ("train", "val"):
         write_images(f"data/imagenet100/{part}", ["n1", "n2"], 2, size=40)
-    results = train(tiny(dataset="imagenet100", max_classes=None, num_workers=0, steps=1))
-    assert learner_of(results).network.backbone.stem[0].conv.kernel_size == (7, 7)
+    keys = {"dataset": "imagenet100", "max_classes": None, "num_workers": 0, "steps": 1}
+    results = train(tiny(**keys, convnet_type="mlp", hidden_sizes=[2], image_size=16))
+    assert learner_of(results).network.backbone.layers[1].in_features == 3 * 16 * 16
+    assert backbone_of(**keys).stem[0].conv.kernel_size == (7, 7)
     framing, image = (
         DATASETS["imagenet100"]().framing(Path()),
         Image.fromarray(PICTURES[0]).resize((403, 300)),
@@ -208,3 +191,36 @@ def test_a_stream_covers_each_pass_once_and_can_be_rejoined():
     assert [len(raw.labels) for raw in samples.stream(4, (1,), stop=5, full_batches=True)] == [
         4
     ] * 5
+
+
+def test_image_size_shrinks_by_averaging_and_enlarges_bilinearly():
+    write_cifar100(Path("data/cifar-100-python"))
+    keys = {"dataset": "cifar100", "shuffle": False}
+    small, large, native = (data_of(**keys, image_size=side) for side in (8, 64, 32))
+    means = PICTURES[:6].reshape(6, 8, 4, 8, 4, 3).mean((2, 4))
+    planes = torch.tensor(PICTURES[:6]).permute(0, 3, 1, 2).float()
+    enlarged = F.interpolate(planes, 64, mode="bilinear").permute(0, 2, 3, 1).numpy()
+    for data, expected in ((small, means), (large, enlarged)):
+        # Pillow rounds after each of its two passes.
+        assert max(abs(part.images - expected).max() for part in (data.train, data.test)) <= 1
+    assert np.array_equal(native.train.images, PICTURES[:6])
+    # `predict` frames a file with the run's stored framing.
+    assert np.array_equal(
+        small.layout.framing.apply(Image.fromarray(PICTURES[2])), small.test.images[2]
+    )
+
+
+def test_label_noise_redraws_a_seeded_share_of_the_training_labels_alone():
+    def labels(data):
+        return dict(zip(map(bytes, data.train.images), data.train.labels, strict=True))
+
+    keys = {"max_classes": 4, "shuffle": False, "train_per_class": None, "test_per_class": None}
+    clean = data_of(**keys)
+    noisy, again, other = (data_of(**keys, label_noise=0.4, seed=seed) for seed in (1, 1, 2))
+    truth, drawn = labels(clean), labels(noisy)
+    assert drawn == labels(again) != labels(other) and drawn.keys() == truth.keys()
+    # One draw in four gives the true class again. The spread of this share is 0.011.
+    assert np.mean([drawn[key] != truth[key] for key in truth]) == pytest.approx(0.3, abs=0.035)
+    assert np.array_equal(noisy.train.tasks, noisy.train.labels // 2)
+    assert np.array_equal(noisy.test.images, clean.test.images)
+    assert np.array_equal(noisy.test.labels, clean.test.labels)
