@@ -331,6 +331,12 @@ ALIASES = "a0: &a0 {x: 1}\n" + "".join(
         ("a.json", '{"extends": "a.json"}', "cycle"),
         ("a.json", '{"data_path": "C:\\temp\\new"}', "control character"),
         ("a.json", "[1]", "one object"),
+        ("a.json", " \n", "is empty"),
+        ("a.json", '```json\n{"seed": 1}\n```', "line 1.*Remove the lines"),
+        ("a.json", "{“seed”: 1}", "curly quotes"),
+        ("a.json", '{"flip": True}', "not Python"),
+        ("a.yaml", "optimizer:\n\trho: 1", "^a.yaml: line 2.*not tabs.$"),
+        ("a.yaml", "seed:\xa01\nflip: true", "non-breaking space"),
         ("a.yaml", "", "one object"),
         ("a.yaml", "a: !!python/object/apply:os.getcwd []", "constructor"),
         ("a.json", "[" * 100_000, "nested"),
@@ -338,10 +344,10 @@ ALIASES = "a0: &a0 {x: 1}\n" + "".join(
         ("a.yaml", ALIASES, "aliases"),
         ("a.json", " " * 2_000_000, "1 MiB"),
     ],
-    ids=range(13),
+    ids=range(19),
 )
 def test_bad_files_are_refused_with_the_cause(name, text, message):
-    Path(name).write_text(text)
+    Path(name).write_text(text, "utf-8")
     with pytest.raises(InputError, match=message):
         read_config(Path(name))
 

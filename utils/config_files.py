@@ -17,6 +17,12 @@ MAX_DEPTH = 32
 MAX_VALUES = 200_000  # counted with YAML aliases expanded
 SUFFIXES = (".json", ".yaml", ".yml")
 Values = dict[str, Any]
+_PASTED = {
+    "```": "Remove the lines with ```.",
+    "\xa0": "There is a non-breaking space here: type an ordinary one.",
+    "[“”‘’]": 'There are curly quotes here: type straight ones (").',
+    "(?m)^ *\t": "Indent with spaces, not tabs.",
+}
 
 
 def find_config(name: str | Path, beside: Path | None = None) -> Path:
@@ -124,6 +130,8 @@ def _parse_file(path: Path) -> Values:
         text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    if not text.strip():
+        raise InputError(f"{path} is empty. It must hold one object of keys and values.")
     values = _guarded(
         _parse_yaml if path.suffix.lower() in SUFFIXES[1:] else _parse_json, text, path
     )
@@ -137,8 +145,20 @@ def _guarded(parser: Callable[[str], Any], text: str, origin: object) -> Any:
         return parser(text)
     except RecursionError:
         raise InputError(f"{origin}: nested more than {MAX_DEPTH} levels deep.") from None
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        line, column = (mark.line, mark.column) if mark else (0, 0)
+        # YAML often stumbles one line after the mistake.
+        near = "\n".join(text.splitlines()[max(0, line - 1) : line + 1])
+        problem = sentences(f"{error.problem} (column {column + 1}).", _pasted(near))
+        raise InputError(f"{origin}: line {line + 1}: {problem}") from None
     except (ValueError, yaml.YAMLError) as error:
-        raise InputError(f"{origin}: {error}") from None
+        raise InputError(f"{origin}: {' '.join(str(error).split())}") from None
+
+
+def _pasted(text: str) -> str:
+    """Name what text picks up on its way from a web page or a word processor."""
+    return next((advice for mark, advice in _PASTED.items() if re.search(mark, text)), "")
 
 
 def _check_size(root: Any, children: Callable[[Any], Iterable[Any]]) -> None:
@@ -175,6 +195,10 @@ def _parse_json(text: str) -> Any:
             line, problem = before.count("\n") + 1, "JSON allows no trailing comma."
         elif "escape" in error.msg:
             problem = "write a backslash in JSON twice, or use / in paths."
+        elif after.startswith(("'", "True", "False", "None")):
+            problem = 'JSON is not Python: write "text", true, false and null.'
+        else:
+            problem = sentences(problem, _pasted(after[:3].lstrip("\t")))
         raise ValueError(f"line {line}: {problem}") from None
     _check_size(values, lambda v: v.values() if type(v) is dict else v if type(v) is list else ())
     return values

@@ -35,7 +35,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise InputError(f"Unknown command {words[0]!r}. {hint or listed}")
         parsed = parser.parse_args(words)
         with to_console(quiet=getattr(parsed, "json", False)):
-            return parsed.command(parsed) or 0
+            code = parsed.command(parsed) or 0
+        sys.stdout.flush()
+        return code
     except FladError as error:
         print(error if error.exit_code > 128 else f"Error: {error}", file=sys.stderr)
         return error.exit_code
@@ -43,7 +45,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("Stopped. The same command goes on from the last checkpoint.", file=sys.stderr)
         return 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except OSError as error:
         print(f"Error: {error}", file=sys.stderr)
@@ -53,3 +54,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         print(f"Error: {known}", file=sys.stderr)
         return known.exit_code
+    finally:
+        _drop_unwritable_output()
+
+
+def _drop_unwritable_output() -> None:
+    """Keep Python from reporting a closed pipe or a full disk once more as it exits."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
