@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..utils.plotting import literal, new_figure
+from .health import dead_tasks
 from .stability import Point
 
 ZOOM_STEPS = 150
@@ -23,6 +24,9 @@ def draw_band(panel: Any, x: Any, runs: Any, label: str, **style: Any) -> None:
 
 def accuracy_figure(results: Mapping[str, Any], title: str) -> Any:
     figure, (overall, by_task) = new_figure(1, 2)
+    # Every run draws this. Fixed margins and few ticks are much faster than a fitted layout.
+    figure.set_layout_engine(None)
+    figure.subplots_adjust(left=0.07, right=0.985, bottom=0.13, top=0.84, wspace=0.18)
     tasks = range(len(results["top1"]))
     names = {"top1": "Head", "nme_top1": "Nearest mean", "student_top1": "Student"}
     for key, name in names.items():
@@ -32,11 +36,14 @@ def accuracy_figure(results: Mapping[str, Any], title: str) -> Any:
         history = [row[task] for row in results["accuracy_matrix"][task:]]
         by_task.plot(tasks[task:], history, marker=".", label=f"Task {task}")
     for panel, name in ((overall, "All tasks so far"), (by_task, "Each task, by the head")):
-        panel.set(xlabel="After task", ylabel="Top-1 accuracy (%)", title=name, ylim=(-2, 102))
-        panel.xaxis.get_major_locator().set_params(integer=True)
+        panel.set(xlabel="After task", ylabel="Top-1 accuracy (%)", ylim=(-2, 102))
+        panel.set(xticks=tasks[:: -(-len(tasks) // 10)], yticks=range(0, 101, 25))
+        panel.set_title(name, y=1)
+        panel.xaxis.set_label_coords(0.5, -0.1)
+        panel.yaxis.set_label_coords(-0.1, 0.5)
         if len(panel.lines) <= 10:
             panel.legend(fontsize="small", loc="lower left")
-    figure.suptitle(literal(title))
+    figure.suptitle(literal(title + " [dead training]" * bool(dead_tasks(results))))
     return figure
 
 

@@ -1,10 +1,24 @@
 """Figures drawn without pyplot, so that a notebook's own backend and state are left alone."""
 
 import io
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from .files import write_atomically
+from .logs import log
+
+#: Widths in inches of one column of a two-column paper, and of its whole page.
+COLUMN, PAGE = 3.3, 6.9
+#: Okabe and Ito's colours, which colour-blind readers can tell apart, without the faint yellow.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+#: Text stays text, publishers get no Type 3 fonts, and the same figure gives the same file.
+_FILES = {"svg.fonttype": "none", "svg.hashsalt": "flad", "pdf.fonttype": 42}
+_UNDATED = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
 
 
 def new_figure(rows: int = 1, columns: int = 1, **subplot: Any) -> tuple[Any, list[Any]]:
@@ -15,19 +29,88 @@ def new_figure(rows: int = 1, columns: int = 1, **subplot: Any) -> tuple[Any, li
     panels = list(figure.subplots(rows, columns, squeeze=False, subplot_kw=subplot).flat)
     for panel in panels:
         panel.grid(alpha=0.25)
+        panel.set_prop_cycle(color=COLOURS * 3, ls=[s for s in ("-", "--", ":") for _ in COLOURS])
     return figure, panels
 
 
+@contextmanager
+def paper_style() -> Iterator[None]:
+    """Give the figures made here the type sizes of print, whatever the user's style."""
+    from matplotlib import style
+
+    sizes = {"font.size": 7, "axes.titlesize": 8, "axes.labelsize": 8, "legend.fontsize": 7}
+    lines = {"lines.linewidth": 1.1, "lines.markersize": 3.5, "axes.linewidth": 0.6}
+    frame = {"axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False}
+    with style.context(["default", sizes | lines | frame]), warnings.catch_warnings():
+        # Measuring a text warns too. `figure_bytes` deals with it.
+        warnings.filterwarnings("ignore", "Glyph |Matplotlib currently does not support")
+        yield
+
+
 def literal(text: object) -> str:
-    """Keep a name from being read as mathematics, or hidden from a legend."""
-    escaped = str(text).replace("$", r"\$")
+    """Keep a name from being read as mathematics, hidden from a legend, or breaking an SVG file."""
+    visible = "".join(c if c.isprintable() or c in "\n\xa0" else repr(c)[1:-1] for c in str(text))
+    escaped = visible.replace("$", r"\$")
     return f" {escaped}" if escaped.startswith("_") else escaped
 
 
+def figure_bytes(figure: Any, kind: str = "png", dpi: int = 110) -> bytes:
+    """Render a figure as png, pdf or svg. Installed fonts supply the letters that ours lacks."""
+    from matplotlib.text import Text
+
+    content, missing = _render(figure, kind, dpi)
+    if missing and (fonts := _fonts_with(missing)):
+        for text in figure.findobj(Text):
+            text.set_fontfamily([*text.get_fontfamily(), *fonts])
+        content, missing = _render(figure, kind, dpi)
+    if missing and kind != "svg":
+        _warn_of_boxes()
+    return content
+
+
+def _render(figure: Any, kind: str, dpi: int) -> tuple[bytes, frozenset[int]]:
+    """Return the file, and the code points that no font of the figure has."""
+    import matplotlib
+
+    buffer, missing = io.BytesIO(), set()
+    with warnings.catch_warnings(record=True) as caught, matplotlib.rc_context(_FILES):
+        warnings.filterwarnings("always", "Glyph ")
+        warnings.filterwarnings("ignore", "Matplotlib currently does not support")
+        figure.savefig(buffer, format=kind, dpi=dpi, metadata=_UNDATED.get(kind))
+    for warning in caught:
+        if glyph := re.match(r"Glyph (\d+)", str(warning.message)):
+            missing.add(int(glyph[1]))
+        else:
+            warnings.warn(warning.message, stacklevel=1)
+    return buffer.getvalue(), frozenset(missing)
+
+
+@cache
+def _fonts_with(letters: frozenset[int]) -> list[str]:
+    from matplotlib import font_manager
+
+    wanted, names = set(letters), []
+    for font in font_manager.fontManager.ttflist:
+        # The font of last resort has a box for every letter.
+        usable = font.style == "normal" and font.weight == 400 and "Last Resort" not in font.name
+        if not (wanted and usable and Path(font.fname).exists()):
+            continue
+        if found := wanted & font_manager.get_font(font.fname).get_charmap().keys():
+            wanted -= found
+            names.append(font.name)
+    return names
+
+
+@cache
+def _warn_of_boxes() -> None:
+    log.warning(
+        "Some letters of your names are in no installed font, and are boxes in the pictures. "
+        "A font such as Noto Sans CJK has them. Tables are not affected."
+    )
+
+
 def png_bytes(figure: Any) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=110)
-    return buffer.getvalue()
+    return figure_bytes(figure)
 
 
 def save_figure(figure: Any, path: Path) -> None:

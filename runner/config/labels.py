@@ -1,9 +1,15 @@
 """Naming runs by what sets them apart."""
 
 import json
+import re
+import tomllib
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
+from ...optimizers import RULES
+from ...optimizers.periodic import Periodic
+from ...utils.files import PROJECT_ROOT
 from . import without
 from .settings import Machine
 
@@ -24,22 +30,65 @@ def varying(mappings: Sequence[Mapping[str, Any]]) -> list[str]:
     return [key for key in keys if any(m.get(key) != mappings[0].get(key) for m in mappings)]
 
 
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 def assignments(values: Mapping[str, Any], keys: Iterable[str]) -> str:
     shown = {key: values[key] for key in keys if key in values}
     return ", ".join(
-        f"{key.removeprefix('optimizer.')}={value if isinstance(value, str) else json.dumps(value)}"
-        for key, value in shown.items()
+        f"{key.removeprefix('optimizer.')}={as_text(value)}" for key, value in shown.items()
+    )
+
+
+@cache
+def _names() -> dict[str, dict[str, str]]:
+    return tomllib.loads((PROJECT_ROOT / "exps" / "names.toml").read_text(encoding="utf-8"))
+
+
+def proper(key: str, name: str) -> str:
+    """Spell a learner, optimizer, data set or backbone as papers do, if it is one of ours."""
+    if key == "convnet_type" and (depth := re.fullmatch(r"resnet(\d+)", name)):
+        return f"ResNet-{depth[1]}"
+    return _names()[key.removesuffix(".name")].get(name.lower(), name)
+
+
+def listed_place(key: str, name: str) -> int:
+    """Return where a learner or optimizer usually stands in a table. A user's own comes last."""
+    return [*_names()[key], name].index(name)
+
+
+def axis_name(key: str) -> str:
+    option = key.removeprefix("optimizer.")
+    return _names()["symbols"].get(option, option) if option != key else key
+
+
+def setting_name(key: str, value: Any) -> str:
+    """Write one key's value for a reader, as in "iCaRL" or "ρ=0.1"."""
+    if isinstance(value, dict) and key == "optimizer":
+        parts = sorted(value.items(), key=lambda item: item[0] != "name")
+        return ", ".join(setting_name(f"optimizer.{inner}", v) for inner, v in parts)
+    if key in ("model_name", "optimizer", "optimizer.name", "dataset", "convnet_type"):
+        return proper(key, as_text(value))
+    return f"{axis_name(key)}={as_text(value)}"
+
+
+def is_our_variant(optimizer: Mapping[str, Any]) -> bool:
+    """Say whether a `period` takes this rule away from the algorithm that was published."""
+    return optimizer.get("period", 1) != 1 and issubclass(
+        RULES.get(optimizer["name"], object), Periodic
     )
 
 
 def distinguish(configs: Sequence[Mapping[str, Any]]) -> list[str]:
     """Label each config by its learner and optimizer, and by what differs between namesakes."""
     flat = [flatten(without(config, *Machine.model_fields)) for config in configs]
-    names = [f"{values['model_name']}, {values['optimizer.name']}" for values in flat]
+    names = ("model_name", "optimizer.name")
     labels = []
-    for name, values in zip(names, flat, strict=True):
-        namesakes = [
-            other for other_name, other in zip(names, flat, strict=True) if other_name == name
-        ]
-        labels.append(", ".join(filter(None, [name, assignments(values, varying(namesakes))])))
+    for config, values in zip(configs, flat, strict=True):
+        namesakes = [other for other in flat if all(other[key] == values[key] for key in names)]
+        ours = is_our_variant(config["optimizer"])
+        keys = dict.fromkeys([*names, *varying(namesakes), *["optimizer.period"] * ours])
+        label = ", ".join(setting_name(key, values[key]) for key in keys if key in values)
+        labels.append(label + " (our variant)" * ours)
     return labels

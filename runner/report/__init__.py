@@ -1,48 +1,133 @@
-"""Tables and plots of a folder of runs."""
+"""Tables and figures of runs."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from ...utils.files import user_path, write_atomically
-from ...utils.plotting import png_bytes
-from ..sweep.runs import find_runs
-from . import formats, tables
+from ...utils.errors import InputError
+from ...utils.files import Paths, user_path, user_paths
+from ...utils.logs import log
+from ...utils.options import parse
+from ..sweep.definition import ReportOptions
+from ..sweep.runs import Run, save_runs
+from . import plots, tables
+from .comparison import compare
 from .flatness import flatness_table
-from .groups import group_runs
-from .plots import figures
-from .selection import selection_table
+from .formats import Table, latex, markdown, page, spreadsheet
+from .groups import Group, group_runs
+from .output import FORMATS, Output
+from .selection import choice_table, choose
+from .sources import Study, is_sweep_file, read_sources
+from .spreadsheets import long_form, numbers
 from .stability import stability_tables
 
 
-def report(folder: str | Path = "runs", *, data_dir: str | Path = "data") -> list[Path]:
-    """Write tables and plots of the runs in a folder, and return the main files' paths."""
-    return write_report(user_path(folder), user_path(data_dir))
+def report(
+    sources: Paths = "runs",
+    *,
+    data_dir: str | Path = "data",
+    output: str | Path | None = None,
+    rows: str | Sequence[str] | None = None,
+    baseline: str | float | None = None,
+    formats: Sequence[str] = FORMATS,
+    save: str | Path | None = None,
+) -> list[Path]:
+    """Write tables and figures of runs, and return the main files' paths.
+
+    `sources` are folders, files of records and sweep files. `rows` names the axes or keys to
+    compare, and `baseline` the row to compare with. `save` is a file that gets the runs' records.
+    """
+    if unknown := [kind for kind in formats if kind not in FORMATS]:
+        raise InputError(f"formats: {unknown[0]!r} is not one of {', '.join(FORMATS)}.")
+    paths = user_paths(sources) or [Path("runs")]
+    runs, studies = read_sources(paths, user_path(data_dir))
+    if save is not None:
+        log.info("%s holds %d run(s).", save, save_runs(runs, save))
+    parts = comparisons(runs, studies, rows, baseline)
+    title, usual = _home(paths)
+    folder = (usual if output is None else user_path(output)).resolve()
+    files = Output(folder)
+    drawings = [
+        *plots.axis_drawings(studies),
+        *(drawing for _, groups in parts for drawing in plots.curve_drawings(groups)),
+        *(drawing for _, groups in parts for drawing in plots.cost_drawings(groups)),
+    ]
+    pictures = files.add_figures(drawings, formats)
+    everything = [group for _, groups in parts for group in groups]
+    appendix = [
+        t for t in (tables.problem_table(runs, folder), tables.settings_table(everything)) if t.rows
+    ]
+    files.add_tables(_tables(parts, counted=False))
+    shown = _tables(parts, counted=True) + appendix
+    written = [
+        files.write("report.md", markdown(title, shown, pictures)),
+        files.write("report.csv", spreadsheet(numbers(everything))),
+        files.write("report.tex", latex(title, shown)),
+        files.write("report.html", page(title, shown, pictures)),
+        files.write("report-runs.csv", spreadsheet(long_form(everything))),
+    ]
+    files.finish()
+    return written
 
 
 def write_report(folder: Path, data_dir: Path) -> list[Path]:
     """Write report.md, .csv, .tex and .html into `folder`, and return their paths."""
-    folder = folder.resolve()
-    runs = find_runs(folder, data_dir)
-    groups = group_runs(runs)
-    sections = [
-        tables.paper_table(groups),
-        *tables.benchmark_tables(groups),
-        selection_table(folder, runs),
-        *stability_tables(groups),
-        flatness_table(groups),
-        tables.problem_table(runs, folder),
-        tables.settings_table(groups),
+    return report(folder, data_dir=data_dir)[:4]
+
+
+def comparisons(
+    runs: list[Run],
+    studies: list[Study],
+    rows: str | Sequence[str] | None = None,
+    baseline: str | float | None = None,
+) -> list[tuple[Study | None, list[Group]]]:
+    """Group and lay out the runs: each sweep with `select` alone, then all others together."""
+    tuning = [study for study in studies if study.select]
+    tuned = {id(run) for study in tuning for run in study.runs}
+    rest = [run for run in runs if id(run) not in tuned]
+    asked: dict[str, Any] = {} if baseline is None else {"baseline": baseline}
+    if rows is not None:
+        # The file's baseline is one of the file's rows.
+        asked |= {"rows": rows if isinstance(rows, str) else list(rows), "baseline": baseline}
+    parts: list[tuple[Study | None, list[Group]]] = [
+        (study, _compare(study.runs, [study], {} if rest else asked)) for study in tuning
     ]
-    filled = [table for table in sections if table.rows]
-    pictures = {}
-    for number, (caption, figure) in enumerate(figures(groups, folder), 1):
-        pictures[f"report-{number}.png"] = picture = formats.Picture(caption, png_bytes(figure))
-        write_atomically(folder / f"report-{number}.png", picture.png)
-    texts = {
-        "md": formats.markdown(folder.name, filled, pictures),
-        "csv": formats.spreadsheet(tables.numbers(groups)),
-        "tex": formats.latex(folder.name, filled),
-        "html": formats.page(folder.name, filled, pictures),
-    }
-    for suffix, text in texts.items():
-        write_atomically(folder / f"report.{suffix}", text.encode(errors="replace"))
-    return [folder / f"report.{suffix}" for suffix in texts]
+    others = [study for study in studies if not study.select]
+    return parts + ([(None, _compare(rest, others, asked))] if rest else [])
+
+
+def _compare(runs: list[Run], studies: list[Study], asked: dict[str, Any]) -> list[Group]:
+    listed = {id(run) for study in studies for run in study.runs}
+    select = studies[0].select if studies else None
+    groups = group_runs(runs)
+    for group in groups:
+        group.planned, group.tuning = id(group.runs[0]) in listed, select is not None
+    agreed = all(g.planned for g in groups) and all(s.report == studies[0].report for s in studies)
+    stated = studies[0].report.model_dump() if agreed and studies[0].report else {}
+    contexts = {path: context for study in studies for path, context in study.contexts.items()}
+    options, usual = parse(ReportOptions, stated | asked), select.over if select else []
+    if options.rows and asked.keys() == {"baseline"}:
+        # A baseline that is none of the file's rows asks for other rows.
+        options, usual = options.model_copy(update={"rows": None}), options.row_axes
+    return compare(groups, options, contexts, usual)
+
+
+def _tables(parts: list[tuple[Study | None, list[Group]]], counted: bool) -> list[Table]:
+    found = []
+    for study, groups in parts:
+        first, *rest = tables.accuracy_tables(groups, counted)
+        if study is None:
+            found += [first, *rest, *stability_tables(groups), flatness_table(groups)]
+        else:
+            own = [first, choice_table(choose(study)), *rest, flatness_table(groups)]
+            start = f"{study.name}: " * (len(parts) > 1)
+            found += [table._replace(title=start + table.title) for table in own]
+    return [table for table in found if table.rows]
+
+
+def _home(paths: list[Path]) -> tuple[str, Path]:
+    """Return a report's title, and where it goes unless the user says."""
+    first = next(filter(is_sweep_file, paths), paths[0])
+    if first.is_dir():
+        return first.resolve().name, first
+    return first.stem, Path("runs", f"{first.stem}-report")

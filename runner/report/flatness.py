@@ -6,7 +6,7 @@ from typing import Any
 from ..config.labels import assignments
 from .formats import Table, Text
 from .groups import Group
-from .tables import mean_cell, without_empty_columns
+from .layout import figure_title, mean_cell, without_empty_columns
 
 FLATNESS: dict[str, Callable[[dict[str, Any]], float | None]] = {
     "Top eigenvalue": lambda found: found.get("eigenvalues", [None])[0],
@@ -18,25 +18,25 @@ FLATNESS: dict[str, Callable[[dict[str, Any]], float | None]] = {
 
 
 def flatness_table(groups: list[Group]) -> Table:
-    rows: list[dict[str, Text]] = []
-    for group in groups:
-        if group.finished and all(results.get("flatness") for results in group.finished.values()):
-            row: dict[str, Text] = {
-                "Benchmark": group.benchmark,
-                "Learner": group.learner,
-                "Optimizer": group.method,
-            }
-            row |= {
-                "Acc": str(group.spread("acc")),
-                "Forgetting": mean_cell(group, "forgetting", ".2f"),
-            }
-            for title, read in FLATNESS.items():
-                if spread := group.spread(lambda results: read(results["flatness"][-1])):  # noqa: B023
-                    row[title] = f"{spread.mean:.4g}" + (
-                        f" ± {spread.deviation:.2g}" if spread.deviation else ""
-                    )
-            choices = assignments(
-                group.config["track_flatness"], ("data", "split", "samples", "loss", "batchnorm")
-            )
-            rows.append(row | {"Measured on": choices})
-    return without_empty_columns("Flatness", rows, "After the last task: mean ± sample deviation.")
+    measured = [
+        group
+        for group in groups
+        if group.finished and all(results.get("flatness") for results in group.finished.values())
+    ]
+    several, rows = len({group.place.column for group in measured}) > 1, []
+    for group in measured:
+        row: dict[str, Text] = {
+            "Benchmark": group.place.column * several,
+            figure_title(group, "acc"): str(group.spread(group.shown("acc"))),
+            "Forgetting": "" if group.tuning else mean_cell(group, "forgetting", ".2f"),
+        }
+        for title, read in FLATNESS.items():
+            if spread := group.spread(lambda results: read(results["flatness"][-1])):  # noqa: B023
+                deviation = f" ± {spread.deviation:.2g}" if spread.deviation else ""
+                row[title] = f"{spread.mean:.4g}{deviation}"
+        choices = assignments(
+            group.config["track_flatness"], ("data", "split", "samples", "loss", "batchnorm")
+        )
+        rows.append(row | {"Measured on": choices})
+    note = "After the last task: mean ± sample deviation."
+    return without_empty_columns("Flatness", rows, note, measured)

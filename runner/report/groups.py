@@ -2,22 +2,42 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
+from ...analysis.health import describe_dead
 from ...analysis.metrics import Spread
 from ...optimizers import BASES
 from ...utils.data import DATASETS, TaskOptions
 from ...utils.files import digest
-from ..config import BACKBONE_KEYS, without
-from ..config.labels import assignments, flatten, varying
+from ..config import BACKBONE_KEYS, OBSERVER_KEYS, SEED_KEYS, SPLIT_KEYS, without
+from ..config.labels import (
+    as_text,
+    assignments,
+    axis_name,
+    flatten,
+    is_our_variant,
+    listed_place,
+    proper,
+    setting_name,
+    varying,
+)
+from ..config.optimizer_choice import OptimizerOptions
+from ..sweep.definition import Contrast
 from ..sweep.runs import Run
+from . import statistics
 
 log = logging.getLogger("flad")
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
-_ORDER = ["sgd", "adam", "adamw", "sam", "gam", "gam_accelerated", "entropy", "cflat", "flad"]
+#: A key of the results, or a function that reads a number from them.
+Figure = str | Callable[[dict[str, Any]], Any]
+#: Keys that leave accuracy as it is.
+INCIDENTAL = ("prefix", *OBSERVER_KEYS)
+#: Keys that say when a rule runs, and so mean nothing to a plain optimizer.
+WHEN_KEYS = {f"optimizer.{key}" for key in ("apply_to", "transition", "order", "rho_schedule")}
 
 
 def partition(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
@@ -25,6 +45,26 @@ def partition(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, li
     for item in items:
         parts.setdefault(key(item), []).append(item)
     return parts
+
+
+@dataclass(eq=False)
+class Place:
+    """Where a group stands in a report."""
+
+    name: str
+    block: str
+    column: str
+    #: The groups of this block and column, among which the best is bold.
+    peers: list["Group"]
+    baseline: "Group | None"
+    #: The titles of the columns that hold the block and the name.
+    headings: tuple[str, str] = ("Learner", "Optimizer")
+    #: The keys in which peers are meant to differ.
+    compared: Collection[str] = ()
+    #: The block without its learner, if gains can be pooled over learners.
+    pool: str | None = None
+    contrast: Contrast | None = None
+    minus: "Group | None" = None
 
 
 @dataclass(eq=False)
@@ -43,6 +83,29 @@ class Group:
         self.finished = {run.seeds: run.results for run in self.runs if run.results}
         self.data = next((run.data for run in self.runs if run.data), None)
         self.stale = any(run.state == "stale" for run in self.runs)
+        self.dead = sum(bool(describe_dead(results)) for results in self.finished.values())
+        self.labels = without(self.runs[0].labels, *SEED_KEYS)
+        # Some learners use their own form of a backbone, which is still that backbone.
+        backbone = self.config["convnet_type"].removeprefix("cosine_").removeprefix("memo_")
+        #: The dotted keys that differ from their defaults, and all dotted keys.
+        self.changed = flatten(self.identity) | {"convnet_type": backbone}
+        self.values = flatten(self.config) | self.changed
+        own = benchmark_keys() - {*TaskOptions.model_fields, *BACKBONE_KEYS}
+        #: The keys that say which images the data set has.
+        self.dataset = {
+            key: value for key, value in self.identity.items() if key in own | {"prefix"}
+        }
+        #: The options that the optimizer's name needs beside it.
+        self.optimizer_keys: list[str] = []
+        #: Where its first run was found, and whether a sweep's file gave that order.
+        self.position, self.planned = 0, False
+        #: Whether a report shows validation scores in place of test scores.
+        self.tuning = False
+
+    @cached_property
+    def place(self) -> Place:
+        """Until `compare` says otherwise, a learner's optimizers are the rows."""
+        return Place(self.method, self.learner, self.benchmark, self.rivals, self.baseline)
 
     @property
     def method(self) -> str:
@@ -58,10 +121,47 @@ class Group:
         counts = Counter(run.state for run in self.runs if not run.results)
         return ", ".join(f"{count} {state}" for state, count in counts.items())
 
-    def spread(self, figure: str | Callable[[dict[str, Any]], Any]) -> Spread | None:
+    @property
+    def marks(self) -> list[str]:
+        """What a reader must know wherever this group's figures stand."""
+        return [f"{self.dead} of {len(self.finished)} dead"] * bool(self.dead) + [
+            "STALE"
+        ] * self.stale
+
+    def marked(self, text: str) -> str:
+        return f"{text} [{'; '.join(self.marks)}]" if self.marks else text
+
+    def shown(self, figure: str) -> str:
+        """Return the key of the results that a report shows for an accuracy."""
+        return f"val_{figure}" if self.tuning else figure
+
+    def by_seed(self, figure: Figure) -> dict[tuple[int, int], float]:
         read = figure if callable(figure) else lambda results: results.get(figure)
-        values = [value for value in map(read, self.finished.values()) if value is not None]
-        return Spread.of(values) if values else None
+        values = {seeds: read(results) for seeds, results in self.finished.items()}
+        return {seeds: value for seeds, value in values.items() if value is not None}
+
+    def spread(self, figure: Figure) -> Spread | None:
+        return statistics.mean(self.by_seed(figure))
+
+    def unlike(self, other: "Group", compared: Collection[str] = ()) -> dict[str, str]:
+        """Say how two groups differ, apart from their learners, their rules and `compared`."""
+        skipped = {"model_name", "optimizer.name", *compared}
+        if self.rule != other.rule:
+            shared = {f"optimizer.{key}" for key in OptimizerOptions.model_fields} - WHEN_KEYS
+            shared -= {"optimizer.base"} if self.rule in BASES else set()
+            skipped |= {
+                k for k in self.changed | other.changed if k.startswith("optimizer.")
+            } - shared
+            skipped -= shared
+        found = {}
+        for key in varying([self.changed, other.changed]):
+            own, theirs = (
+                "unset" if g.values.get(key) is None else as_text(g.values[key])
+                for g in (self, other)
+            )
+            if key not in skipped and key.partition(".")[0] not in INCIDENTAL and own != theirs:
+                found[key] = f"{axis_name(key)} {own} against {theirs}"
+        return found
 
     def partner(self, rule: str) -> "Group | None":
         """Find the group that runs `rule` with this one's other settings, or else the only one."""
@@ -81,7 +181,11 @@ class Group:
         if len(same) == 1 or len(alike) == 1:
             return same[0] if len(same) == 1 else alike[0]
         own_variants = {group.variant for group in self.rivals if group.rule == self.rule}
-        return others[0] if len(others) == len(own_variants) == 1 else None
+        if len(others) != 1 or len(own_variants) != 1:
+            return None
+        # Runs that differ in more are a pair only where a sweep has set them side by side.
+        swept = self.labels and self.labels.keys() == others[0].labels.keys()
+        return others[0] if swept or not self.unlike(others[0]) else None
 
     @property
     def baseline(self) -> "Group | None":
@@ -89,20 +193,19 @@ class Group:
 
     def difference(self, other: "Group", figure: str) -> Spread | None:
         """This group's figure minus the other's, seed by seed."""
-        seeds = [seed for seed in self.finished if seed in other.finished]
-        gaps = [self.finished[seed][figure] - other.finished[seed][figure] for seed in seeds]
-        return Spread.of(gaps) if gaps else None
+        return statistics.paired(self.by_seed(figure), other.by_seed(figure))
 
 
 def group_runs(runs: list[Run]) -> list[Group]:
     by_identity = partition(runs, lambda run: digest(run.identity)).values()
     groups = [Group(_one_per_seed(part)) for alike in by_identity for part in _by_data(alike)]
-    _name_benchmarks(groups)
+    for position, (group, name) in enumerate(benchmark_names(groups).items()):
+        group.position, group.benchmark = position, name
     for rivals in partition(groups, lambda group: (group.benchmark, group.learner)).values():
         _name_rivals(rivals)
     learners = list(dict.fromkeys(group.learner for group in groups))
     return sorted(
-        groups, key=lambda g: (learners.index(g.learner), [*_ORDER, g.rule].index(g.rule))
+        groups, key=lambda g: (learners.index(g.learner), listed_place("optimizer", g.rule))
     )
 
 
@@ -116,34 +219,65 @@ def _one_per_seed(runs: list[Run]) -> list[Run]:
     kept = []
     for copies in partition(runs, lambda run: run.seeds).values():
         kept.append(min(copies, key=lambda run: (run.results is None, run.state == "stale")))
-        if sum(run.results is not None for run in copies) > 1:
+        # One record may serve several sweeps, and so come more than once.
+        if (
+            len(
+                {
+                    digest(run.results["phases"]) if run.record else run.path
+                    for run in copies
+                    if run.results
+                }
+            )
+            > 1
+        ):
             log.warning(
                 "%d folders hold the same run. Counting only %s.", len(copies), kept[-1].path
             )
     return kept
 
 
-def _name_benchmarks(groups: list[Group]) -> None:
-    keys = {*TaskOptions.model_fields, *BACKBONE_KEYS, "continues"}
-    keys |= {key for dataset in DATASETS.values() for key in dataset.model_fields}
+def benchmark_keys() -> set[str]:
+    keys = {"dataset", *TaskOptions.model_fields, *BACKBONE_KEYS, "continues"}
+    return keys | {key for dataset in DATASETS.values() for key in dataset.model_fields}
+
+
+def benchmark_names(
+    groups: list[Group], ignored: Collection[str] = (), spelled: bool = False
+) -> dict[Group, str]:
+    """Name each group's data, tasks and backbone, leaving out the `ignored` keys."""
+    keys, names = benchmark_keys() - {"dataset", *ignored}, dict.fromkeys(groups, "")
+    any_tasks = not {"dataset", "max_classes", "class_order", "angles", *SPLIT_KEYS}.isdisjoint(
+        ignored
+    )
+    any_data = not (benchmark_keys() - {*TaskOptions.model_fields, *BACKBONE_KEYS}).isdisjoint(
+        ignored
+    )
 
     def setting(group: Group) -> dict[str, Any]:
-        values = {key: value for key, value in group.identity.items() if key in keys}
-        return values | {
-            "convnet_type": values["convnet_type"].removeprefix("cosine_").removeprefix("memo_")
-        }
+        return {key: value for key, value in group.changed.items() if key.partition(".")[0] in keys}
 
-    for (dataset, tasks), alike in partition(
-        groups, lambda g: (g.config["dataset"], g.runs[0].tasks)
-    ).items():
+    def outline(group: Group) -> tuple[str, str]:
+        dataset, tasks = group.config["dataset"], group.runs[0].tasks
+        return (
+            "" if "dataset" in ignored else proper("dataset", dataset) if spelled else dataset,
+            "" if any_tasks else f"{tasks} task{'s' * (tasks > 1)}",
+        )
+
+    for start, alike in partition(groups, outline).items():
         differing = varying([setting(group) for group in alike])
         for same in partition(alike, lambda group: digest(setting(group))).values():
-            copies = {group.data for group in same if group.data}
+            copies = set() if any_data else {group.data for group in same if group.data}
             for group in same:
-                details = assignments(group.config | setting(group), differing)
+                details = [
+                    setting_name(key, group.values[key])
+                    if spelled
+                    else assignments(group.values, [key])
+                    for key in differing
+                    if key in group.values
+                ]
                 copy = f"data {group.data[:6]}" if len(copies) > 1 and group.data else ""
-                count = f"{tasks} task{'s' * (tasks > 1)}"
-                group.benchmark = ", ".join(filter(None, [dataset, count, details, copy]))
+                names[group] = ", ".join(filter(None, [*start, *details, copy])) or "All data"
+    return names
 
 
 def _name_rivals(rivals: list[Group]) -> None:
@@ -156,6 +290,13 @@ def _name_rivals(rivals: list[Group]) -> None:
             keys = [key for key in keys if key != "apply_to"]
         # A plain optimizer is its own base.
         keys = [key for key in keys if key != "base" or group.rule not in BASES]
-        details = assignments(section, keys)
+        namesakes = varying([other for other in sections if other["name"] == group.rule])
+        swept = [axis.removeprefix("optimizer.") for axis in group.labels if "optimizer." in axis]
+        ours, options = is_our_variant(group.config["optimizer"]), group.config["optimizer"]
+        keys += [*namesakes, *(swept if group.rule not in BASES else ()), *["period"] * ours]
+        group.optimizer_keys = [
+            key for key in dict.fromkeys(keys) if key in options and key != "name"
+        ]
+        details = assignments(options, group.optimizer_keys) + ", our variant" * ours
         group.optimizer = f"{group.rule} ({details})" if details else group.rule
         group.variant, group.rivals = assignments(flatten(group.config), differing), rivals

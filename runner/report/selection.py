@@ -1,15 +1,16 @@
 """Choosing a sweep's best setting on held-out training images."""
 
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
 from ...analysis.metrics import Spread
-from ..config import SEED_KEYS, without
 from ..sweep.definition import describe
-from ..sweep.manifest import read_manifest
 from ..sweep.runs import Run
+from .facets import Facets
 from .formats import Table
 from .groups import Group, group_runs, partition
+from .sources import Study, studies_in
 
 
 class Choice(NamedTuple):
@@ -19,47 +20,78 @@ class Choice(NamedTuple):
     validation: Spread
     group: Group
     left_out: int
+    #: All settings of the case, the chosen one included.
+    candidates: tuple[Group, ...] = ()
 
     def __str__(self) -> str:
+        score = self.group.marked(f"{self.metric} {self.validation}")
+        dead = sum(group.dead for group in self.candidates if group is not self.group)
+        others = f"; {dead} dead run(s) among the other settings" if dead else ""
         incomplete = f"; {self.left_out} incomplete setting(s) left out" if self.left_out else ""
-        return f"{self.case} {self.setting}, {self.metric} {self.validation}{incomplete}".strip()
+        return f"{self.case} {self.setting}, {score}{others}{incomplete}".strip()
 
 
-def selections(folder: Path, runs: list[Run]) -> list[Choice]:
-    """For each case of each sweep with `select`, the setting with the best validation mean."""
-    choices = []
-    for path in sorted(folder.rglob("sweep.json")):
-        if not (select := read_manifest(path.parent)["select"]):
+def cases(study: Study, groups: list[Group], axes: list[str]) -> dict[str, list[Group]]:
+    """Gather the groups that differ in nothing but these axes."""
+    facets = Facets(groups, study.contexts)
+
+    def case(group: Group) -> str:
+        strays = {
+            key: facet.value for key, facet in facets.of[group].items() if key in facets.strays
+        }
+        rest = {axis: label for axis, label in group.labels.items() if axis not in axes}
+        return describe(rest | strays)
+
+    return partition(sorted(groups, key=lambda group: group.position), case)
+
+
+def choose(study: Study) -> list[Choice]:
+    """For each case of a sweep with `select`, the setting with the best validation mean."""
+    if not study.select:
+        return []
+    over, metric, choices = study.select.over, study.select.metric, []
+    for case, candidates in cases(study, group_runs(study.runs), over).items():
+        scores = {g: s for g in candidates if not g.gaps and (s := g.by_seed(metric))}
+        if not scores:
             continue
-        over, metric = select["over"], select["metric"]
-        groups = group_runs(
-            [run for run in runs if run.labels and run.path.parent.parent == path.parent]
-        )
-        cases = partition(groups, lambda g: describe(without(g.runs[0].labels, *over, *SEED_KEYS)))  # noqa: B023
-        for case, candidates in cases.items():
-            scored = [(s, g) for g in candidates if not g.gaps and (s := g.spread(metric))]
-            if scored:
-                score, best = max(scored, key=lambda pair: pair[0].mean)
-                setting = describe({axis: best.runs[0].labels.get(axis) for axis in over})
-                choices.append(
-                    Choice(case, setting, metric, score, best, len(candidates) - len(scored))
-                )
+        # Seeds differ in their class order, so all settings are scored on the same ones.
+        usual = Counter(frozenset(by_seed) for by_seed in scores.values())
+        seeds = max(usual, key=lambda s: sum(n for t, n in usual.items() if s <= t) * len(s))
+        scored = {
+            group: Spread.of([by_seed[seed] for seed in seeds])
+            for group, by_seed in scores.items()
+            if seeds <= by_seed.keys()
+        }
+        best = max(scored, key=lambda group: scored[group].mean)
+        setting = describe({axis: best.runs[0].labels.get(axis) for axis in over})
+        left_out = len(candidates) - len(scored)
+        choices.append(Choice(case, setting, metric, scored[best], best, left_out, (*candidates,)))
     return choices
 
 
+def selections(folder: Path, runs: list[Run]) -> list[Choice]:
+    return [choice for study in studies_in([folder], runs) for choice in choose(study)]
+
+
 def selection_table(folder: Path, runs: list[Run]) -> Table:
+    return choice_table(selections(folder, runs))
+
+
+def choice_table(choices: list[Choice]) -> Table:
     rows = [
         [
-            c.case,
-            c.setting,
-            f"{c.metric} {c.validation}",
-            str(c.group.spread("aaa")),
-            str(c.group.spread("acc")),
-            str(c.left_out),
+            choice.case or "all",
+            choice.setting + " (our variant)" * ("our variant" in choice.group.optimizer),
+            choice.group.marked(f"{choice.metric} {choice.validation}"),
+            str(len(choice.candidates)),
+            str(choice.left_out),
+            str(sum(group.dead for group in choice.candidates)),
         ]
-        for c in selections(folder, runs)
+        for choice in choices
     ]
-    header = ["Case", "Chosen", "Validation", "Test AAA", "Test Acc", "Incomplete settings"]
-    return Table(
-        "Chosen on validation images", header, rows, "Test labels take no part in the choice."
+    header = ["Case", "Chosen", "Validation", "Settings", "Incomplete settings", "Dead runs"]
+    note = (
+        "Test labels take no part in the choice. For figures to publish, the command rerun "
+        "trains the chosen settings on all training images, with other seeds."
     )
+    return Table("Chosen on validation images", header, rows, note)

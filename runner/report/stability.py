@@ -17,16 +17,12 @@ def _with_error(spread: Spread | None, digits: int = 2) -> str:
 def stability_tables(groups: list[Group]) -> list[Table]:
     tables = []
     watched = [group for group in groups if any("stability" in r for r in group.finished.values())]
-    for benchmark, members in partition(watched, lambda group: group.benchmark).items():
+    for benchmark, members in partition(watched, lambda group: group.place.column).items():
         finals: list[dict[str, Text]] = []
         dips: list[dict[str, Text]] = []
         for group in members:
             row, tasks = thesis_row(group), group.runs[0].tasks
-            names: dict[str, Text] = {
-                "Learner": group.learner,
-                "Optimizer": group.method,
-                "n": str(len(group.finished)),
-            }
+            names: dict[str, Text] = {"n": str(len(group.finished))}
             final, last_rows = (
                 dict(names),
                 [r["accuracy_matrix"][-1] for r in group.finished.values()],
@@ -43,13 +39,16 @@ def stability_tables(groups: list[Group]) -> list[Table]:
             )
             dips += [names | _switch_cells(group, switch, row) for switch in range(1, tasks)]
         note = "Mean ± standard error. Published figures are from Sycheva (2025)."
-        tables.append(without_empty_columns(f"{benchmark}: final accuracy by task", finals, note))
+        tables.append(
+            without_empty_columns(f"{benchmark}: final accuracy by task", finals, note, members)
+        )
         note += (
             " MD is the first task's largest drop, in points; beside a published figure it is "
             "taken over all later tasks, as the thesis's code does. RS counts steps from the "
             "switch to recovery, and averages only the runs that recovered."
         )
-        tables.append(without_empty_columns(f"{benchmark}: stability gap", dips, note))
+        owners = [group for group in members for _ in range(1, group.runs[0].tasks)]
+        tables.append(without_empty_columns(f"{benchmark}: stability gap", dips, note, owners))
     return tables
 
 

@@ -1,197 +1,199 @@
 """The tables of accuracy, cost and settings."""
 
-import statistics
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
+from ...analysis.health import describe_dead
 from ..config.labels import assignments, flatten
 from ..sweep.runs import Run
+from . import cost
+from .cost import phase_total
+from .differences import difference_table, pooled_table
 from .formats import Marked, Table, Text
 from .groups import Group, partition
+from .layout import FIGURES, figure_title, mean_cell, named_table, without_empty_columns
 from .published import Row, table1_cell
+from .spreadsheets import numbers
 
-_FIGURES = {"aaa": "AAA", "acc": "Acc"}
+__all__ = [
+    "accuracy_tables",
+    "benchmark_tables",
+    "mean_cell",
+    "numbers",
+    "paper_table",
+    "phase_total",
+    "problem_table",
+    "published_cell",
+    "settings_table",
+    "without_empty_columns",
+]
+_DEAD = " A dead run finished without learning. It stays in the mean, and is listed below."
 
 
-def _measured(group: Group | None, figure: str) -> Text:
-    if group is None or (spread := group.spread(figure)) is None:
+def _measured(group: Group | None, figure: str, counted: bool = True) -> Text:
+    if group is None or (spread := group.spread(group.shown(figure))) is None:
         return group.gaps if group else "not in the sweep"
-    means = sorted(
-        {round(s.mean, 2) for g in group.rivals if (s := g.spread(figure))}, reverse=True
-    )
-    rank = (
-        means.index(round(spread.mean, 2)) + 1
-        if sum(bool(g.finished) for g in group.rivals) > 1
-        else 0
-    )
-    remarks = "; ".join(filter(None, [group.gaps, "STALE" if group.stale else ""]))
-    return Marked(f"{spread} [{remarks}]" if remarks else str(spread), rank)
+    means = [round(s.mean, 2) for g in group.place.peers if (s := g.spread(g.shown(figure)))]
+    rank = sorted(set(means), reverse=True).index(round(spread.mean, 2)) + 1
+    text = str(spread) if counted else str(spread).removesuffix(f" (n={spread.n})")
+    remarks = "; ".join(filter(None, [group.gaps, *group.marks]))
+    # The second of two is only the worse one.
+    return Marked(f"{text} [{remarks}]" if remarks else text, rank if rank < len(means) else 0)
 
 
 def published_cell(row: Row | None, column: str, spread: str = "std") -> str:
     return f"{row[column]} ± {row[f'{column}_{spread}']}" if row and row[column] else ""
 
 
-def paper_table(groups: list[Group]) -> Table:
-    benchmarks, rows = list(dict.fromkeys(group.benchmark for group in groups)), []
-    for (learner, method), line in partition(groups, lambda g: (g.learner, g.method)).items():
-        by_benchmark = {group.benchmark: group for group in line}
+def paper_table(groups: list[Group], counted: bool = True) -> Table:
+    """Every row on every benchmark. Unless `counted`, an n that all cells share is in the note."""
+    columns = list(dict.fromkeys(group.place.column for group in groups))
+    counts = {len(group.finished) for group in groups} - {0}
+    counted, lines = counted or len(counts) != 1, []
+    contrast = next((g.place.contrast for g in groups if g.place.minus), None)
+    rows: list[list[Text]] = []
+    for line in partition(groups, lambda g: (g.place.block, g.place.name)).values():
+        by_column = {group.place.column: group for group in line}
         cells = [
-            _measured(by_benchmark.get(name), figure) for name in benchmarks for figure in _FIGURES
+            _measured(by_column.get(c), figure, counted) for c in columns for figure in FIGURES
         ]
-        rows.append([learner, method, *cells, _average_return(line)])
-    header = [f"{name}: {title}" for name in benchmarks for title in _FIGURES.values()]
+        rows.append([*cells, _contrast(line)] if contrast else cells)
+        lines.append(line[0])
+    header = [figure_title(groups[0], figure) for _ in columns for figure in FIGURES]
+    spans = [column for column in columns for _ in FIGURES] if len(columns) > 1 else []
+    images = "held-out training images" if groups[0].tuning else "the test images"
     note = (
-        "Top-1 accuracy of the head in percent: mean ± sample deviation over n seeds. AAA is the "
-        "mean over tasks and Acc the last. A learner's best mean is bold and its second best "
-        "underlined or italic; the tables below say whether such a gap is resolved. Average "
-        "return is the mean of FLAD minus C-Flat over a row's cells, in points. The FLAD paper's "
-        "column of that name cannot be recomputed from its published cells."
+        f"Top-1 accuracy of the head on {images}, in percent: mean ± sample deviation over "
+        f"{'n' if counted else min(counts)} seed(s). AAA is the mean over tasks and Acc the last. "
+        "Among the rows that are compared, the best mean is bold and the second best underlined "
+        "or italic; the table of differences says whether such a gap is resolved."
     )
-    return Table("Accuracy", ["Learner", "Optimizer", *header, "Average return"], rows, note)
+    note += _also_differing(groups) + _DEAD * any(group.dead for group in groups)
+    if contrast:
+        lead = next(group.place for group in groups if group.place.minus)
+        assert lead.minus
+        header, spans = [*header, contrast.title], spans and [*spans, ""]
+        note += (
+            f" {contrast.title} is the mean of {lead.name} minus {lead.minus.place.name} over a "
+            f"row's cells, in points. {contrast.note}"
+        )
+    title = "Validation accuracy" if groups[0].tuning else "Accuracy"
+    title += f" on {columns[0]}" if len(columns) == 1 else ""
+    return named_table(title, lines, header, rows, note.strip(), spans)
 
 
-def _average_return(line: list[Group]) -> str:
-    pairs = [
-        (group, other)
-        for group in line
-        if group.rule == "flad" and (other := group.partner("cflat"))
-    ]
+def _also_differing(groups: list[Group]) -> str:
+    keys = dict.fromkeys(
+        key for group in groups for key in group.unlike(group.place.peers[0], group.place.compared)
+    )
+    return f" Rows that are compared also differ in: {', '.join(keys)}." if keys else ""
+
+
+def _contrast(line: list[Group]) -> str:
+    pairs = [(group, group.place.minus) for group in line if group.place.minus]
     gaps = [
-        d.mean
+        gap.mean
         for group, other in pairs
-        for figure in _FIGURES
-        if (d := group.difference(other, figure))
+        for figure in FIGURES
+        if (gap := group.difference(other, group.shown(figure)))
     ]
-    return f"{statistics.fmean(gaps):+.2f} ({len(gaps)} cells)" if gaps else ""
+    dead = sum(group.dead + other.dead for group, other in pairs)
+    return f"{fmean(gaps):+.2f} ({len(gaps)} cells){f' [{dead} dead]' * bool(dead)}" if gaps else ""
 
 
-def _paired(group: Group, other: Group | None, figure: str) -> str:
-    if other is None or (gap := group.difference(other, figure)) is None:
-        return ""
-    if (interval := gap.interval()) is None:
-        return f"{gap.mean:+.2f}, not resolved (one seed)"
-    verdict = ", not resolved" if interval[0] <= 0 <= interval[1] else ""
-    return f"{gap.mean:+.2f} [{interval[0]:+.2f}, {interval[1]:+.2f}]{verdict}"
+def accuracy_tables(groups: list[Group], counted: bool = True) -> list[Table]:
+    return [paper_table(groups, counted), *benchmark_tables(groups, counted)]
 
 
-def phase_total(key: str) -> Callable[[dict[str, Any]], float]:
-    return lambda results: sum(phase[key] for phase in results["phases"])
-
-
-def mean_cell(group: Group, figure: Any, style: str) -> str:
-    spread = group.spread(figure)
-    return format(spread.mean, style) if spread else ""
-
-
-def without_empty_columns(title: str, rows: list[dict[str, Text]], note: str) -> Table:
-    header = [
-        key
-        for key in dict.fromkeys(k for row in rows for k in row)
-        if any(row.get(key) for row in rows)
-    ]
-    return Table(title, header, [[row.get(key, "") for key in header] for row in rows], note)
-
-
-def benchmark_tables(groups: list[Group]) -> list[Table]:
+def benchmark_tables(groups: list[Group], counted: bool = True) -> list[Table]:
     tables = []
-    for benchmark, members in partition(groups, lambda group: group.benchmark).items():
-        costs: list[dict[str, Text]] = []
-        gaps: list[dict[str, Text]] = []
-        for group in members:
-            names: dict[str, Text] = {"Learner": group.learner, "Optimizer": group.method}
-            row = dict(names)
-            for figure, title in _FIGURES.items():
-                row |= {
-                    title: _measured(group, figure),
-                    f"Published {title}": published_cell(table1_cell(group), figure),
-                }
-            costs.append(
-                row
-                | {
-                    "Nearest-mean Acc": mean_cell(group, "nme_acc", ".2f"),
-                    "Forgetting": mean_cell(group, "forgetting", ".2f"),
-                    "Training (s)": mean_cell(group, phase_total("seconds"), ",.0f"),
-                    "Gradients": mean_cell(group, phase_total("backward_passes"), ",.0f"),
-                    "Hessian products": mean_cell(group, phase_total("hessian_products"), ",.0f"),
-                }
-            )
-            for other in (group.baseline, group.partner("cflat") if group.rule == "flad" else None):
-                if other and group.difference(other, "aaa"):
-                    differences = {
-                        title: _paired(group, other, figure) for figure, title in _FIGURES.items()
-                    }
-                    gaps.append(names | {"Minus": other.method} | differences)
-        hardware = sorted(
-            {r["hardware"]["name"] for group in members for r in group.finished.values()}
-        )
-        note = (
-            f"Means per run, on {' and '.join(hardware) or 'no hardware yet'}. A shared phase "
-            "counts in every run that uses it, and runs that shared a processor slowed each "
-            "other. Published figures (Chen et al., AAAI 2026) stand only where benchmark and "
-            "schedule are the paper's; it states no memory budget."
-        )
-        tables.append(without_empty_columns(f"{benchmark}: accuracy and cost", costs, note))
-        note = (
-            "In points, paired by seed, with Student's 95% interval. A difference whose interval "
-            "holds zero is not resolved. The intervals are not corrected for the number of "
-            "comparisons."
-        )
-        tables.append(without_empty_columns(f"{benchmark}: differences", gaps, note))
+    for column, members in partition(groups, lambda group: group.place.column).items():
+        done = [group for group in members if group.finished]
+        same = len({len(group.finished) for group in done}) == 1
+        tables += [
+            difference_table(column, done),
+            pooled_table(column, done),
+            _details(column, [group for group in done if not group.tuning], counted or not same),
+            _costs(column, done),
+        ]
     return tables
 
 
+def _details(column: str, groups: list[Group], counted: bool) -> Table:
+    rows = []
+    for group in groups:
+        row: dict[str, Text] = {}
+        for figure, title in FIGURES.items():
+            row[title] = _measured(group, figure, counted)
+            row[f"Published {title}"] = published_cell(table1_cell(group), figure)
+        row["Nearest-mean Acc"] = mean_cell(group, "nme_acc", ".2f")
+        row["Forgetting"] = mean_cell(group, "forgetting", ".2f")
+        rows.append(row)
+    note = "Nearest-mean accuracy and forgetting are means over the seeds."
+    if any(map(table1_cell, groups)):
+        note += (
+            " Published figures (Chen et al., AAAI 2026) stand only where benchmark and schedule "
+            "are the paper's; it states no memory budget."
+        )
+    return without_empty_columns(f"{column}: accuracy in detail", rows, note, groups, marked=False)
+
+
+def _costs(column: str, groups: list[Group]) -> Table:
+    machines, rows = cost.machines(groups), []
+    tags = [f", hardware {n}" for n in range(1, len(machines) + 1)] if machines[1:] else [""]
+    for group in groups:
+        row: dict[str, Text] = {
+            "Gradients": mean_cell(group, phase_total("backward_passes"), ",.0f"),
+            "Hessian products": mean_cell(group, phase_total("hessian_products"), ",.0f"),
+            "Passes": mean_cell(group, cost.passes, ",.0f"),
+        }
+        for machine, tag in zip(machines, tags, strict=True):
+            for title, read in (
+                ("Training", phase_total("seconds")),
+                ("Processor", cost.processor_seconds),
+            ):
+                row[f"{title} (s){tag}"] = mean_cell(group, cost.on(machine, read), ",.1f")
+        rows.append(row)
+    where = "; ".join(f"{n}: {name}" for n, name in enumerate(machines, 1))
+    note = (
+        "Means per run. Passes are counted, with a Hessian product as two gradients. "
+        + (
+            f"The runs were on different hardware, whose times do not compare ({where})."
+            if machines[1:]
+            else f"Times are from {''.join(machines)}."
+        )
+        + " Training is time on the clock, which other jobs lengthen more than the processor's "
+        "own. A shared phase counts in every run that uses it."
+    )
+    return without_empty_columns(f"{column}: cost", rows, note, groups)
+
+
 def problem_table(runs: list[Run], folder: Path) -> Table:
-    troubled = [run for run in runs if run.state not in ("finished", "missing")]
-    rows: list[list[Text]] = [
-        [str(run.path.relative_to(folder)), run.state, run.detail] for run in troubled
-    ]
-    return Table("Failed, unfinished and stale runs", ["Run", "State", "Reason"], rows)
+    rows: list[Sequence[Text]] = []
+    for run in runs:
+        inside = run.path.is_relative_to(folder)
+        name = str(run.path.relative_to(folder) if inside else Path(*run.path.parts[-2:]))
+        if run.state not in ("finished", "missing", "dead"):
+            rows.append((name, run.state, run.detail))
+        if run.results and (reason := describe_dead(run.results)):
+            rows.append((name, "dead", reason))
+    title = "Failed, unfinished, stale and dead runs"
+    return Table(title, ["Run", "State", "Reason"], list(dict.fromkeys(rows)))
 
 
 def settings_table(groups: list[Group]) -> Table:
-    rows: list[list[Text]] = [
-        [
+    rows: dict[Any, list[Text]] = {
+        (group.runs[0].path.parent.name, group.data): [
             group.runs[0].path.parent.name,
             ", ".join(str(run.seeds[0]) for run in group.runs if run.results),
             assignments(flat, flat),
         ]
         for group in groups
         if group.finished and (flat := flatten(group.identity))
-    ]
+    }
     note = (
         "Every key that differs from its default. Only runs that agree in all of them are averaged."
     )
-    return Table("Settings", ["Folder", "Seeds", "Keys"], rows, note)
-
-
-def numbers(groups: list[Group]) -> list[dict[str, Any]]:
-    """One row of plain numbers per group, for report.csv."""
-    rows = []
-    for group in groups:
-        row: dict[str, Any] = {
-            "benchmark": group.benchmark,
-            "learner": group.learner,
-            "optimizer": group.optimizer,
-            "variant": group.variant,
-        }
-        row |= {"n": len(group.finished), "gaps": group.gaps, "stale": group.stale}
-        published, baseline = table1_cell(group), group.baseline
-        for figure in ("aaa", "acc", "nme_acc", "forgetting"):
-            spread = group.spread(figure)
-            row |= {figure: spread and spread.mean, f"{figure}_std": spread and spread.deviation}
-        for figure in _FIGURES:
-            gap = baseline and group.difference(baseline, figure)
-            low, high = (gap and gap.interval()) or (None, None)
-            row |= {
-                f"{figure}_gain": gap and gap.mean,
-                f"{figure}_gain_low": low,
-                f"{figure}_gain_high": high,
-            }
-            row[f"published_{figure}"] = published and float(published[figure])
-        for key in ("seconds", "backward_passes", "hessian_products"):
-            spread = group.spread(phase_total(key))
-            row[key] = spread and spread.mean
-        rows.append(row | {"folder": group.runs[0].path.parent.name})
-    return rows
+    return Table("Settings", ["Folder", "Seeds", "Keys"], list(rows.values()), note)

@@ -3,7 +3,7 @@
 import itertools
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -64,6 +64,11 @@ class ReportOptions(Options):
     baseline: str | int | float | bool | None = None
     contrast: Contrast | None = None
 
+    @property
+    def row_axes(self) -> list[str]:
+        words = self.rows.split(",") if isinstance(self.rows, str) else self.rows or []
+        return [word.strip() for word in words]
+
 
 class Chosen(Options):
     """Where the axes in `when` have these values, those in `use` take only these."""
@@ -104,6 +109,10 @@ class Cell:
 
 def describe(labels: Values) -> str:
     return " ".join(f"{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in labels.items())
+
+
+def _hint(word: Any, choices: Collection[str]) -> str:
+    return suggestion(word, choices) or f"Choose from: {', '.join(sorted(choices))}."
 
 
 def _lookup(values: Values, dotted: str) -> Any:
@@ -164,9 +173,7 @@ class Sweep:
                     found = {
                         str(c.labels.get(key, _lookup(c.config.values(), key))) for c in self.cells
                     }
-                    raise InputError(
-                        f"--only: no run has {key}={value}. {suggestion(value, found)}"
-                    )
+                    raise InputError(f"--only: no run has {key}={value}. {_hint(value, found)}")
             cells = [cell for cell in cells if _matches(cell.labels, cell.config, key, values)]
         if not cells:
             raise InputError("--only: no run meets all of these conditions.")
@@ -210,12 +217,10 @@ def load_sweep(source: str | Path, overrides: Iterable[tuple[str, Any]] = ()) ->
     ]
     for axis in filter(None, named):
         if axis not in file.axes:
-            raise InputError(
-                f"select or plot: there is no axis {axis!r}. {suggestion(axis, file.axes)}"
-            )
+            raise InputError(f"select or plot: there is no axis {axis!r}. {_hint(axis, file.axes)}")
     for axis in (axis for choice in file.chosen for axis in choice.when | choice.use):
         if axis not in file.axes:
-            raise InputError(f"chosen: there is no axis {axis!r}. {suggestion(axis, file.axes)}")
+            raise InputError(f"chosen: there is no axis {axis!r}. {_hint(axis, file.axes)}")
     cells = _cells(file, last)
     if file.select and not all(cell.config.split.val_fraction or cell.misfit for cell in cells):
         raise InputError(

@@ -1,0 +1,232 @@
+"""Which groups are the rows of a table, and which of them is the baseline."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ...optimizers import BASES
+from ...utils.config_files import parse_value
+from ...utils.errors import InputError, suggestion
+from ..config import BACKBONE_KEYS
+from ..config.labels import as_text, listed_place, proper
+from ..sweep.definition import ReportOptions
+from .facets import Facets, Kind
+from .groups import Group, Place, benchmark_keys, benchmark_names, partition
+
+_KINDS = {
+    "learner": Kind.LEARNER,
+    "model_name": Kind.LEARNER,
+    "optimizer": Kind.OPTIMIZER,
+    "backbone": Kind.BACKBONE,
+}
+_KEYS = {"learner": "model_name", "optimizer": "optimizer.name", "backbone": "convnet_type"}
+
+
+def compare(
+    groups: list[Group],
+    options: ReportOptions | None = None,
+    contexts: Mapping[Path, str] | None = None,
+    usual: Sequence[str] = (),
+) -> list[Group]:
+    """Give each group its `place`, and return them in the order of a table.
+
+    Without `options.rows`, the rows are the `usual` axes, or else whatever varies.
+    """
+    options = options or ReportOptions.model_validate({})
+    names: dict[str, None] = {}
+    for layout in _layouts(groups, contexts, options.row_axes, usual):
+        if options.baseline is None or layout.matching(groups, options.baseline):
+            return layout.apply(options)
+        names |= dict.fromkeys(layout.names.values())
+    raise InputError(
+        f"baseline: no row is called {as_text(options.baseline)!r}. "
+        f"The rows are: {'; '.join(names)}."
+    )
+
+
+def _layouts(
+    groups: list[Group],
+    contexts: Mapping[Path, str] | None,
+    rows: Sequence[str],
+    usual: Sequence[str],
+) -> Iterator["_Layout"]:
+    """Yield the ways to lay out the groups, the most natural first."""
+
+    def along(words: Sequence[str], asked: bool) -> _Layout:
+        facets = Facets(groups, contexts)
+        return _Layout(facets, [a for word in words for a in _axes(facets, word)], asked)
+
+    if rows:
+        yield along(rows, True)
+        return
+    facets = Facets(groups, contexts)
+    if usual:
+        exact = set(usual) <= set(facets.axes)
+        yield _Layout(facets, list(usual), True) if exact else along(usual, True)
+    for word in ("optimizer", "learner"):
+        axes = [axis for axis, kind in facets.kinds.items() if kind == _KINDS[word]]
+        if (layout := _Layout(facets, axes, False)).compares:
+            yield layout
+    others = [axis for axis, kind in facets.kinds.items() if kind == Kind.OTHER]
+    # Of a sweep's other axes, named groups are the likeliest to be the methods.
+    others.sort(
+        key=lambda axis: not any(axis in own and own[axis].named for own in facets.of.values())
+    )
+    for axis in others:
+        if (not facets.axes or axis in facets.axes) and (
+            layout := _Layout(facets, [axis], False)
+        ).compares:
+            yield layout
+    if (layout := along(["backbone"], False)).compares:
+        yield layout
+    rest = [axis for axis, kind in facets.kinds.items() if kind <= Kind.OTHER]
+    if len({group.learner for group in groups}) == 1:
+        rest = [axis for axis in rest if facets.kinds[axis] != Kind.LEARNER]
+    yield _Layout(facets, rest, False, mixed=True)
+
+
+def _axes(facets: Facets, word: str) -> list[str]:
+    """Return the axes that a word of `rows` stands for."""
+    if word in _KINDS and (word not in facets.axes or facets.kinds[word] == _KINDS[word]):
+        if axes := [axis for axis, kind in facets.kinds.items() if kind == _KINDS[word]]:
+            return axes
+        word = _KEYS.get(word, word)
+    if word in facets.axes:
+        return [word]
+    known = {key for group in facets.groups for key in group.values}
+    if word not in known:
+        hint = suggestion(word, [*facets.axes, *_KINDS, *known])
+        hint = hint or f"Try {', '.join(dict.fromkeys([*facets.axes, *_KEYS]))}."
+        raise InputError(f"rows: {word!r} is neither an axis nor a key of these runs. {hint}")
+    if setters := [axis for axis in facets.axes if word in facets.changed_along(axis)]:
+        return setters
+    facets.add_key(word)
+    return [word]
+
+
+class _Layout:
+    """Groups that differ only along the `rows` are peers, and share a block and a column."""
+
+    def __init__(self, facets: Facets, rows: list[str], asked: bool, mixed: bool = False) -> None:
+        self._facets, self._rows, groups = facets, rows, facets.groups
+        self._compared = set() if mixed else set(rows)
+        moved = set(rows)
+        for axis in set(rows) & set(facets.axes):
+            # Rows stand on different data only at the user's word.
+            moved |= facets.changed_along(axis) & (benchmark_keys() if asked else {*BACKBONE_KEYS})
+        self._columns = benchmark_names(groups, moved, spelled=True)
+        columns = partition(groups, self._columns.__getitem__).values()
+        others = [axis for axis in facets.kinds if axis not in rows]
+        settled = [
+            axis
+            for axis in others
+            if facets.kinds[axis] >= Kind.BACKBONE
+            and all(len({facets.title(g, [axis]) for g in column}) == 1 for column in columns)
+        ]
+        self._name_columns(settled)
+        self._others = [axis for axis in others if axis not in settled]
+        self.names = {g: facets.title(g, rows) or "default" for g in groups}
+        self._blocks = {g: facets.title(g, self._others) for g in groups}
+        self._peers = partition(self._ordered(), lambda g: (self._columns[g], self._blocks[g]))
+        self.compares = any(len(peers) > 1 for peers in self._peers.values())
+
+    def _name_columns(self, axes: list[str]) -> None:
+        """Use the sweep's own names for benchmarks, unless they only abbreviate the usual ones."""
+
+        def own(group: Group) -> str:
+            places = (facet for axis, facet in self._facets.of[group].items() if axis in axes)
+            return ", ".join(
+                facet.text
+                for facet in places
+                if facet.named and not facet.value.startswith(group.config["dataset"])
+            )
+
+        pairs = {(own(group), usual) for group, usual in self._columns.items()}
+        enough = len(dict(pairs)) == len(pairs)
+        for group, usual in self._columns.items():
+            if name := own(group):
+                self._columns[group] = name if enough else f"{name}, {usual}"
+
+    def _ordered(self) -> list[Group]:
+        """Keep the order of a sweep's file, and sort the runs that none has ordered."""
+
+        def usual(group: Group) -> tuple[Any, ...]:
+            values = [facet.value for facet in self._facets.of[group].values()]
+            return (
+                listed_place("model_name", group.learner),
+                listed_place("optimizer", group.rule),
+                [value for value in values if type(value) in (int, float)],
+                len(group.changed),
+                len(self.names[group]),
+                self.names[group],
+            )
+
+        groups = self._facets.groups
+        if self._facets.axes and all(group.planned for group in groups):
+            return sorted(groups, key=lambda group: group.position)
+        return sorted(groups, key=usual)
+
+    def matching(self, groups: list[Group], wanted: Any) -> list[Group]:
+        """Return the groups whose row has this name or, failing that, this value."""
+        text = as_text(wanted).strip()
+        spellings = {text.lower(), proper("optimizer", text).lower()}
+
+        def has_value(group: Group) -> bool:
+            return any(
+                text.lower() in (facet.text.lower(), as_text(facet.value).lower())
+                or parse_value(text.removeprefix(f"{axis}=")) == facet.value
+                for axis, facet in self._facets.of[group].items()
+                if axis in self._rows
+            )
+
+        return (
+            [group for group in groups if self.names[group] == text]
+            or [group for group in groups if self.names[group].lower() in spellings]
+            or [group for group in groups if has_value(group)]
+        )
+
+    def _only(self, peers: list[Group], wanted: Any) -> Group | None:
+        # A block that lacks the row must not settle for a looser match.
+        named = self.matching(self._facets.groups, wanted)
+        found = [peer for peer in peers if peer in named]
+        if len(found) > 1:
+            names = "; ".join(self.names[group] for group in found)
+            raise InputError(f"baseline: {as_text(wanted)!r} fits several rows. Name one: {names}.")
+        return found[0] if found else None
+
+    def _usual_baseline(self, group: Group, peers: list[Group], first: str) -> Group | None:
+        """A rule's base optimizer where that is a row, and otherwise the first row."""
+        if any(self._facets.kinds[axis] == Kind.OPTIMIZER for axis in self._rows):
+            base = group.config["optimizer"]["base"]
+            plain = [peer for peer in peers if peer.rule in BASES]
+            own = [peer for peer in plain if peer.rule == base and group.rule not in BASES]
+            if own:
+                return min(own, key=lambda peer: len(group.unlike(peer)))
+            if plain:
+                return plain[0]
+        return next((peer for peer in peers if self.names[peer] == first), peers[0])
+
+    def apply(self, options: ReportOptions) -> list[Group]:
+        facets, ordered = self._facets, self._ordered()
+        headings = facets.heading(self._others), facets.heading(self._rows)
+        learners = [axis for axis in self._others if facets.kinds[axis] == Kind.LEARNER]
+        for (column, block), peers in self._peers.items():
+            chosen = None if options.baseline is None else self._only(peers, options.baseline)
+            for group in peers:
+                baseline = chosen
+                if options.baseline is None:
+                    baseline = self._usual_baseline(group, peers, self.names[ordered[0]])
+                group.place = Place(
+                    self.names[group],
+                    block,
+                    column,
+                    peers,
+                    None if baseline is group else baseline,
+                    headings,
+                    self._compared,
+                    facets.title(group, set(self._others) - set(learners)) if learners else None,
+                )
+            if (contrast := options.contrast) and (row := self._only(peers, contrast.row)):
+                row.place.contrast, row.place.minus = contrast, self._only(peers, contrast.minus)
+        blocks = partition(ordered, self._blocks.__getitem__).values()
+        return [group for block in blocks for group in block]

@@ -1,0 +1,98 @@
+"""Panels, styles, legends and labels at the size of print."""
+
+import math
+import re
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...utils.plotting import COLOURS, COLUMN, PAGE, literal, new_figure
+
+_MARKERS = "os^Dv<P>"
+_DASHES = ("-", "--", ":", "-.")
+
+
+def grid(count: int, height: float = 2.3, columns: int | None = None) -> tuple[Any, list[Any]]:
+    """Return `count` panels: in one column of a paper, or else across its page."""
+    columns = columns or (2 if count == 4 else min(3, count))
+    rows = math.ceil(count / columns)
+    figure, panels = new_figure(rows, columns)
+    figure.set_size_inches(COLUMN if columns == 1 else PAGE, height * (rows * 0.85 + 0.15))
+    for panel in panels[count:]:
+        panel.remove()
+    return figure, panels[:count]
+
+
+def style(number: int, dashes: int | None = None) -> dict[str, str]:
+    """Tell lines apart by colour and by marker, so that they also differ in grey."""
+    turn = number // len(COLOURS) if dashes is None else dashes
+    return {
+        "color": COLOURS[number % len(COLOURS)],
+        "marker": _MARKERS[number % len(_MARKERS)],
+        "ls": _DASHES[turn % len(_DASHES)],
+    }
+
+
+def wrapped(text: str, width: int = 44) -> str:
+    """Break a long name into lines, though not inside a short remark in brackets."""
+    joined = re.sub(r"[(\[][^()\[\]]{1,20}[)\]]", lambda found: found[0].replace(" ", "\xa0"), text)
+    return literal(textwrap.fill(joined, width, break_on_hyphens=False).replace("\xa0", " "))
+
+
+def add_legend(figure: Any) -> None:
+    """Put one legend below all panels, and make the figure taller by its height."""
+    entries = {
+        label: handle
+        for panel in figure.axes
+        for handle, label in zip(*panel.get_legend_handles_labels(), strict=True)
+    }
+    if not entries:
+        return
+    width, height = figure.get_size_inches()
+    for columns in range(min(7, len(entries)), 0, -1):
+        legend = figure.legend(
+            entries.values(), entries, loc="outside lower center", ncols=columns, columnspacing=1
+        )
+        box = legend.get_window_extent()
+        if box.width / figure.dpi < width - 0.1 or columns == 1:
+            figure.set_figheight(height + box.height / figure.dpi)
+            return
+        legend.remove()
+
+
+def label_points(panel: Any, points: Sequence[tuple[float, float]], texts: Sequence[str]) -> None:
+    """Write each text at the nearest free place, with a line to its point if that is far."""
+    figure = panel.figure
+    figure.draw_without_rendering()
+    figure.set_layout_engine(None)
+    scale = 72 / figure.dpi
+    spots, frame = panel.transData.transform(points) * scale, panel.bbox.extents * scale
+    taken = [np.array([*(spot - 3), *(spot + 3)]) for spot in spots]
+    angles = np.linspace(0, math.tau, 24, endpoint=False)
+    ways = np.tile(np.stack([np.cos(angles), np.sin(angles)], 1), (20, 1))
+    reach = np.repeat(np.arange(1, 21) * 4.5, len(angles))
+    crowding = [np.exp(-np.hypot(*(spots - spot).T) / 15).sum() for spot in spots]
+    for index in np.argsort(crowding)[::-1]:
+        note = panel.annotate(texts[index], points[index], (0, 0), textcoords="offset points")
+        note.set(fontsize=6.5, ha="center", va="center")
+        note.set(bbox={"color": "white", "alpha": 0.7, "pad": 0, "lw": 0}, zorder=1.8)
+        half = note.get_window_extent().size * scale / 2 + (1, 0.3)
+        anchors = spots[index] + ways * reach[:, None]
+        centres = anchors + np.clip(2 * ways, -1, 1) * half
+        boxes = np.hstack([centres - half, centres + half])
+        lines = spots[index] + np.linspace(0.3, 1, 8)[:, None, None] * (anchors - spots[index])
+        others = np.array(taken[:index] + taken[index + 1 :]).reshape(-1, 4)[:, None]
+        shared = np.minimum(boxes, others)[..., 2:] - np.maximum(boxes, others)[..., :2]
+        crossed = ((lines > others[:, None, :, :2]) & (lines < others[:, None, :, 2:])).all(-1)
+        outside = (boxes[:, :2] < frame[:2]).any(1) | (boxes[:, 2:] > frame[2:]).any(1)
+        price = 200 * (shared > 0).all(-1).sum(0) + 25 * crossed.any(1).sum(0) + 1000 * outside
+        best = np.argmin(price + reach + 2 * abs(ways[:, 1]) - 0.5 * ways[:, 0])
+        note.set_position(centres[best] - spots[index])
+        taken.append(boxes[best])
+        if reach[best] > 5:
+            taken += [np.array([*(step - 0.5), *(step + 0.5)]) for step in lines[::2, best]]
+        line = {"arrowstyle": "-", "lw": 0.4, "color": "0.35", "shrinkA": 0, "shrinkB": 1.5}
+        offset = anchors[best] - spots[index]
+        panel.annotate("", points[index], offset, textcoords="offset points", arrowprops=line)

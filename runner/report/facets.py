@@ -1,0 +1,211 @@
+"""What sets groups apart: the axes of their sweep, or else the keys of their configs."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from enum import IntEnum
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...optimizers import BASES
+from ...utils.files import digest
+from ..config import BACKBONE_KEYS, without
+from ..config.labels import as_text, axis_name, is_our_variant, proper, setting_name, varying
+from .groups import INCIDENTAL, WHEN_KEYS, Group, benchmark_keys, partition
+
+_VARIANT = " (our variant)"
+
+
+class Kind(IntEnum):
+    """What an axis changes. Unless told otherwise, a report compares the first kind that varies."""
+
+    OPTIMIZER = 0
+    LEARNER = 1
+    OTHER = 2
+    BACKBONE = 3
+    BENCHMARK = 4
+
+
+class Facet(NamedTuple):
+    """A group's place on one axis: the value as the user wrote it, and as a reader sees it."""
+
+    value: Any
+    text: str
+    #: Whether the value is the name of a group of keys.
+    named: bool = False
+
+
+def kind_of(keys: Iterable[str]) -> Kind:
+    """Return the kind of an axis that changes these keys."""
+    changed = {key.partition(".")[0] for key in keys}
+    for kind, own in (
+        (Kind.LEARNER, {"model_name"}),
+        (Kind.BENCHMARK, benchmark_keys() - {*BACKBONE_KEYS}),
+        (Kind.OPTIMIZER, {"optimizer"}),
+        (Kind.BACKBONE, {*BACKBONE_KEYS}),
+    ):
+        if changed & own:
+            return kind
+    return Kind.OTHER
+
+
+class Facets:
+    """Every group's place on every axis. No two groups of a benchmark have the same places."""
+
+    def __init__(self, groups: list[Group], contexts: Mapping[Path, str] | None = None) -> None:
+        self.groups = groups
+        self.of: dict[Group, dict[str, Facet]] = {group: {} for group in groups}
+        self.kinds: dict[str, Kind] = {}
+        shared = len({frozenset(group.labels) for group in groups}) == 1
+        #: The sweep's axes, if all groups have the same ones.
+        self.axes = list(groups[0].labels) if shared else []
+        #: The keys outside those axes that tell the sweep's launches apart.
+        self.strays: set[str] = set()
+        if self.axes:
+            self._read_axes()
+            self._separate_launches(contexts or {})
+        else:
+            self._read_configs()
+        self._separate_the_rest()
+        self._separate_data()
+
+    def add_key(self, key: str, groups: Iterable[Group] | None = None) -> None:
+        """Make a config key an axis, for the groups that have it."""
+        self.kinds.setdefault(key, kind_of([key]))
+        for group in self.groups if groups is None else groups:
+            if key in group.values and key not in self.of[group]:
+                value = group.values[key]
+                self.of[group][key] = Facet(value, setting_name(key, value))
+
+    def changed_along(self, axis: str) -> set[str]:
+        """Return the keys that differ between groups that only this axis of the sweep separates."""
+        lines = partition(self.groups, lambda group: digest(without(group.labels, axis)))
+        changed: set[str] = set()
+        for line in lines.values():
+            # The first group with a label is the latest launch's.
+            steps = partition(line, lambda group: digest(group.labels[axis])).values()
+            changed.update(varying([step[0].changed for step in steps]))
+        return changed
+
+    def title(self, group: Group, axes: Iterable[str], marked: bool = True) -> str:
+        """Name a group by its places on these axes."""
+        own, wanted = self.of[group], set(axes)
+        order = sorted(own, key=lambda axis: self._rank(axis, own[axis]))
+        texts = {axis: own[axis].text for axis in order}
+        if marked and is_our_variant(group.config["optimizer"]):
+            bearers = [axis for axis in order if self.kinds[axis] == Kind.OPTIMIZER]
+            bearer = "optimizer.period" if "optimizer.period" in own else (bearers or order)[0]
+            mark = (
+                _VARIANT if bearers else f" (with our variant of {proper('optimizer', group.rule)})"
+            )
+            texts[bearer] += "" if "our variant" in texts[bearer] else mark
+        return ", ".join(filter(None, (text for axis, text in texts.items() if axis in wanted)))
+
+    def heading(self, axes: list[str]) -> str:
+        """Say what these axes vary."""
+        words = {Kind.LEARNER: "Learner", Kind.OPTIMIZER: "Optimizer", Kind.BACKBONE: "Backbone"}
+        if {"optimizer", "optimizer.name"} & self.kinds.keys() - {*axes}:
+            del words[Kind.OPTIMIZER]  # These are options of an optimizer that is named elsewhere.
+        order = sorted(axes, key=lambda axis: (self.kinds[axis] != Kind.LEARNER, self.kinds[axis]))
+        names = dict.fromkeys(words.get(self.kinds[axis], axis_name(axis)) for axis in order)
+        return ", ".join(names) if len(names) <= 2 else "Setting"
+
+    def _rank(self, axis: str, facet: Facet) -> tuple[bool, bool]:
+        """Learners come first, and names before options."""
+        return self.kinds[axis] != Kind.LEARNER, "=" in facet.text and not facet.named
+
+    def _read_axes(self) -> None:
+        for axis in self.axes:
+            named = any(_is_a_name(group, axis) for group in self.groups)
+            self.kinds[axis] = kind_of(self.changed_along(axis) if named else [axis])
+            for group in self.groups:
+                value = group.labels[axis]
+                if named:
+                    self.of[group][axis] = Facet(value, _group_name(group, axis), True)
+                # Under a plain optimizer, a sweep makes one run for all values of such a key.
+                elif not (group.rule in BASES and axis in WHEN_KEYS):
+                    self.of[group][axis] = Facet(value, setting_name(axis, value))
+        for key, kind in (("model_name", Kind.LEARNER), ("optimizer.name", Kind.OPTIMIZER)):
+            stated = key in self.axes or key.partition(".")[0] in self.axes
+            spelled = any(
+                self.kinds[axis] == kind and proper(key, g.values[key]) in facet.text
+                for g in self.groups
+                for axis, facet in self.of[g].items()
+            )
+            if len({g.values[key] for g in self.groups}) == 1 and not (stated or spelled):
+                for group in self.groups:
+                    self.of[group] = {key: self._name(group, key)} | self.of[group]
+                self.kinds[key] = kind
+
+    @staticmethod
+    def _name(group: Group, key: str) -> Facet:
+        return Facet(group.values[key], setting_name(key, group.values[key]))
+
+    def _separate_launches(self, contexts: Mapping[Path, str]) -> None:
+        """Add the keys in which launches differ, such as a smoke test's and the real one."""
+        seen: Counter[str] = Counter()
+        launches: dict[tuple[str, int], list[Group]] = {}
+        for group in sorted(self.groups, key=lambda group: group.position):
+            context = contexts.get(group.runs[0].path, "")
+            seen[place := digest([context, group.labels])] += 1
+            launches.setdefault((context, seen[place]), []).append(group)
+        swept = {key: set(varying([g.changed for g in some])) for key, some in launches.items()}
+        explained = set().union(*swept.values())
+        strays = [key for key in varying([g.changed for g in self.groups]) if key not in explained]
+        for namesakes in partition(self.groups, lambda group: digest(group.labels)).values():
+            strays += varying([group.changed for group in namesakes])
+        for key in dict.fromkeys(strays):
+            if not any(f"{key}.".startswith(f"{axis}.") for axis in self.axes):
+                self.strays.add(key)
+                for launch, members in launches.items():
+                    self.add_key(key, [] if key in swept[launch] else members)
+
+    def _read_configs(self) -> None:
+        self.add_key("model_name")
+        self.add_key("optimizer.name")
+        for group in self.groups:
+            for key in group.optimizer_keys:
+                self.add_key(f"optimizer.{key}", [group])
+        for rivals in partition(self.groups, lambda g: (g.benchmark, g.learner)).values():
+            for key in varying([group.changed for group in rivals]):
+                if key.partition(".")[0] not in ("optimizer", *INCIDENTAL):
+                    self.add_key(key)
+
+    def _separate_the_rest(self) -> None:
+        def twins() -> list[list[Group]]:
+            places = partition(self.groups, lambda g: (g.benchmark, self.title(g, self.kinds)))
+            return [alike for alike in places.values() if len(alike) > 1]
+
+        for alike in twins():
+            for key in varying([group.changed for group in alike]):
+                self.strays |= {key} - {*self.axes}
+                self.add_key(key, alike)
+        for group in (group for alike in twins() for group in alike):
+            self.kinds["variant"] = Kind.OTHER
+            self.of[group]["variant"] = Facet(group.variant, group.variant)
+
+    def _separate_data(self) -> None:
+        """Keep a sweep's runs apart if its images changed between them."""
+        for alike in partition(self.groups, lambda group: digest(group.dataset)).values():
+            if self.axes and len({group.data for group in alike if group.data}) > 1:
+                self.strays.add("data")
+                self.kinds["data"] = Kind.BENCHMARK
+                for group in (group for group in alike if group.data):
+                    self.of[group]["data"] = Facet(f"{group.data:.6}", f"data {group.data:.6}")
+
+
+def _is_a_name(group: Group, axis: str) -> bool:
+    """Tell the name of a group of keys from a value of the key that the axis is called after."""
+    label, key = group.labels[axis], "optimizer.name" if axis == "optimizer" else axis
+    if not isinstance(label, str):
+        return False
+    return label.lower() != as_text(group.values.get(key)).lower() and label != group.config.get(
+        key
+    )
+
+
+def _group_name(group: Group, axis: str) -> str:
+    name = as_text(group.labels[axis])
+    for key in ("model_name", "optimizer.name", "dataset", "convnet_type"):
+        if name == group.values[key]:
+            return proper(key, name)
+    return f"{axis}={name}" if name.replace(".", "").isdigit() else name

@@ -1,0 +1,114 @@
+"""From a tuning sweep to the sweep that trains its winners on all training images."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ...utils.errors import InputError
+from ...utils.files import Paths, digest, user_path, user_paths, write_json
+from ...utils.logs import log, to_console
+from ..config import SEED_KEYS, Overrides, as_pairs, without
+from ..sweep.definition import Sweep, load_sweep
+from ..sweep.launch import Outcome, sweep
+from ..sweep.runs import gather_runs
+from .selection import Choice, choose
+from .sources import study_of
+
+#: Fewer seeds give intervals too wide to say anything.
+_FEWEST_SEEDS = 3
+
+
+def rerun(
+    config: str | Path,
+    overrides: Overrides = None,
+    *,
+    seeds: Sequence[int] = (),
+    done: Paths = (),
+    output: str | Path = "runs",
+    data_dir: str | Path = "data",
+    quiet: bool = False,
+    **launch: Any,
+) -> Outcome:
+    """Train the settings that a sweep with `select` chose, on all training images and new seeds.
+
+    `config`, `overrides` and `output` are those of that sweep. Other keywords are `sweep`'s.
+    """
+    with to_console(quiet):
+        file = write_final_sweep(config, overrides, seeds, done, output, data_dir)
+    return sweep(file, done=done, output=output, data_dir=data_dir, quiet=quiet, **launch)
+
+
+def write_final_sweep(
+    config: str | Path,
+    overrides: Overrides = None,
+    seeds: Sequence[int] = (),
+    done: Paths = (),
+    output: str | Path = "runs",
+    data_dir: str | Path = "data",
+) -> Path:
+    """Write OUTPUT/NAME-final.json, an ordinary sweep file of the winners, and return its path."""
+    tuning, data = load_sweep(config, as_pairs(overrides)), user_path(data_dir)
+    if not tuning.file.select:
+        raise InputError(f'{config} has no "select", so it chooses nothing to rerun.')
+    folder = user_path(output) / tuning.name
+    sources = [folder] * (folder.exists() or not done) + user_paths(done)
+    study = study_of(tuning, gather_runs(sources, data), data)
+    if waiting := [run for run in study.runs if not run.results and run.state != "failed"]:
+        raise InputError(
+            f"{len(waiting)} of the {len(study.runs)} runs of {tuning.name} are not finished. "
+            "Run `sweep` to its end first, and give both commands the same --set."
+        )
+    choices = choose(study)
+    judged = {digest(group.identity) for choice in choices for group in choice.candidates}
+    for cell in tuning.cells:
+        if digest(cell.config.identity()) not in judged:
+            raise InputError(f"Every setting has a failed run in the case of {cell.title}.")
+    for choice in choices:
+        (log.warning if choice.group.marks else log.info)("Chosen on validation: %s", choice)
+    path = user_path(output) / f"{tuning.name}-final.json"
+    write_json(path, _final_file(tuning, choices, seeds))
+    _require_the_winners(load_sweep(path), tuning, choices)
+    return path
+
+
+def _final_file(tuning: Sweep, choices: list[Choice], seeds: Sequence[int]) -> dict[str, Any]:
+    assert tuning.file.select
+    over, configs = tuning.file.select.over, [cell.config for cell in tuning.cells]
+    # A sweep that holds the class order fixed goes on holding it.
+    fixed_order = len({c.seed for c in configs}) == 1 and len({c.train_seed for c in configs}) > 1
+    key = "train_seed" if fixed_order else "seed"
+    used = {getattr(config, key) for config in configs}
+    if again := sorted(used & {*seeds}):
+        raise InputError(f"--seeds: the choice was made with seed {again[0]}. Give other seeds.")
+    following = range(max(used) + 1, max(used) + 1 + max(len(used), _FEWEST_SEEDS))
+    last = [(name, value) for name, value in tuning.last if name not in (key, "plugins+")]
+    file = tuning.file.model_dump(mode="json", exclude_unset=True, exclude={"select"})
+    base = without(file.get("base", {}), key) | dict(last)
+    if any(name == "plugins+" for name, _ in tuning.last):
+        base["plugins"] = configs[0].machine.plugins
+    settings = [{name: value} for name, value in [*last, ("val_fraction", 0.0)]]
+    if (plot := tuning.file.plot) and {plot.x, plot.panels} & {*over}:
+        del file["plot"]
+    if (report := tuning.file.report) and (not report.rows or {*report.row_axes} & {*over}):
+        file["report"] = without(file["report"], "rows", "baseline")
+    return file | {
+        "description": f"The winners of {tuning.name}, on all training images and other seeds.",
+        "base": base,
+        "axes": without(file["axes"], key) | {key: list(dict.fromkeys(seeds or following))},
+        "overrides": [*file.get("overrides", []), *({"when": {}, "set": s} for s in settings)],
+        "chosen": [
+            {"when": without(labels, *over), "use": {axis: labels[axis] for axis in over}}
+            for labels in (choice.group.labels for choice in choices)
+        ],
+    }
+
+
+def _require_the_winners(final: Sweep, tuning: Sweep, choices: list[Choice]) -> None:
+    """An override that sets a seed, or depends on one, could make the new file mean other runs."""
+    wanted = {digest(without(choice.group.identity, "val_fraction")) for choice in choices}
+    old, new = ({(c.config.seed, c.config.train_seed) for c in s.cells} for s in (tuning, final))
+    if old & new or wanted != {digest(cell.config.identity()) for cell in final.cells}:
+        raise InputError(
+            f"The overrides of {tuning.name} set or depend on {', '.join(SEED_KEYS)} or "
+            "val_fraction, so its winners cannot be rerun with others. Make the seeds an axis."
+        )

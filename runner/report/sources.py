@@ -1,0 +1,104 @@
+"""What a report reads: folders of runs, files of records, and sweep files."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ...utils.config_files import SUFFIXES, read_config
+from ...utils.errors import InputError
+from ...utils.files import PROJECT_ROOT, Paths, digest, user_paths
+from ...utils.options import parse
+from ..store.records import holds_records
+from ..sweep.definition import Plot, ReportOptions, Selection, Sweep, load_sweep
+from ..sweep.manifest import read_manifest
+from ..sweep.runs import Run, gather_runs
+from ..training.plan import outline
+
+
+@dataclass
+class Study:
+    """The runs of one sweep, and what its file says about reporting them."""
+
+    name: str
+    runs: list[Run]
+    select: Selection | None = None
+    plot: Plot | None = None
+    report: ReportOptions | None = None
+    #: Each run's `Cell.context`, by its path.
+    contexts: dict[Path, str] = field(default_factory=dict)
+
+
+def is_sweep_file(path: Path) -> bool:
+    if path.is_dir() or (path.is_file() and holds_records(path)):
+        return False
+    return path.suffix.lower() in SUFFIXES
+
+
+def read_sources(sources: Paths, data_dir: Path) -> tuple[list[Run], list[Study]]:
+    """Return the runs, and the sweeps that they belong to.
+
+    A sweep file stands for exactly its own runs, and the other sources then only supply results.
+    """
+    paths = user_paths(sources)
+    files = list(dict.fromkeys(path for path in paths if is_sweep_file(path)))
+    stores = [path for path in paths if path not in files] or [Path("runs")]
+    sweeps, runs = [load_sweep(file) for file in files], gather_runs(stores, data_dir)
+    if not sweeps:
+        return runs, studies_in(stores, runs)
+    studies = [study_of(sweep, runs, data_dir) for sweep in sweeps]
+    return [run for study in studies for run in study.runs], studies
+
+
+def study_of(sweep: Sweep, found: list[Run], data_dir: Path) -> Study:
+    """Fill a sweep's places with the runs that were found, whichever sweep made them."""
+    copies: dict[str, list[Run]] = {}
+    for run in found:
+        copies.setdefault(run.name, []).append(run)
+    tasks, runs = {digest(run.identity): run.tasks for run in found}, []
+    if not tasks.keys() & {digest(cell.config.identity()) for cell in sweep.cells}:
+        raise InputError(
+            f"None of the {len(found)} runs that were found belongs to the sweep {sweep.name}. "
+            "Has it been run, and with the same keys?"
+        )
+    for cell in sweep.cells:
+        config, identity = cell.config, cell.config.identity()
+        if (key := digest(identity)) not in tasks:
+            tasks[key] = len(outline(config, data_dir).tasks)
+        planned = Run(cell.folder, identity, config.values(), tasks[key])
+        runs += [replace(run, labels=cell.labels) for run in copies.get(planned.name, [planned])]
+    return Study(sweep.name, runs, sweep.file.select, sweep.file.plot, sweep.file.report)
+
+
+def studies_in(folders: Iterable[Path], runs: list[Run]) -> list[Study]:
+    """Return the sweeps in and below these folders."""
+    by_path, studies = {run.path: run for run in reversed(runs)}, []
+    files = (file for folder in folders for file in sorted(folder.resolve().rglob("sweep.json")))
+    for folder in dict.fromkeys(file.parent for file in files):
+        try:
+            manifest = read_manifest(folder)
+        except InputError:
+            continue  # Finding the runs has already told the user.
+        contexts = {folder / cell["folder"]: cell.get("context", "") for cell in manifest["cells"]}
+        select, plot = manifest["select"], manifest["plot"]
+        report = manifest["report"] if "report" in manifest else _presets_report(folder, manifest)
+        studies.append(
+            Study(
+                folder.name,
+                [by_path[path] for path in contexts if path in by_path],
+                select and parse(Selection, select),
+                plot and parse(Plot, plot),
+                parse(ReportOptions, report) if report else None,
+                contexts,
+            )
+        )
+    return [study for study in studies if study.runs]
+
+
+def _presets_report(folder: Path, manifest: dict[str, Any]) -> Any:
+    """Release 0.1 stored no `report`, so a sweep of a bundled preset takes the preset's."""
+    presets = (p for p in (PROJECT_ROOT / "exps").rglob("*.json") if p.stem == folder.name)
+    for preset in map(read_config, presets):
+        if preset.get("description") == manifest["description"]:
+            return preset.get("report")
+    return None

@@ -1,0 +1,129 @@
+"""A report's figures, fragments and pages, in which a user's names stay text."""
+
+import itertools
+import logging
+import shutil
+import subprocess
+import warnings
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from fakes import fake, fake_sweep, read_csv, report, sweep_file
+from helpers import tiny
+from PIL import Image
+
+from flad.runner.report import comparisons, drawing, plots
+from flad.runner.report.sources import read_sources
+from flad.utils import plotting
+
+HOSTILE = "<script>x<b> | $a_1$ & 100% #{é} ^~ [l](u) \\input{x} --ř"
+
+
+def hostile_sweep(**sections):
+    methods = {HOSTILE: {}, "=1+1": {"optimizer": "flad"}, "_\x07猫": {"optimizer": "sam"}}
+    splits = {"50% & $": {}, "{two": {"increment": 3}}
+    axes = {"method": methods, "seed": [0, 1]} | ({"split": splits} if sections else {})
+    return fake_sweep(sweep_file(axes, **sections), lambda v: 40 + v["seed"] + len(v["method"]) / 2)
+
+
+def test_names_stay_text_in_every_format(caplog):
+    folder = hostile_sweep()
+    plotting._warn_of_boxes.cache_clear()
+    with warnings.catch_warnings(), caplog.at_level(logging.WARNING, "flad"):
+        warnings.simplefilter("error", UserWarning)
+        text, rows = report(folder, formats=["png", "pdf", "svg"])
+    assert caplog.text.count("no installed font") <= 1
+    page = (folder / "report.html").read_text(encoding="utf-8")
+    assert "<script>" not in page and "&lt;script&gt;" in page and "://" not in page
+    assert page.count('src="data:image/png') == 4 and "\\<script\\>x\\<b\\> \\|" in text
+    rows += read_csv(folder / "report-runs.csv")
+    assert not any(value.startswith("=") for row in rows for value in row.values())
+    stem = folder / "report-figures/digits-3-tasks-accuracy-against-classes"
+    drawn = " ".join(" ".join(ElementTree.parse(f"{stem}.svg").getroot().itertext()).split())
+    assert HOSTILE in drawn and "_\\x07猫" in drawn and "Number of classes" in drawn
+    assert b"/Type3" not in Path(f"{stem}.pdf").read_bytes()
+    assert Image.open(f"{stem}.png").width == 3.3 * 300
+    assert Path(f"{stem}.png").read_bytes() == (folder / "report-1.png").read_bytes()
+
+    (folder / "report-figures/mine.png").write_text("A file of the user's.")
+    report(folder)
+    assert [path.name for path in folder.rglob("*.png") if "seed" not in str(path)] == ["mine.png"]
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_the_document_compiles_and_every_fragment_fits_a_column():
+    folder = hostile_sweep(description="With two benchmarks.")
+    report(folder)
+    fragments = sorted(folder.glob("report-tables/*.tex"))
+    assert len(fragments) == 7
+    floats = "".join(
+        rf"\begin{{table}}\centering\input{{report-tables/{path.name}}}\end{{table}}"
+        for path in fragments
+    )
+    start = r"\documentclass[twocolumn]{article}\usepackage{booktabs,graphicx}\begin{document}"
+    (folder / "paper.tex").write_text(start + floats + r"Text.\end{document}")
+    for name in ("report", "paper"):
+        command = ["pdflatex", "-halt-on-error", "-interaction=batchmode", "-draftmode", name]
+        done = subprocess.run(command, cwd=folder, check=False, capture_output=True)
+        log = (folder / f"{name}.log").read_text(errors="replace")
+        assert done.returncode == 0, log[-2000:]
+    assert "Overfull" not in log
+
+
+def drawings(kind):
+    runs, studies = read_sources("runs", Path("data"))
+    ((_, groups),) = comparisons(runs, studies)
+    return list(plots.axis_drawings(studies) if kind is plots.axis_drawings else kind(groups))
+
+
+def test_all_methods_share_one_axis_of_classes():
+    fake(tiny(), 40, 50), fake(tiny("icarl"), 60, dead=True)
+    (panel,) = drawings(plots.curve_drawings)[0].draw().axes
+    assert {line.get_label(): line.get_xydata().tolist() for line in panel.lines} == {
+        "Replay": [[2, 65], [4, 55], [6, 45]],
+        "iCaRL [1 of 1 dead]": [[2, 80], [4, 70], [6, 60]],
+    }
+
+
+def test_cost_is_drawn_in_passes_and_in_the_time_of_one_machine():
+    fake(tiny(), 50), fake(tiny(optimizer="flad"), 60)
+    fake(tiny(optimizer="sam"), 55, machine="Loom")
+    found = {}
+    for picture in drawings(plots.cost_drawings):
+        (panel,) = picture.draw().axes
+        labels = (text for text in panel.texts if text.get_text())
+        found[panel.get_xlabel()] = {label.get_text(): label.xy for label in labels}
+    assert found == {
+        "Gradient passes (× SGD)": {"SGD": (1, 50), "SAM": (2, 55), "FLAD": (7, 60)},
+        "Processor time (× SGD)": {"SGD": (1, 50), "FLAD": (7, 60)},
+    }
+
+
+def test_the_labels_of_crowded_points_do_not_overlap():
+    random = np.random.default_rng(0)
+    points = [
+        (0, 0),
+        (9, 9),
+        *zip(random.choice([2, 3, 4], 19), random.normal(6, 1, 19), strict=True),
+    ]
+    figure, (panel,) = drawing.grid(1, 4.2)
+    figure.set_figwidth(plotting.PAGE)
+    panel.plot(*np.transpose(points), "o")
+    drawing.label_points(panel, points, [f"Method number {n}" for n in range(21)])
+    boxes = [text.get_window_extent() for text in panel.texts if text.get_text()]
+    assert len(boxes) == 21 and not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
+
+
+def test_a_tuning_sweep_plots_validation_scores_and_keeps_a_smoke_test_apart():
+    sections = {"base": tiny(val_fraction=0.25), "select": {"over": ["lrate"]}}
+    file = sweep_file({"lrate": [0.1, 0.2]}, **sections)
+    fake_sweep(file, lambda _: {"accuracy": 90, "val": 5}, steps=1)
+    fake_sweep(file, lambda v: {"accuracy": 90, "val": 100 * v["lrate"], "dead": v["lrate"] == 0.2})
+    _, panel = drawings(plots.axis_drawings)[0].draw().axes
+    assert [bars.lines[0].get_ydata().tolist() for bars in panel.containers] == [[10, 20], [5, 5]]
+    assert [text.get_text() for text in panel.texts] == ["1 of 1 dead"]
+    assert panel.get_ylabel() == "Val Acc (%)"
+    (panel,) = drawings(plots.curve_drawings)[0].draw().axes
+    assert max(line.get_ydata().max() for line in panel.lines) == 22
