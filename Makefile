@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCE := analysis convs models optimizers runner utils
 
-.PHONY: demo test gpu-check lint as-wheel types imports revisions reference
+.PHONY: demo test gpu-check lint as-wheel types imports revisions reference results
 
 demo: .venv/.runs
 	$(BIN)/python main.py --config exps/quickstart.json
@@ -38,6 +38,9 @@ revisions: .venv/.develops
 reference: .venv/.runs
 	$(BIN)/python main.py schema > exps/schema.json
 	$(BIN)/python main.py schema --markdown > docs/config-reference.md
+
+results: .venv/.runs
+	$(BIN)/python benchmarks/results_page.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

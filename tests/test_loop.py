@@ -243,6 +243,6 @@ def test_bf16_keeps_weights_and_averages_in_float32():
     )
     exact = train(tiny(optimizer="flad", max_classes=2, steps=2, epoch_scale=1, batch_size=4))
     low, full = (run["phases"][0]["final_loss"] for run in (results, exact))
-    assert low != full and math.isfinite(low)
+    assert low != full and low == pytest.approx(full, rel=0.05)
     assert {p.dtype for p in learner_of(results).parameters()} == {torch.float32}
     assert (results["precision"], exact["precision"]) == ("bf16", "fp32")

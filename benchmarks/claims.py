@@ -1,0 +1,51 @@
+"""The FLAD paper's claims, each as one difference that is positive if the claim holds."""
+
+from studies import curvature, gap, pooled_gap, row
+
+from flad.analysis.metrics import Spread
+from flad.runner.report import statistics
+from flad.runner.report.flatness import FLATNESS
+
+RULES, MINI = "noisy_mnist/rules", "table1_mini"
+
+
+def verdict(difference: Spread | None) -> str:
+    if difference is None:
+        return "not run"
+    if not statistics.is_resolved(difference):
+        return "not resolved"
+    return "supported" if difference.mean > 0 else "not supported"
+
+
+def _methods(claim: str, one: str, other: str) -> list[tuple[str, str, Spread | None]]:
+    return [
+        (claim, f"MNIST: {one} − {other}", gap(row(RULES, one), row(RULES, other))),
+        (claim, f"Small CIFAR-100: {one} − {other}", pooled_gap(MINI, one, other)),
+    ]
+
+
+def claims() -> list[tuple[str, str, Spread | None]]:
+    """Return each claim, what is subtracted from what, and the difference."""
+    terms, flatness = "noisy_mnist/decomposition", "noisy_mnist/flatness"
+    return [
+        *_methods("Better than SGD", "FLAD", "SGD"),
+        *_methods("Better than C-Flat", "FLAD", "C-Flat"),
+        *(
+            (
+                "Decomposition helps",
+                f"MNIST, {term}: with − without",
+                gap(row(terms, term, "noise"), row(terms, term, "batch")),
+            )
+            for term in ("zeroth order", "first order")
+        ),
+        *_methods("A fifth of the epochs gives a gain", "FLAD, first fifth", "SGD"),
+        *_methods("A fifth of the epochs suffices", "FLAD, first fifth", "FLAD"),
+        *(
+            (
+                "Flatter minima",
+                f"MNIST, {title.lower()}: SGD − FLAD",
+                gap(row(flatness, "SGD"), row(flatness, "FLAD"), curvature(FLATNESS[title])),
+            )
+            for title in ("Top eigenvalue", "Trace")
+        ),
+    ]

@@ -1,0 +1,159 @@
+"""Rewrite the marked blocks of docs/results.md, and their pictures, from exps/flad/measured/."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+from claims import MINI, RULES, claims, verdict
+from studies import ROOT, curvature, gap, groups, pooled_gap, records, row, study
+
+from flad.analysis.metrics import Spread
+from flad.runner.config.labels import proper
+from flad.runner.report import cost, plots, statistics
+from flad.runner.report.flatness import FLATNESS
+from flad.runner.report.groups import Group
+from flad.runner.report.plots import Drawing
+from flad.utils.plotting import save_figure
+
+PAGE = ROOT / "docs" / "results.md"
+ABLATIONS = ("directions", "rho", "gamma", "decomposition", "transition", "period")
+_BLOCK = re.compile(r"(<!-- from the records: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = ["| " + " | ".join(map(str, cells)) + " |" for cells in rows]
+    rule = ["| " + " | ".join(head) + " |", "|" + "---|" * len(head)]
+    return "\n".join(rule + lines) + "\n" if lines else ""
+
+
+def mean(spread: Spread | None) -> str:
+    deviation = f" ± {spread.deviation:.2f}" if spread and spread.deviation is not None else ""
+    return f"{spread.mean:.2f}{deviation}" if spread else ""
+
+
+def difference(spread: Spread | None) -> str:
+    return statistics.describe_gap(spread) if spread else ""
+
+
+def name(group: Group) -> str:
+    return group.marked(", ".join(filter(None, [group.place.block, group.place.name])))
+
+
+def progress(preset: str) -> str:
+    """Say how much of a preset is recorded, unless all of it is."""
+    found = study(preset)
+    done = sum(bool(run.results) for run in found.runs) if found else 0
+    if not found or not done:
+        return "**This study has not been run.**\n"
+    whole = done == len(found.runs)
+    return "" if whole else f"**Only {done} of this study's {len(found.runs)} runs are done.**\n\n"
+
+
+def against_sgd(preset: str) -> str:
+    """Tabulate a study on noisy MNIST, whose baseline is the same SGD runs for all."""
+    sgd, rows = row(RULES, "SGD"), []
+    for group in groups(preset):
+        ratios = [
+            f"{own.mean / base.mean:.2f}"
+            if sgd and (own := group.spread(read)) and (base := sgd.spread(read))
+            else ""
+            for read in (cost.passes, cost.processor_seconds)
+        ]
+        gain = "" if sgd and group.identity == sgd.identity else difference(gap(group, sgd))
+        scores = mean(group.spread("aaa")), mean(group.spread("acc"))
+        rows.append([name(group), len(group.finished), *scores, gain, *ratios])
+    head = ["", "Seeds", "AAA", "Acc", "AAA − SGD's", "Passes ÷ SGD's", "Time ÷ SGD's"]
+    return progress(preset) + table(head, rows)
+
+
+def ablation(short: str) -> str:
+    preset = f"noisy_mnist/{short}"
+    picture = f"\n![Accuracy in the study {short}](images/noisy-mnist-{short}.png)\n"
+    return against_sgd(preset) + picture * bool(groups(preset))
+
+
+def length() -> str:
+    preset = "noisy_mnist/length"
+    rows = [[g.marked(str(g.labels["epoch_scale"])), mean(g.spread("val_aaa"))] for g in groups(preset)]
+    return progress(preset) + table(["`epoch_scale`", "Validation AAA"], rows)
+
+
+def flatness() -> str:
+    preset, titles = "noisy_mnist/flatness", ("Top eigenvalue", "Trace")
+    sgd, rows = row(preset, "SGD"), []
+    for group in groups(preset):
+        cells = [name(group)]
+        for read in (curvature(FLATNESS[title]) for title in titles):
+            cells += [mean(group.spread(read)), difference(gap(group, sgd, read)) * (group != sgd)]
+        rows.append(cells)
+    head = ["", *(text for title in titles for text in (title, "Minus SGD's"))]
+    return progress(preset) + table(head, rows)
+
+
+def mini() -> str:
+    found = groups(MINI)
+    learners = list(dict.fromkeys(group.learner for group in found))
+    rows = []
+    for method, title in {g.labels["method"]: g.place.name for g in found}.items():
+        cells = (row(MINI, learner, method) for learner in learners)
+        scores = [group.marked(mean(group.spread("aaa"))) if group else "" for group in cells]
+        rows.append([title, *scores, difference(pooled_gap(MINI, method, "SGD")) * (method != "SGD")])
+    head = ["AAA", *(proper("model_name", learner) for learner in learners), "Pooled gain over SGD"]
+    return progress(MINI) + table(head, rows)
+
+
+def full_size() -> str:
+    """List every recorded run on CIFAR-10, since each took minutes of a GPU."""
+    rows = []
+    for run in records():
+        if run.config["dataset"] == "cifar10" and (results := run.results):
+            section = run.config["optimizer"]
+            period = f", period {section['period']} (our variant)" * (section.get("period", 1) > 1) if "period" in section else ""
+            rule = proper("optimizer", section["name"]) + period + " [STALE]" * (run.state == "stale")
+            top1 = ", ".join(f"{value:.2f}" for value in results["top1"])
+            minutes = sum(phase["seconds"] for phase in results["phases"]) / 60
+            figures = f"{results['aaa']:.2f}", f"{results['acc']:.2f}", f"{minutes:.1f}"
+            keys = run.config["memory_size"], rule, run.config["seed"]
+            rows.append([*keys, top1, *figures, results["hardware"]["name"]])
+    head = ["Memory", "Optimizer", "Seed", "Top-1 after each task", "AAA", "Acc", "Minutes", "On"]
+    return table(head, sorted(rows)) or "**No such run is in the records.**\n"
+
+
+def claims_table() -> str:
+    rows = [[claim, what, difference(found), verdict(found)] for claim, what, found in claims()]
+    return table(["Claim", "Difference", "Its value", "At this scale"], rows)
+
+
+BLOCKS: dict[str, Callable[[], str]] = {
+    "claims": claims_table,
+    "rules": partial(against_sgd, RULES),
+    "length": length,
+    "flatness": flatness,
+    "mini": mini,
+    "full-size": full_size,
+    **{short: partial(ablation, short) for short in ABLATIONS},
+}
+
+
+def rewritten(page: str) -> str:
+    return _BLOCK.sub(lambda found: f"{found[1]}\n{BLOCKS[found[2]]()}\n{found[3]}", page)
+
+
+def drawings() -> dict[str, Drawing]:
+    title = "Processor time in training"
+    draw = partial(plots.cost_figure, groups(RULES), title, cost.processor_seconds, "s", "aaa")
+    found = {"cost": Drawing(title, draw)}
+    for short in ABLATIONS:
+        if runs := study(f"noisy_mnist/{short}"):
+            found |= dict.fromkeys([short], *plots.axis_drawings([runs]))
+    return found
+
+
+def main() -> None:
+    PAGE.write_text(rewritten(PAGE.read_text("utf-8")), "utf-8")
+    for short, drawing in drawings().items():
+        save_figure(drawing.draw(), PAGE.parent / "images" / f"noisy-mnist-{short}.png")
+
+
+if __name__ == "__main__":
+    main()
