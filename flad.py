@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from flad.runner.extend import extend as extend
     from flad.runner.predict import predict as predict
     from flad.runner.report import report as report
+    from flad.runner.report.rerun import rerun as rerun
     from flad.runner.run import run as run
     from flad.runner.sweep.launch import sweep as sweep
     from flad.utils.data import *  # noqa: F403
@@ -44,6 +45,7 @@ _PUBLIC = {
     "runner.extend": "extend",
     "runner.predict": "predict",
     "runner.report": "report",
+    "runner.report.rerun": "rerun",
     "runner.run": "run",
     "runner.sweep.launch": "sweep",
     "utils.data": "Batch Dataset Samples Shape Split Task register_dataset",

@@ -74,7 +74,9 @@ def ablation(short: str) -> str:
 
 def length() -> str:
     preset = "noisy_mnist/length"
-    rows = [[g.marked(str(g.labels["epoch_scale"])), mean(g.spread("val_aaa"))] for g in groups(preset)]
+    rows = [
+        [g.marked(str(g.labels["epoch_scale"])), mean(g.spread("val_aaa"))] for g in groups(preset)
+    ]
     return progress(preset) + table(["`epoch_scale`", "Validation AAA"], rows)
 
 
@@ -97,7 +99,9 @@ def mini() -> str:
     for method, title in {g.labels["method"]: g.place.name for g in found}.items():
         cells = (row(MINI, learner, method) for learner in learners)
         scores = [group.marked(mean(group.spread("aaa"))) if group else "" for group in cells]
-        rows.append([title, *scores, difference(pooled_gap(MINI, method, "SGD")) * (method != "SGD")])
+        rows.append(
+            [title, *scores, difference(pooled_gap(MINI, method, "SGD")) * (method != "SGD")]
+        )
     head = ["AAA", *(proper("model_name", learner) for learner in learners), "Pooled gain over SGD"]
     return progress(MINI) + table(head, rows)
 
@@ -108,8 +112,14 @@ def full_size() -> str:
     for run in records():
         if run.config["dataset"] == "cifar10" and (results := run.results):
             section = run.config["optimizer"]
-            period = f", period {section['period']} (our variant)" * (section.get("period", 1) > 1) if "period" in section else ""
-            rule = proper("optimizer", section["name"]) + period + " [STALE]" * (run.state == "stale")
+            period = (
+                f", period {section['period']} (our variant)" * (section.get("period", 1) > 1)
+                if "period" in section
+                else ""
+            )
+            rule = (
+                proper("optimizer", section["name"]) + period + " [STALE]" * (run.state == "stale")
+            )
             top1 = ", ".join(f"{value:.2f}" for value in results["top1"])
             minutes = sum(phase["seconds"] for phase in results["phases"]) / 60
             figures = f"{results['aaa']:.2f}", f"{results['acc']:.2f}", f"{minutes:.1f}"

@@ -54,7 +54,9 @@ def pooled_gap(preset: str, one: str, other: str, figure: str = "aaa") -> Spread
     found, gains = study(preset), []
     for learner in dict.fromkeys(run.config["model_name"] for run in (found.runs if found else ())):
         a, b = row(preset, learner, one), row(preset, learner, other)
-        gains.append(statistics.differences(a.by_seed(figure), b.by_seed(figure)) if a and b else {})
+        gains.append(
+            statistics.differences(a.by_seed(figure), b.by_seed(figure)) if a and b else {}
+        )
     return statistics.pooled(gains)
 
 

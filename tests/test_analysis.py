@@ -250,7 +250,7 @@ def test_several_runs_paths_tasks_and_mistakes(capsys):
     code, out, _ = cli(capsys, "analyze", *folders, *options, *QUICK)
     assert (
         code == 0
-        and "replay, sam, task 1" in out
+        and "Replay, SAM, task 1" in out
         and Path("plots/comparison-spectrum.png").exists()
     )
     first, second = analysis_of(runs[0])["tasks"]

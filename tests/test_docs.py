@@ -1,5 +1,6 @@
 """The manual's commands and scripts, run from a wheel in a folder that has its own utils.py."""
 
+import json
 import os
 import re
 import shlex
@@ -11,10 +12,12 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import results_page
 from hatchling.builders.wheel import WheelBuilder
-from helpers import ROOT, tiny, train, write_config
+from helpers import ROOT, tiny, write_config
 
 import flad
+from flad.runner.scaffold import new_learner, new_optimizer
 from flad.runner.sweep.definition import load_sweep
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,26 +27,38 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-@pytest.fixture
-def installed(tmp_path):
-    """Runs Python with the unpacked wheel as its only `flad`."""
-    (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
+@pytest.fixture(scope="session")
+def unpacked_wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(folder), versions=["standard"])
     with zipfile.ZipFile(wheel) as archive:
-        archive.extractall("site")
+        archive.extractall(folder / "site")
+    return folder / "site"
+
+
+@pytest.fixture
+def installed(unpacked_wheel, tmp_path):
+    """Runs commands and scripts in one fresh Python, with the unpacked wheel as its only `flad`."""
+    shutil.copytree(unpacked_wheel, "site")
     Path("utils.py").write_text("raise RuntimeError('the user\\'s own file was imported')")
     (entry_points,) = Path("site").glob("*.dist-info/entry_points.txt")
     module, function = re.search(r"flad = (.*):(.*)", entry_points.read_text()).groups()
-    Path("main.py").write_text(
-        f"import flad; from {module} import {function}\n"
-        "assert 'site' in flad.__file__\n"
-        f"if __name__ == '__main__': raise SystemExit({function}())"
-    )
+    Path("main.py").write_text(f"""
+import json, runpy, sys, flad
+from {module} import {function}
+assert "site" in flad.__file__
+if __name__ == "__main__":
+    for words in json.loads(sys.argv[1]):
+        if words[0].endswith(".py"):
+            runpy.run_path(words[0], run_name="example")
+        else:
+            assert {function}(words) == 0, words
+""")
 
-    def python(*arguments):
+    def python(*commands):
         environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-        done = subprocess.run(
-            [sys.executable, *arguments], env=environment, capture_output=True, text=True
-        )
+        command = [sys.executable, "main.py", json.dumps(commands)]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
@@ -53,40 +68,39 @@ def installed(tmp_path):
 def test_the_walk_from_nothing_to_a_comparison_table(installed):
     page = "docs/extending.md"
     Path("compare.json").write_text(blocks(page, "json")[0])
-    for line in "".join(blocks(page, "sh")).splitlines():
-        installed(*shlex.split(line)[1:])
-    assert blocks(page, "python")[0] in Path("mine/anchor.py").read_text()
+    commands = [shlex.split(line)[2:] for line in "".join(blocks(page, "sh")).splitlines()]
+    assert installed(*commands).count("ok  ") == 5 + 6
+    for block, name in zip(blocks(page, "python"), ("anchor", "lazy"), strict=True):
+        assert block in Path(f"mine/{name}.py").read_text()
     table = Path("runs/compare/report.md").read_text()
-    assert re.search(r"\| anchor \| sam \|.*n=2", table) and re.search(
-        r"\| icarl \| sgd \|.*n=2", table
-    )
+    assert re.search(r"\| anchor \| SAM \|.*n=2", table)
+    assert re.search(r"\| iCaRL \| SGD \|.*n=2", table)
 
 
-def test_the_wheel_carries_the_kernels_sources(installed):
+def test_the_wheel_carries_the_kernels_sources(unpacked_wheel):
     sources = {path.name for path in (ROOT / "convs/kernels/cpu").iterdir() if path.is_file()}
-    assert "conv.cpp" in sources and sources == set(os.listdir("site/flad/convs/kernels/cpu"))
+    assert "conv.cpp" in sources
+    assert sources == set(os.listdir(unpacked_wheel / "flad/convs/kernels/cpu"))
 
 
-def test_a_file_dropped_into_models_is_a_learner(installed):
-    installed("main.py", "new", "learner", "dropped", "--output", "new")
-    shutil.move("new/dropped.py", "site/flad/models")
-    assert "Acc" in installed("main.py", "--config", write_config(tiny("dropped", strength=2)))
+def test_the_examples_and_a_file_dropped_into_models_learn(installed):
+    shutil.move(new_learner("dropped", Path("new"))[0], "site/flad/models")
+    scripts = [[str(path)] for path in sorted((ROOT / "docs/examples").glob("*.py"))]
+    out = installed(["--config", write_config(tiny("dropped", strength=2))], *scripts)
+    accuracies = [float(found) for found in re.findall(r"Final accuracy: *(\S+)", out)]
+    assert "dropped on digits" in out and len(accuracies) == 2 and min(accuracies) > 80
 
 
-@pytest.mark.parametrize(
-    "script", sorted((ROOT / "docs/examples").glob("*.py")), ids=lambda p: p.stem
-)
-def test_example_scripts_learn(script, installed):
-    assert float(installed(str(script)).split("Final accuracy:")[1]) > 80
+def test_the_example_optimizer_takes_the_passes_of_its_formula():
+    settings = new_optimizer("lazy")[1]
+    overrides = {"max_classes": 2, "train_per_class": 32, "steps": 30, "epoch_scale": 1}
+    results = flad.run(settings, overrides | {"init_lr": 0.02}, quiet=True)
+    assert results["top1"][0] > 90 and results["phases"][0]["forward_passes"] == 45
 
 
-def test_the_example_optimizer_trains():
-    Path("rule.py").write_text("import flad\n" + blocks("docs/extending.md", "python")[1])
-    try:
-        results = train(tiny(plugins=["rule.py"], optimizer="half_sam", max_classes=2))
-    finally:
-        flad.optimizers.RULES.pop("half_sam")
-    assert results["nme_top1"][0] > 80 and results["phases"][0]["forward_passes"] == 8
+def test_the_results_page_shows_the_records():
+    page = results_page.PAGE.read_text("utf-8")
+    assert results_page.rewritten(page) == page, "Run `make results`."
 
 
 def test_the_quickstart_passes_85_percent():
@@ -105,6 +119,11 @@ def test_links_and_presets_exist(page):
     text = page.read_text()
     for target in re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", text):
         assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\(([\w/.-]*)#([^)]+)\)", text):
+        titles = re.findall(r"^#+ (.*)", (page.parent / (target or page.name)).read_text(), re.M)
+        assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles], (
+            anchor
+        )
     for preset in re.findall(r"exps/[\w/]+\.json", text):
         assert (ROOT / preset).exists(), preset
 

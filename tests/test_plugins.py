@@ -47,7 +47,11 @@ def test_a_run_folders_code_runs_only_when_trusted(capsys, forget):
     ):
         code, _, error = cli(capsys, *arguments)
         assert code == 2 and "--trust-plugins" in error
-    assert cli(capsys, "report", "runs")[0] == cli(capsys, "status", "runs")[0] == 0
+    assert (
+        cli(capsys, "report", "runs", "--formats", "none")[0]
+        == cli(capsys, "status", "runs")[0]
+        == 0
+    )
     assert not Path("ran").exists()
     Path("mine.py").unlink()
     assert cli(capsys, "evaluate", folder, "--trust-plugins")[0] == 0 and Path("ran").exists()
