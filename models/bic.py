@@ -1,5 +1,7 @@
 """Bias correction."""
 
+from dataclasses import replace
+
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -62,11 +64,14 @@ class BiC(ExemplarLearner):
         )
 
     distils = True
+    ignored_by_extend = ("held_out",)
 
     def new_head(self, features: int) -> nn.Module:
         return CorrectedHead(features, self.task.total)
 
     def grow(self) -> None:
+        if not self.task.new:
+            return
         if self._held_per_class() < 1:
             raise InputError("split_ratio: it holds out no image; raise it or the memory.")
         self.network.head.add_classes(self.task.new)
@@ -78,6 +83,8 @@ class BiC(ExemplarLearner):
         main = Phase(
             "main", schedule, network, self.loss, self.constants, self.hold_out, frozen=[head.pairs]
         )
+        if not self.task.new:  # There are no new logits to correct.
+            return [replace(main, samples=None)]
         correction = Phase(
             "correction",
             schedule,
@@ -102,7 +109,7 @@ class BiC(ExemplarLearner):
         return samples[~held]
 
     def loss(self, batch: Batch) -> Tensor:
-        logits, old_share = self.network(batch.images).logits, self.task.known / self.task.total
+        logits, old_share = self.network(batch.images).logits, self.task.old_share
         kept = distillation(logits, batch.constants, self.options.T)
         return torch.lerp(F.cross_entropy(logits, batch.labels), kept, old_share)
 

@@ -61,5 +61,5 @@ class EWC(Learner):
         ):
             total, count = total + as_vector(gradient).square(), count + 1
         fisher = (total / count).clamp_max(self.options.fishermax)
-        fisher[: len(self.fisher)].lerp_(self.fisher, self.task.known / self.task.total)
+        fisher[: len(self.fisher)].lerp_(self.fisher, self.task.old_share)
         self.fisher = fisher

@@ -70,6 +70,10 @@ class FOSTER(ExemplarLearner):
         is_student_wa: bool = Field(False, description="Align the student head's weights.")
         wa_value: Rate = Field(1.0, description="Alignment also scales by this to the power K/N.")
 
+        def switched_off(self) -> dict[str, str]:
+            aligns = self.is_teacher_wa or self.is_student_wa
+            return {} if aligns else {"wa_value": "is_teacher_wa and is_student_wa are false"}
+
     cflat_phases = ("boosting",)
 
     def grow(self) -> None:
@@ -120,7 +124,7 @@ class FOSTER(ExemplarLearner):
     def counted_samples(self, data: TaskData) -> Samples:
         """Return the usual samples, and count each class's images for the class weights."""
         self.class_counts = data.new.labels.bincount(minlength=self.task.total).float()
-        self.class_counts[: self.task.known] = self.options.quota(self.task.known)
+        self.class_counts[: self.task.known] += self.options.quota(self.task.known)
         return self.training_samples(data)
 
     def boosting_loss(self, batch: Batch) -> Tensor:
@@ -151,6 +155,6 @@ class FOSTER(ExemplarLearner):
         return mask
 
     def _align(self, network: Network, wanted: bool) -> None:
-        if wanted:
+        if wanted and self.task.new:
             factor = self.options.wa_value ** (self.task.known / self.task.new)
             network.head.align(self.task.known, factor)

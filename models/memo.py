@@ -36,6 +36,11 @@ class MEMO(ExpandingLearner):
             None, description="Cosine length of later tasks; null: `epochs`."
         )
 
+        def switched_off(self) -> dict[str, str]:
+            stepped = ("milestones", "lrate_decay", "init_milestones", "init_lr_decay")
+            idle = ("t_max",) if self.scheduler == "steplr" else stepped
+            return dict.fromkeys(idle, f"scheduler is {self.scheduler}")
+
         def initial_schedule(self) -> Schedule:
             return self._shaped(super().initial_schedule(), None)
 

@@ -75,6 +75,9 @@ class PODNet(ExemplarLearner):
         lambda_f_base: Weight = Field(1.0, description="Weight λ_f of the feature term.")
         nb_proxy: int = Field(10, ge=1, description="Proxies per class.")
 
+        def switched_off(self) -> dict[str, str]:
+            return {} if self.ft_epochs else {"ft_lrate": "ft_epochs is 0"}
+
     default_backbone = "cosine_resnet32"
     distils = True
     cflat_phases = ("finetune",)
@@ -87,7 +90,8 @@ class PODNet(ExemplarLearner):
             raise InputError(
                 "its spatial term needs a backbone with stages; set lambda_c_base to 0."
             )
-        self.network.head.add_classes(self.task.new)
+        if self.task.new:
+            self.network.head.add_classes(self.task.new)
 
     def phases(self) -> list[Phase]:
         options = self.options
@@ -102,7 +106,9 @@ class PODNet(ExemplarLearner):
             # Not frozen: they still enter a sharpness-aware perturbation, as in the C-Flat code.
             {"params": [old], "lr": 0.0, "weight_decay": 0.0},
         ]
-        main = Phase("main", schedule, self.network, self.loss, self.constants, groups=groups)
+        main = Phase("main", schedule, self.network, self.loss, self.constants)
+        if not self.task.revisited:  # Else the old proxies have images to learn from.
+            main = replace(main, groups=groups)
         finetune = replace(
             main,
             name="finetune",
@@ -113,7 +119,10 @@ class PODNet(ExemplarLearner):
         return [main, finetune] if options.ft_epochs else [main]
 
     def balanced_samples(self, data: TaskData) -> Samples:
-        return self.memory(data) + self.herded(data.new, self.options.quota(self.task.known))
+        quota = self.options.quota(self.task.known)
+        if self.task.revisited:
+            return self.herded(self.training_samples(data), quota)
+        return self.memory(data) + self.herded(data.new, quota)
 
     def constants(self, batch: Batch) -> tuple[Tensor, list[Tensor]]:
         _, features, maps = self.teacher(batch.images)
@@ -128,4 +137,4 @@ class PODNet(ExemplarLearner):
         kept = self.options.lambda_f_base * (1 - (unit(features) * old_features).sum(1)).mean()
         if self.options.lambda_c_base:
             kept = kept + self.options.lambda_c_base * spatial_loss(maps, old_maps)
-        return learned + math.sqrt(self.task.total / self.task.new) * kept
+        return learned + math.sqrt(self.task.total / (self.task.new + self.task.revisited)) * kept

@@ -16,6 +16,7 @@ from . import (
     distillation,
     register_learner,
 )
+from .core.network import align_head
 
 
 @register_learner("wa")
@@ -42,9 +43,9 @@ class WA(ExemplarLearner):
         kept = distillation(logits, batch.constants, self.options.T)
         if self.options.kd_weighting == "equal":
             return learned + kept
-        old_share = self.task.known / self.task.total
+        old_share = self.task.old_share
         return (1 - old_share) * learned + old_share * kept
 
     def after_task(self, data: TaskData) -> None:
         if self.task.index > 0:
-            self.network.head.align(self.task.known)
+            align_head(self.network.head, self.task, data.new.labels)

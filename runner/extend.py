@@ -1,5 +1,6 @@
-"""Teaching a finished run new classes."""
+"""Teaching a finished run new classes, or more images of the classes that it knows."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,10 +8,14 @@ from typing import Any
 from ..utils.data import Dataset, TaskOptions
 from ..utils.errors import InputError
 from ..utils.files import user_path
+from ..utils.logs import log, to_console
 from ..utils.options import default_values
 from .config import SPLIT_KEYS, Overrides, as_pairs, load_config, without
 from .run import Launch, run_seeds
-from .trained import open_run
+from .trained import open_run, some_of
+from .training.plan import added_classes
+
+_FIXED_BY_THE_RUN = ("image_size", "pixel_range", "mean", "std", "stream")
 
 
 def extend(
@@ -31,10 +36,8 @@ def extend(
     config, path = parent.config, parent.folder.path.resolve()
     if not parent.folder.finished:
         raise InputError(f"{path} is unfinished. Finish it before extending it.")
-    if config.learner.reads_old_data or config.dataset.domains() is not None:
-        raise InputError(
-            "Only a class-incremental run whose learner needs no old data can be extended."
-        )
+    if config.dataset.domains() is not None:
+        raise InputError("Only a class-incremental run can be extended.")
     kept = without(config.values(), *type(config.dataset).model_fields, *TaskOptions.model_fields)
     augmentation = config.dataset.model_dump(include=set(default_values(Dataset)))
     values = (
@@ -54,11 +57,28 @@ def extend(
     )
     overrides = as_pairs(overrides)
     extension = load_config(values, overrides)
+    new, revisited = added_classes(extension, parent.layout, launch.data_dir)
     if not any(key in SPLIT_KEYS for key, _ in overrides):
-        split = extension.split
-        count = split.max_classes or len(
-            split.class_order or extension.dataset.class_names(launch.data_dir)
-        )
-        extension = load_config(values | {"increment": count}, overrides)
-    results = run_seeds(extension, launch)
+        extension = load_config(values | {"increment": len(new) or 1}, overrides)
+    with to_console(quiet):
+        _announce(new, revisited, parent.layout.class_names)
+        for key in (key for key, _ in overrides if key in _FIXED_BY_THE_RUN):
+            log.warning("%s has no effect: an extension reads images as its run did.", key)
+        results = run_seeds(extension, launch)
     return results if len(results) > 1 else results[0]
+
+
+def _announce(new: list[str], revisited: list[str], known: list[str]) -> None:
+    for title, names in (("New classes", new), ("More images of known classes", revisited)):
+        if names:
+            log.info("%s: %s", title, some_of(names))
+    spellings = {_letters(name): name for name in known}
+    for name in new:
+        if twin := spellings.get(_letters(name)):
+            log.warning(
+                "%r becomes a new class beside %r. If they are one, rename the folder.", name, twin
+            )
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name.casefold())

@@ -25,10 +25,13 @@ class Learner(nn.Module):
     #: The learner's config keys.
     Options: ClassVar[type[LearnerOptions]] = StandardOptions
     default_backbone: ClassVar[str] = "resnet32"
-    #: Whether it can learn tasks that bring no new class.
+    #: Whether it can learn a domain-incremental data set, whose later tasks bring no new class.
     domain_incremental: ClassVar[bool] = False
     #: Whether it reads `TaskData.seen`, so that it cannot go on without the old images.
     reads_old_data: ClassVar[bool] = False
+    #: `extend` carries over the image of every whole number in the state that could be a training
+    #: row, except in these attributes.
+    ignored_by_extend: ClassVar[Sequence[str]] = ()
     #: Whether `before_task` keeps the previous network as `teacher`.
     distils: ClassVar[bool] = False
     #: The phases in which the C-Flat repository leaves plain SGD.

@@ -89,7 +89,8 @@ class ExemplarLearner(Learner):
         return data.new + self.memory(data)
 
     def expected_images(self, task_sizes: Sequence[int]) -> int:
-        lists = self._lists_after_task() - (self.task.new or self.task.total)
+        added = self.task.new if self.task.revisited else self.task.new or self.task.total
+        lists = self._lists_after_task() - added
         budget = lists * self.options.quota(lists) if lists else 0
         return task_sizes[-1] + min(budget, sum(task_sizes[:-1]))
 
@@ -98,18 +99,31 @@ class ExemplarLearner(Learner):
         return samples[torch.cat(_choose(samples, infer(self.network, samples)[1], quota))]
 
     def remember(self, data: TaskData) -> None:
-        """Shorten the old lists, herd the new classes, and average each class's exemplars."""
+        """Shorten the old lists, herd this task's classes, and average each class's exemplars.
+
+        A known class that gets more images is herded from those and its exemplars together.
+        """
         quota = self.options.quota(self._lists_after_task())
         self.exemplars = [rows[:quota].cpu() for rows in self.exemplars]
         candidates = data.new + self.memory(data)
         features = infer(self.network, candidates)[1]
-        chosen = _choose(data.new, features, quota)
-        self.exemplars += [data.new.rows[positions] for positions in chosen]
-        kept = torch.cat([*chosen, torch.arange(len(data.new), len(candidates))])
+        positions = torch.arange(len(candidates))
+        taught = positions < len(data.new)
+        if self.task.revisited:
+            taught = torch.isin(candidates.labels, data.new.labels)
+        pool = positions[taught]
+        chosen = [pool[order] for order in _choose(candidates[pool], features[pool], quota)]
+        for picked in (candidates[order] for order in chosen):
+            if self.task.revisited and (label := int(picked.labels[0])) < self.task.known:
+                self.exemplars[label] = picked.rows
+            else:
+                self.exemplars.append(picked.rows)
+        kept = torch.cat([*chosen, positions[~taught]])
         self.class_means = class_means(candidates[kept], features[kept])
 
     def _lists_after_task(self) -> int:
-        return self.task.total if self.task.new else self.task.total * (self.task.index + 1)
+        new_domain = not (self.task.new or self.task.revisited)
+        return self.task.total * (self.task.index + 1 if new_domain else 1)
 
 
 def _choose(samples: Samples, features: Tensor, quota: int) -> list[Tensor]:

@@ -12,6 +12,7 @@ from ...convs import Backbone, FrozenBackbone, LinearHead
 from ...utils.data import Batch
 from ...utils.errors import InputError
 from .exemplars import ExemplarLearner
+from .network import align_head
 from .phase import Phase, TaskData
 
 
@@ -85,7 +86,7 @@ class ExpandingLearner(ExemplarLearner):
 
     def after_task(self, data: TaskData) -> None:
         if self.task.index > 0:
-            self.network.head.align(self.task.known)
+            align_head(self.network.head, self.task, data.new.labels)
 
     def _parts(self) -> tuple[nn.Module, list[Any]]:
         backbone = self.network.backbone

@@ -16,6 +16,6 @@ def distillation(student: Tensor, teacher: Tensor, temperature: float) -> Tensor
 
 
 def new_class_cross_entropy(logits: Tensor, labels: Tensor, task: Task) -> Tensor:
-    """CE(z[K:], y − K): a softmax over this task's classes alone."""
-    first = task.known if task.new else 0
+    """CE(z[K:], y − K): a softmax over the new classes, or over all if the task has known ones."""
+    first = task.known if task.new and not task.revisited else 0
     return F.cross_entropy(logits[:, first:], labels - first)

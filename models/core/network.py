@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ...convs import Backbone
-from ...utils.data import Batch, Samples
+from ...convs import Backbone, LinearHead
+from ...utils.data import Batch, Samples, Task
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -35,6 +35,18 @@ class Network(nn.Module):
 
 def unit_rows(features: Tensor) -> Tensor:
     return features / (features.norm(dim=1, keepdim=True) + 1e-8)
+
+
+@torch.no_grad()
+def align_head(head: LinearHead, task: Task, labels: Tensor) -> None:
+    """Scale the rows of the classes in `labels`, just trained on, to the others' mean norm."""
+    if not task.revisited:
+        head.align(task.known)
+        return
+    taught = torch.isin(torch.arange(task.total), labels).to(head.weight.device)
+    if not taught.all():
+        norms = head.weight.norm(dim=1)
+        head.weight[taught] *= norms[~taught].mean() / norms[taught].mean()
 
 
 def frozen_copy(module: Module) -> Module:

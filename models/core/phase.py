@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from ...convs import FrozenBackbone
 from ...utils.data import Batch, Samples
+from ...utils.errors import InputError
 from ...utils.options import scale_half_up
 
 
@@ -65,7 +66,13 @@ class TaskData:
 
     def select(self, rows: Tensor) -> Samples:
         """Return the samples whose `rows` a learner kept."""
-        return self.new.source.select(rows)
+        samples = self.new.source.select(rows)
+        if (samples.labels < 0).any():
+            raise InputError(
+                "The learner asks for training images that the earlier run did not store. "
+                "Keep their rows in an attribute, as whole numbers."
+            )
+        return samples
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ import torch
 
 from ...analysis.learners import matching_parameters
 from ...convs import Backbone, BackboneSpec, FrozenBackbone, LinearHead, create_backbone
+from ...convs.pretrained import PREFIX
 from ...models import Learner, Network, Phase, Schedule
 from ...models.core.state import BackboneSource, begin_task
 from ...optimizers import Passes
@@ -76,6 +77,7 @@ def new_learner(
         settings.stem,
         tuple(settings.hidden_sizes),
         settings.pretrained,
+        settings.timm_resize,
     )
 
     def build(fetch: bool) -> Backbone:
@@ -91,22 +93,40 @@ def earlier_layout(config: Config) -> Layout:
     return Layout.from_json(read_json(Path(str(config.machine.continues)) / "run.json")["layout"])
 
 
+def added_classes(config: Config, earlier: Layout, data_dir: Path) -> tuple[list[str], list[str]]:
+    """Return the new classes of an extension, and the known ones that it has more images of."""
+    names, known = config.dataset.class_names(data_dir), set(earlier.class_names)
+    chosen = [names[number] for number in config.split.order(names, config.seed)]
+    return [n for n in chosen if n not in known], [n for n in chosen if n in known]
+
+
+def extended_tasks(config: Config, earlier: Layout, data_dir: Path) -> list[Task]:
+    """Return all tasks of an extension. The known classes' images come with its first own one."""
+    new, revisited = added_classes(config, earlier, data_dir)
+    sizes = config.split.model_copy(update={"class_order": None, "max_classes": None})
+    tasks = earlier.tasks_followed_by(sizes.tasks(len(new)) if new else [Task(0, 0, 0)])
+    first = len(earlier.tasks)
+    tasks[first] = replace(tasks[first], revisited=len(revisited))
+    return tasks
+
+
 def outline(config: Config, data_dir: Path) -> Outline:
     shape, split = config.dataset.shape(data_dir), config.split
-    tasks, first = split.tasks(shape.classes, config.dataset.domains()), 0
     framing = config.dataset.framing(data_dir)
     if config.machine.continues:
         parent = earlier_layout(config)
-        tasks, first, framing = parent.tasks_followed_by(tasks), len(parent.tasks), parent.framing
+        tasks = extended_tasks(config, parent, data_dir)
+        first, framing = len(parent.tasks), parent.framing
+    else:
+        tasks, first = split.tasks(shape.classes, config.dataset.domains()), 0
     for key in ("mean", "std"):
         if len(getattr(config.dataset, key) or [0]) not in (1, framing.channels):
             raise InputError(
                 f"{key}: must have one value, or one for each of {framing.channels} channels."
             )
     per_class = min(shape.train_size / shape.classes, split.train_per_class or shape.train_size)
-    images = [
-        max(1, round(per_class * (1 - split.val_fraction) * (t.new or t.total))) for t in tasks
-    ]
+    classes = [task.new + task.revisited or task.total for task in tasks]
+    images = [max(1, round(per_class * (1 - split.val_fraction) * count)) for count in classes]
     return Outline(tasks, framing, images, first)
 
 
@@ -166,9 +186,13 @@ def schedule_phases(config: Config, declared: list[PlannedPhase]) -> list[Planne
     names = {phase.name for phase in declared}
     # A run of one task, or an extension, does not meet all of its learner's phases.
     lenient = {"initial", *config.learner.cflat_phases}
+    if config.machine.continues:
+        earlier = read_json(Path(config.machine.continues) / "results.json")
+        lenient |= {phase["name"] for phase in earlier["phases"]}
     for key, chosen in (("steps", steps), ("optimizer.apply_to", apply_to)):
         for name in set(chosen) - names - lenient if isinstance(chosen, list | dict) else ():
-            raise InputError(f"{key}: this run has no phase {name!r}. {suggestion(name, names)}")
+            hint = suggestion(name, names) or f"It has: {', '.join(sorted(names))}."
+            raise InputError(f"{key}: this run has no phase {name!r}. {hint}")
     planned = []
     for phase in declared:
         count = steps.get(phase.name) if isinstance(steps, dict) else steps
@@ -200,4 +224,15 @@ def plan_warnings(config: Config, plan: list[PlannedPhase]) -> list[str]:
             )
     if options.base != "sgd" and any(phase.schedule.lr >= 0.1 for phase in plan):
         warnings.append(f"A rate of 0.1 suits SGD, but rarely {options.base}: see optimizer.lr.")
-    return list(dict.fromkeys(warnings))
+    return list(dict.fromkeys(warnings + _timm_warnings(config)))
+
+
+def _timm_warnings(config: Config) -> list[str]:
+    settings = config.settings
+    chosen = "timm_resize" in settings.model_fields_set
+    if chosen or not (settings.pretrained and settings.convnet_type.startswith(PREFIX)):
+        return []
+    return [
+        f"Images are stretched bilinearly to the size of {settings.convnet_type}. Set timm_resize "
+        'to "published" for its own filter and centre crop, or to "bilinear" to keep this.'
+    ]

@@ -1,0 +1,105 @@
+"""memory.pt: the images that a finished run hands on to its extensions."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...utils.data.image_files import File, Framing, ImageFiles
+from ...utils.data.scenario import Assigned
+from .checkpoints import load_file, save_file
+
+
+@dataclass(frozen=True)
+class Memory:
+    #: The training images that the learner still refers to, its exemplars first.
+    kept: Assigned
+    #: The length of each list of exemplars.
+    list_sizes: list[int]
+    #: The test images, unless they can be loaded by the data set's name.
+    test: Assigned | None = None
+    #: The row of each kept image, and the number of rows in all. None if only exemplars are kept.
+    numbering: tuple[list[int], int] | None = None
+    #: The `image_hashes` of the user's images that were trained on. None in release 0.1.
+    trained_on: list[int] | None = None
+
+    def save(self, path: Path) -> None:
+        kept = self.kept
+        if isinstance(kept.images, ImageFiles):
+            files = [_content(file) for file in kept.images.files]
+            kept = replace(kept, images=replace(kept.images, files=files))
+        content = {
+            "exemplars": _pack(kept),
+            "list_sizes": self.list_sizes,
+            "numbering": self.numbering,
+            "trained_on": self.trained_on,
+        }
+        save_file(path, "memory", content | ({"test": _pack(self.test)} if self.test else {}))
+
+    @classmethod
+    def load(cls, path: Path, framing: Framing) -> "Memory":
+        stored = load_file(path, "memory")
+        return cls(
+            _unpack(stored["exemplars"], framing),
+            stored["list_sizes"],
+            _unpack(stored["test"], framing) if "test" in stored else None,
+            stored.get("numbering"),
+            stored.get("trained_on"),
+        )
+
+    def training_rows(self) -> Assigned:
+        """Return the kept images, under `numbering` at their old rows. Gaps have the label −1."""
+        if self.numbering is None:
+            return self.kept
+        (rows, count), kept = self.numbering, self.kept
+        labels, tasks = np.full((2, count), -1)
+        labels[rows], tasks[rows] = kept.labels, kept.tasks
+        if isinstance(kept.images, ImageFiles):
+            files = dict(zip(rows, kept.images.files, strict=True))
+            spread = replace(kept.images, files=[files.get(row, b"") for row in range(count)])
+            return Assigned(spread, labels, tasks)
+        images = np.zeros((count, *kept.images.shape[1:]), np.uint8)
+        images[rows] = kept.images
+        return Assigned(images, labels, tasks)
+
+
+def image_hashes(images: np.ndarray | ImageFiles, rows: np.ndarray) -> list[int]:
+    """Return a number for each of these rows' images, by which a copy of it is recognised."""
+    contents = (
+        _content(images.files[row]) if isinstance(images, ImageFiles) else images[row].tobytes()
+        for row in rows
+    )
+    return [int.from_bytes(hashlib.sha256(content).digest()[:8]) for content in contents]
+
+
+def _content(file: File) -> bytes:
+    return Path(file).read_bytes() if isinstance(file, str) else file
+
+
+def _pack(part: Assigned) -> dict[str, Any]:
+    images: Any = part.images
+    if isinstance(images, ImageFiles):
+        images = [
+            f if isinstance(f, str) else torch.frombuffer(bytearray(f), dtype=torch.uint8)
+            for f in images.files
+        ]
+    else:
+        images = torch.tensor(images)
+    return {
+        "images": images,
+        "labels": torch.tensor(part.labels),
+        "tasks": torch.tensor(part.tasks),
+    }
+
+
+def _unpack(stored: dict[str, Any], framing: Framing) -> Assigned:
+    images = stored["images"]
+    if isinstance(images, list):
+        files = [file if isinstance(file, str) else file.numpy().tobytes() for file in images]
+        images = ImageFiles(files, framing)
+    else:
+        images = images.numpy()
+    return Assigned(images, stored["labels"].numpy(), stored["tasks"].numpy())
