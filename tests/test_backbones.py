@@ -1,10 +1,19 @@
 """Backbones and heads."""
 
+from pathlib import Path
+from unittest.mock import Mock
+
+import numpy as np
 import pytest
 import torch
+from helpers import interrupted, learner_of, tiny, train, write_images
+from PIL import Image
 from torch.nn import functional as F
 
+import flad
 from flad.convs import BACKBONES, BackboneSpec, CosineHead, LinearHead, create_backbone
+from flad.runner.config import load_config
+from flad.runner.training.plan import plan_warnings
 
 
 def count(module):
@@ -47,3 +56,63 @@ def test_cosine_head_formula():
     torch.testing.assert_close(
         head(feature)[0], torch.stack([2 * s @ s.softmax(0) for s in cosines])
     )
+
+
+@pytest.mark.parametrize("size", [(32, 32), (500, 500), (90, 400)])
+@pytest.mark.parametrize("interpolation", ["bicubic", "bilinear"])
+def test_published_resizing_is_timms_own(size, interpolation, monkeypatch):
+    import timm
+
+    model = timm.create_model("test_vit", num_classes=0)
+    model.pretrained_cfg |= {"interpolation": interpolation, "crop_pct": 0.9}
+    monkeypatch.setattr(timm, "create_model", Mock(return_value=model))
+    pixels = np.random.default_rng(0).integers(60, 200, (*size, 3), np.uint8)
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    expected = transform(Image.fromarray(pixels))[None]
+
+    def gap(timm_resize):
+        spec = BackboneSpec(3, *size, (0.3,), (0.2,), timm_resize=timm_resize)
+        backbone = create_backbone("timm:test_vit", spec)
+        backbone.model = torch.nn.Identity()
+        images = (torch.tensor(pixels).permute(2, 0, 1)[None] / 255 - 0.3) / 0.2
+        return (backbone(images) - expected).abs().max() * 255 * model.pretrained_cfg["std"][0]
+
+    assert gap("published") < 1.5 < 20 < gap("bilinear")  # Pillow rounds to 8 bits, twice.
+
+
+def test_a_timm_run_is_told_of_the_choice_until_it_makes_one():
+    config = tiny(convnet_type="timm:test_vit")
+    told, kept = (load_config(config | keys) for keys in ({}, {"timm_resize": "bilinear"}))
+    assert "timm_resize" in str(plan_warnings(told, []))
+    assert "timm_resize" not in str(plan_warnings(kept, []))
+    assert told.identity() == kept.identity()
+
+
+def test_a_backbone_made_after_a_resume_or_in_an_extension_is_pretrained():
+    Path("second.py").write_text(
+        """
+import flad, torch
+
+@flad.register_backbone("marked")
+class Marked(flad.Backbone):
+    def __init__(self, spec):
+        super().__init__()
+        self.feature_size = spec.channels * spec.height * spec.width
+        self.register_buffer("pretrained", torch.tensor(spec.pretrained))
+
+    def forward(self, images):
+        return images.flatten(1)
+
+@flad.register_learner("second")
+class Second(flad.Learner):
+    def grow(self):
+        super().grow()
+        self.network.backbone = self.new_backbone()
+"""
+    )
+    config = tiny("second", convnet_type="marked", plugins=["second.py"], max_classes=4)
+    interrupted(config, 2)
+    resumed = train(config)
+    extended = flad.extend(resumed["folder"], write_images("new", "xy", 5), quiet=True)
+    assert all(learner_of(run).network.backbone.pretrained for run in (resumed, extended))
+    assert not learner_of(train(config | {"pretrained": False})).network.backbone.pretrained
