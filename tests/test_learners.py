@@ -3,45 +3,101 @@
 import ast
 import copy
 import math
+from collections import defaultdict
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 from helpers import FIVE, ROOT, SIX, AtPhases, learner_of, tiny, train
+from torch import nn
 from torch.nn import functional as F
 
 import flad
-from flad.models import podnet
+from flad.models import Phase, podnet
+from flad.models.core import exemplars
 from flad.runner.config import load_config
 from flad.runner.trained import TrainedRun
+from flad.runner.training.observers import Observer
 from flad.runner.training.plan import CPU, outline, plan_run, rehearse
 from flad.utils.data import Batch
 
 K, C = 4, 6  # known and total classes in the last task
+KINDS = ("forward_passes", "backward_passes", "hessian_products")
+PASSES = {
+    "sgd": (1, 1, 0),
+    "sam": (2, 2, 0),
+    "gam": (2, 2, 2),
+    "cflat": (4, 4, 0),
+    "flad": (3, 3, 2),
+}
+
+
+class Watch(Observer):
+    """Notes each phase's losses, and its calls of the loss and of autograd."""
+
+    def __init__(self, monkeypatch):
+        self.phases, self.current = [], defaultdict(int)
+        evaluate, grad, backward = Phase.evaluate, torch.autograd.grad, torch.autograd.backward
+
+        def counted(function, kind):
+            def call(*arguments, **options):
+                # A Hessian product differentiates several tensors, along given directions.
+                product = kind == "backward_passes" and len(arguments) > 2
+                self.current["hessian_products" if product else kind] += 1
+                return function(*arguments, **options)
+
+            return call
+
+        monkeypatch.setattr(Phase, "evaluate", counted(evaluate, "forward_passes"))
+        monkeypatch.setattr(torch.autograd, "grad", counted(grad, "backward_passes"))
+        monkeypatch.setattr(torch.autograd, "backward", counted(backward, "backward_passes"))
+
+    def phase_started(self, view, phase, plan):
+        self.current = defaultdict(int, losses=[])
+        self.phases.append(self.current)
+
+    def epoch_finished(self, view, phase, epoch, loss):
+        self.current["losses"].append(loss)
+
+
+@pytest.fixture(autouse=True)
+def _no_pictures(monkeypatch):
+    monkeypatch.setattr("flad.runner.run.accuracy_figure", Mock())
+    monkeypatch.setattr("flad.runner.run.save_figure", Mock())
+
+
+def two_stages(spec):
+    """It has maps and a last stage, as PODNet and MEMO need, and learns digits in ten steps."""
+    first = nn.Sequential(nn.Conv2d(1, 48, 7), nn.ReLU())
+    return flad.StagedBackbone(nn.Identity(), [first, nn.Conv2d(48, 32, 2)], 32)
+
+
+def two_tasks(learner, section, observers=()):
+    flad.register_backbone("two_stages")(two_stages)
+    config = tiny(learner, convnet_type="two_stages", optimizer=section, max_classes=4)
+    longer = {"epoch_scale": 0.05, "lambda_c_base": 0.5} if learner == "podnet" else {}
+    return train(config | {"batch_size": 12, "epoch_scale": 0.03} | longer, observers=observers)
 
 
 @pytest.mark.parametrize("optimizer", FIVE)
 @pytest.mark.parametrize("learner", SIX)
-def test_every_pair_learns_both_tasks(learner, optimizer):
-    section = {"name": optimizer, "lr": 0.03} | ({} if optimizer == "sgd" else {"rho": 0.05})
-    results = train(
-        tiny(learner, optimizer=section, max_classes=4, batch_size=12, epoch_scale=0.02)
-    )
-    assert min(results["nme_accuracy_matrix"][-1]) >= 50  # chance is 25
-    gradients, products = {
-        "sgd": (1, 0),
-        "sam": (2, 0),
-        "gam": (2, 2),
-        "cflat": (4, 0),
-        "flad": (3, 2),
-    }[optimizer]
-    for phase in results["phases"]:
+def test_every_pair_learns_both_tasks(learner, optimizer, monkeypatch):
+    section = {"name": optimizer, "lr": 0.1} | ({} if optimizer == "sgd" else {"rho": 0.05})
+    results = two_tasks(learner, section, [watch := Watch(monkeypatch)])
+    assert min(results["accuracy_matrix"][-1]) >= 70  # chance is 25
+    assert len(watch.phases) == len(results["phases"])
+    for phase, seen in zip(results["phases"], watch.phases, strict=True):
         assert phase["optimizer"] == optimizer
         assert phase["steps"] == phase["epochs"] * math.ceil(phase["images"] / 12)
-        assert (phase["forward_passes"], phase["hessian_products"]) == (
-            gradients * phase["steps"],
-            products * phase["steps"],
-        )
+        for kind, per_step in zip(KINDS, PASSES[optimizer], strict=True):
+            assert phase[kind] == seen[kind] == per_step * phase["steps"]
+        assert phase["epochs"] == 1 or seen["losses"][-1] < 0.95 * seen["losses"][0]
+
+
+@pytest.mark.parametrize("learner", SIX)
+def test_a_network_that_stays_untrained_fails_that_test(learner):
+    assert min(two_tasks(learner, {"lr": 1e-9})["accuracy_matrix"][-1]) < 70
 
 
 def last_task(learner, **changes):
@@ -99,6 +155,29 @@ def test_replay_shares_its_budget_and_never_herds_old_classes_again():
 def test_fixed_memory_keeps_its_quota_and_small_classes_keep_everything():
     assert {len(r) for r in learner_of(train(tiny(fixed_memory=True))).exemplars} == {4}
     assert {len(r) for r in learner_of(train(tiny(memory_size=2000))).exemplars} == {12}
+
+
+def test_herding_very_unequal_classes_pads_little_and_chooses_the_same(monkeypatch):
+    """In a class of two, rounding alone decides which image comes first."""
+    classes = [torch.randn(size, 37).relu() for size in [2] * 60 + [1, 5, 20, 64, 70, 2500]]
+    expected = exemplars._herd_together(classes, 20, 2500)
+    monkeypatch.setattr(exemplars, "_herd_together", spy := Mock(wraps=exemplars._herd_together))
+    torch.testing.assert_close(exemplars.herd(classes, 20), expected, rtol=0, atol=0)
+    padded = sum(len(group) * length for (group, _, length), _ in spy.call_args_list)
+    assert padded < 3 * sum(map(len, classes))
+
+
+@pytest.mark.parametrize(
+    ("learner", "key", "switch"),
+    [
+        ("memo", "t_max", {"scheduler": "cosine"}),
+        ("foster", "wa_value", {"is_student_wa": True}),
+        ("podnet", "ft_lrate", {"ft_epochs": 3}),
+    ],
+)
+def test_a_key_that_another_switches_off_is_pointed_out(learner, key, switch):
+    off = tiny(learner, **{key: 2}, **({"ft_epochs": 0} if learner == "podnet" else {}))
+    assert key in str(load_config(off).notes) and key not in str(load_config(off | switch).notes)
 
 
 def test_icarl_distils_from_the_previous_network():
