@@ -1,15 +1,16 @@
 """Running a config: its folder, its data, its observers and its results."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..analysis.figures import accuracy_figure
+from ..analysis.metrics import classifier_note
 from ..models import Learner
 from ..models.core.state import restore_learner
 from ..utils.data.scenario import Scenario, ScenarioData, load_scenario
@@ -19,9 +20,11 @@ from ..utils.logs import to_console, to_file
 from ..utils.plotting import save_figure
 from .config import Config, load_config, without
 from .extension import inherited_state, load_extension, save_memory
+from .store.checkpoints import DamagedFileError
 from .store.folder import RunFolder, folder_name
 from .store.progress import Progress
 from .store.results import summarise
+from .store.warning_file import collected_warnings
 from .training.devices import choose_device, configured, environment
 from .training.loop import Trainer
 from .training.observers import Observer, View
@@ -32,8 +35,8 @@ from .training.observers.flatness import Flatness, Snapshots
 from .training.observers.health import Health
 from .training.observers.loggers import LOGGERS
 from .training.plan import PlannedPhase, new_learner, plan_run, plan_warnings
-from .training.sharing import SharedPhases, Sharing, phase_contexts, phase_keys
-from .training.signals import STOP_SIGNALS, deferred
+from .training.sharing import RunState, SharedPhases, Sharing, phase_contexts, phase_keys
+from .training.signals import STOP_SIGNALS, StopRequest, deferred
 
 log = logging.getLogger("flad")
 Results = dict[str, Any]
@@ -64,13 +67,14 @@ def run(
     fresh: bool = False,
     allow_stale: bool = False,
     quiet: bool = False,
+    trust_plugins: bool = False,
 ) -> Any:
     """Run, resume or read a config, given as a file or as keys and values.
 
     Returns the content of results.json with the run's `folder` added: one dict, or a list of them
     if the config has several seeds.
     """
-    checked = load_config(config, (overrides or {}).items())
+    checked = load_config(config, (overrides or {}).items(), trust_plugins)
     results = run_seeds(
         checked, Launch(user_path(output), user_path(data_dir), fresh, allow_stale, quiet)
     )
@@ -82,7 +86,11 @@ def run_seeds(config: Config, launch: Launch) -> list[Results]:
         plan = plan_run(config, launch.data_dir)
         for name in config.machine.loggers:
             import_extra(name, name)
-        return [_run_seed(config.for_seed(seed), plan, launch) for seed in config.seeds]
+        configs = [config.for_seed(seed) for seed in config.seeds]
+        if launch.fresh and len(configs) > 1:
+            set_aside([locate(each, launch)[0] for each in configs])
+            launch = replace(launch, fresh=False)
+        return [_run_seed(each, plan, launch) for each in configs]
 
 
 def load_data(config: Config, data_dir: Path) -> ScenarioData:
@@ -91,52 +99,73 @@ def load_data(config: Config, data_dir: Path) -> ScenarioData:
     return load_scenario(config.dataset, config.split, config.seed, data_dir)
 
 
-def _locate(config: Config, launch: Launch) -> tuple[RunFolder, ScenarioData | None]:
+def locate(config: Config, launch: Launch) -> tuple[RunFolder, ScenarioData | None]:
     """Find the run's folder. Other images under another path get their own; moved ones do not."""
     folder = RunFolder(launch.output / folder_name(config))
-    if not folder.started or folder.config_values().get("data_path") == config.values().get(
-        "data_path"
-    ):
+    if not folder.started or folder.data_path() == config.values().get("data_path"):
         return folder, None
     data = load_data(config, launch.data_dir)
-    if folder.read("run.json")["data"] != data.fingerprint:
-        folder = RunFolder(launch.output / folder_name(config, f"data-{data.fingerprint[:6]}"))
+    with suppress(DamagedFileError):  # Opening the run deals with that.
+        if folder.read("run.json")["data"] != data.fingerprint:
+            folder = RunFolder(launch.output / folder_name(config, f"data-{data.fingerprint[:6]}"))
     return folder, data
 
 
-def set_aside_if_stale(config: Config, launch: Launch) -> None:
-    folder, data = _locate(config, launch)
-    if folder.started and not folder.busy:
+def set_aside(folders: list[RunFolder]) -> None:
+    """Carry out --fresh for all runs at once, so that a stop halfway leaves no old result."""
+    for folder in folders:
+        folder.require_idle()
+    for folder in (folder for folder in folders if folder.path.exists()):
         with folder.locked():
-            if folder.is_stale(config, data or load_data(config, launch.data_dir)):
+            folder.set_aside()
+
+
+@contextmanager
+def opened(config: Config, launch: Launch) -> Iterator[tuple[RunFolder, ScenarioData, list[str]]]:
+    """Lock, check and repair the run's folder. Yields it, the data, and why the run is stale."""
+    with collected_warnings() as warnings:
+        folder, data = locate(config, launch)
+        with folder.locked():
+            data = data or load_data(config, launch.data_dir)
+            if launch.fresh or (launch.redo_stale and folder.is_stale(config, data)):
                 folder.set_aside()
+            if not folder.started:
+                folder.create(config, data)
+            stale = folder.verify(config, data, launch.allow_stale)
+            if folder.finished and folder.reopen_if_damaged(may_train=not stale):
+                stale = folder.verify(config, data, launch.allow_stale)
+            warnings.keep_in(None if folder.finished else folder.path)
+            yield folder, data, stale
 
 
 def _run_seed(config: Config, plan: list[PlannedPhase], launch: Launch) -> Results:
-    folder, data = _locate(config, launch)
-    with folder.locked():
-        data = data or load_data(config, launch.data_dir)
-        if launch.fresh or (launch.redo_stale and folder.is_stale(config, data)):
-            folder.set_aside()
-        if not folder.started:
-            folder.create(config, data)
-        stale = folder.verify(config, data, launch.allow_stale)
+    with opened(config, launch) as (folder, data, stale):
         if folder.finished:
             log.info("Already finished: %s (--fresh runs it again)", folder.path)
         else:
             with to_file(folder.path / "train.log"):
                 try:
-                    _train(config, plan, data, folder, launch)
+                    with deferred(launch.stop_signals) as stop:
+                        _train(config, plan, data, folder, launch, stop)
                 except BaseException as error:
                     log.debug("Stopped: %s", error)
                     raise
+            stop.check()
         if stale:
             log.warning("These results are stale: %s.", " and ".join(stale))
-        return folder.read("results.json") | {"folder": str(folder.path), "stale": stale}
+        results = folder.read("results.json")
+        if note := classifier_note(results):
+            log.info(note)
+        return results | {"folder": str(folder.path), "stale": stale}
 
 
 def _train(
-    config: Config, plan: list[PlannedPhase], data: ScenarioData, folder: RunFolder, launch: Launch
+    config: Config,
+    plan: list[PlannedPhase],
+    data: ScenarioData,
+    folder: RunFolder,
+    launch: Launch,
+    stop: StopRequest,
 ) -> None:
     settings, machine = config.settings, config.machine
     title = f"{settings.model_name} on {settings.dataset} under {config.optimizer.options.name}"
@@ -151,21 +180,23 @@ def _train(
         stack.enter_context(
             configured(device, settings.precision, machine.threads, machine.deterministic)
         )
-        stop = stack.enter_context(deferred(launch.stop_signals))
-        current = _record_environment(folder, device)
         checkpoints = folder.checkpoints(
             machine.checkpoint_seconds, machine.keep_checkpoints == "all"
         )
-        saved = checkpoints.newest() or (inherited_state(config) if machine.continues else None)
+        own = checkpoints.newest()
+        saved = own or (inherited_state(config) if machine.continues else None)
         progress = saved[1] if saved else Progress()
+        current = _record_environment(folder, device, progress, len(data.layout.tasks))
         state = saved[0] if saved else None
         learner, average = _learner(config, data, state, progress, device), None
         if config.optimizer.options.average_decay is not None:
             average = _learner(
                 config, data, state and state.get("average", state), progress, device
             )
-        if saved:
+        if own:
             log.info("Resuming at task %d, phase %d, step %d.", *progress.position)
+        elif saved:
+            log.info("Extending %s from task %d on.", machine.continues, progress.task)
         scenario = Scenario(data, config.dataset, device, machine.num_workers)
         view = View(average or learner, scenario, progress)
         observers = [
@@ -176,7 +207,9 @@ def _train(
         watched = average or any(observer.needs_every_phase for observer in observers)
         if launch.sharing and not watched:
             contexts, former = phase_contexts(config, plan, data.fingerprint, current)
-            shared = SharedPhases(launch.sharing, phase_keys(config, plan), contexts, stop, former)
+            here = RunState(learner, progress, plan, config.optimizer.rule, checkpoints)
+            keys = phase_keys(config, plan)
+            shared = SharedPhases(launch.sharing, keys, contexts, stop, former, here)
         Trainer(
             config,
             plan,
@@ -194,7 +227,7 @@ def _train(
         results = summarise(config, data.layout, progress)
         for observer in observers:
             results |= observer.results(view)
-        exact = device.type == "cpu" and settings.precision == "tf32"
+        exact = current["hardware"]["device"] == "cpu" and settings.precision == "tf32"
         results |= current | {"precision": "fp32" if exact else settings.precision}
         save_memory(folder.path / "memory.pt", config, learner, data)
         save_figure(accuracy_figure(results, title), folder.path / "accuracy.png")
@@ -205,6 +238,7 @@ def _train(
         checkpoints.drop_recent()
         for leftover in folder.path.rglob(".*.partial"):
             leftover.unlink()
+        log.debug("Finished.")
 
 
 def _learner(
@@ -222,8 +256,16 @@ def _learner(
     return learner
 
 
-def _record_environment(folder: RunFolder, device: torch.device) -> dict[str, Any]:
-    current, earlier = environment(device), folder.read("run.json")["environments"]
+def _record_environment(
+    folder: RunFolder, device: torch.device, progress: Progress, tasks: int
+) -> dict[str, Any]:
+    """Return where the run's last steps are taken."""
+    record, current = folder.read("run.json"), environment(device)
+    earlier = record["environments"]
+    if earlier and progress.task == tasks:
+        return earlier[-1]
+    if record["mixed"] or any(_rounding(each) != _rounding(current) for each in earlier):
+        progress.current.start = None  # No other run would end this phase with the same bits.
     if current not in earlier:
         if earlier and _rounding(current) not in map(_rounding, earlier):
             log.warning(

@@ -9,11 +9,13 @@ import flad
 
 from ...utils.files import user_path
 from . import arguments as shared
-from .arguments import Arguments, print_table
+from .arguments import Arguments, print_table, printable
 
 if TYPE_CHECKING:
+    from ..sweep.cost import Estimate
     from ..sweep.definition import Cell
     from ..sweep.launch import Outcome
+    from ..sweep.runs import Run
 
 
 def add_commands(commands: Any) -> None:
@@ -57,12 +59,17 @@ def add_commands(commands: Any) -> None:
 def sweep(arguments: Arguments) -> int:
     """Run every combination in a sweep file."""
     from ..sweep.definition import load_sweep
+    from ..sweep.done import recorded
     from ..sweep.launch import write_configs
 
     overrides = shared.overrides(arguments)
     if arguments.write_configs or arguments.dry_run or arguments.estimate:
         cells = load_sweep(arguments.config, overrides).only(arguments.only)
-        if arguments.write_configs:
+        elsewhere = recorded(cells, arguments.done, arguments.data_dir)
+        cells = [cell for cell in cells if cell.folder not in elsewhere]
+        if not cells:
+            print("Nothing is left to run.")
+        elif arguments.write_configs:
             write_configs(cells, arguments.write_configs)
             print(f"Wrote {len(cells)} config(s) to {arguments.write_configs}")
         else:
@@ -85,6 +92,7 @@ def sweep(arguments: Arguments) -> int:
 
 def _print_outcome(outcome: "Outcome") -> None:
     from ..report.selection import selections
+    from ..sweep.definition import describe
     from ..sweep.manifest import read_manifest
     from ..sweep.runs import find_runs
 
@@ -94,42 +102,67 @@ def _print_outcome(outcome: "Outcome") -> None:
         saved, total = (sum(phase["seconds"] for phase in some) for some in (taken, phases))
         print(
             f"{len(taken)} phases were shared, "
-            f"saving {saved:.0f} s of {total:.0f} s of training ({saved / total:.0%})."
+            f"saving {saved:.0f} s of {total:.0f} s of training ({saved / (total or 1):.0%})."
         )
     if read_manifest(folder)["select"]:
         for choice in selections(folder, find_runs(folder)):
             print(f"Chosen on validation: {choice}")
     for title, reason in failures.items():
-        print(f"FAILED {title}: {reason}")
+        print(printable(f"FAILED {title}: {reason}"))
+    dead = [run for run in runs if _dead(run)]
+    for run in dead:
+        print(printable(f"DEAD {describe(run.labels)}: {_dead(run)}"))
+    stale = [run for run in runs if run.state == "stale" and describe(run.labels) not in failures]
+    for run in stale:
+        print(printable(f"STALE {describe(run.labels)}: {run.detail}"))
+    marks = [f", {len(some)} {mark}" for mark, some in (("DEAD", dead), ("STALE", stale)) if some]
     print(
-        f"{len(runs) - len(failures)} of {len(runs)} runs finished. "
+        f"{len(runs) - len(failures)} of {len(runs)} runs finished{''.join(marks)}. "
         f"For the tables, use the command: report {folder}"
     )
+
+
+def _dead(run: "Run") -> str:
+    from ...analysis.health import describe_dead
+
+    return describe_dead(run.results) if run.results else ""
 
 
 def _print_costs(cells: list["Cell"], arguments: Arguments) -> None:
     from ..sweep.cost import estimate
 
-    totals, once = estimate(cells, arguments.data_dir, timed=arguments.estimate)
-    scale, unit = (3600, "hours") if arguments.estimate else (min(totals), "relative cost")
+    costs, by_period, periodic = estimate(cells, arguments.data_dir, timed=arguments.estimate)
+    scale, unit = (3600, "hours") if arguments.estimate else (min(costs.runs), "relative cost")
+
+    def totals(costs: "Estimate") -> str:
+        alone = sum(costs.runs)
+        return (
+            f"{unit}: {alone / scale:.2f} one by one, {costs.shared / scale:.2f} with shared "
+            f"phases (saves {max(0, 1 - costs.shared / alone):.0%})."
+        )
+
     rows = [
         [*map(str, cell.labels.values()), total / scale]
-        for cell, total in zip(cells, totals, strict=True)
+        for cell, total in zip(cells, costs.runs, strict=True)
     ]
     print_table([[*cells[0].labels, unit], *rows])
-    print(
-        f"{len(cells)} runs, {unit}: {sum(totals) / scale:.2f} one by one, {once / scale:.2f} with "
-        f"shared phases (saves {1 - once / sum(totals):.0%})."
-    )
+    print(f"{len(cells)} runs, {totals(costs)}")
+    for period, other in by_period.items():
+        print(f"With {' and '.join(periodic)} at period {period}, {totals(other)}")
 
 
 def status(arguments: Arguments) -> None:
     """Show how far the runs in a folder are."""
     from ..sweep.runs import find_runs
 
-    runs = find_runs(arguments.folder, arguments.data_dir)
+    runs, top = find_runs(arguments.folder, arguments.data_dir), arguments.folder.resolve()
     rows = [
-        [run.path.relative_to(arguments.folder.resolve()), run.state, run.detail] for run in runs
+        [
+            run.path.relative_to(top if top.is_dir() else top.parent),
+            run.state + (", DEAD" if _dead(run) else ""),
+            "; ".join(filter(None, [run.detail, _dead(run), "from a record" * bool(run.record)])),
+        ]
+        for run in runs
     ]
     print_table([["run", "state", ""], *rows])
     seconds = sum(run.results["seconds"] for run in runs if run.results)
@@ -137,3 +170,5 @@ def status(arguments: Arguments) -> None:
         f"{count} {state}" for state, count in Counter(run.state for run in runs).items()
     )
     print(f"{len(runs)} runs: {counts}. The finished ones took {tqdm.format_interval(seconds)}.")
+    if dead := sum(bool(_dead(run)) for run in runs):
+        print(f"{dead} of them are DEAD: a task learned nothing. They still count in reports.")

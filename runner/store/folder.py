@@ -2,9 +2,11 @@
 
 import itertools
 import logging
+import os
 import re
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +14,29 @@ from filelock import FileLock, Timeout
 
 from ...utils.data.scenario import ScenarioData
 from ...utils.errors import FladError, InputError, StaleRunError
-from ...utils.files import digest, read_json, write_atomically, write_json
+from ...utils.files import digest, write_atomically, write_json
 from ..config import Config, without
 from ..config.plugins import loaded_sources
 from ..config.settings import Machine
-from .checkpoints import FORMAT_VERSION, Checkpoints, require_readable_version
+from .checkpoints import (
+    FORMAT_VERSION,
+    Checkpoints,
+    DamagedFileError,
+    is_damaged,
+    read_stored_json,
+    require_readable_version,
+)
 from .fingerprints import Stamp, describe_changes, is_live, unchanged_in_format_1
 
 log = logging.getLogger("flad")
 SUPERSEDED = ".superseded-"
 DATA_CHANGED = "the data has changed"
+_REPAIR = "Run the command that made it again, which repairs it without training."
+_START_OVER = "Use --fresh to run it anew (in a sweep, --redo-stale); the old folder is kept."
+
+
+class BusyError(FladError):
+    """Another process holds the run's folder."""
 
 
 def folder_name(config: Config, suffix: str = "") -> Path:
@@ -47,21 +62,24 @@ class RunFolder:
 
     def read(self, name: str) -> dict[str, Any]:
         """Read run.json or results.json."""
-        content = read_json(self.path / name)
+        content = read_stored_json(self.path / name, _START_OVER if name == "run.json" else _REPAIR)
         require_readable_version(content, self.path / name)
         return content
 
     def config_values(self) -> dict[str, Any]:
-        return read_json(self.path / "config.json")
+        return read_stored_json(self.path / "config.json", _REPAIR)
 
     def checkpoints(self, seconds: float = 60, keep_all: bool = True) -> Checkpoints:
         return Checkpoints(
             self.path / "checkpoints", self.read("run.json")["id"], seconds, keep_all
         )
 
+    def _beside(self, suffix: str) -> Path:
+        # Not inside the folder, so that a lock holds while --fresh renames it.
+        return self.path.with_name(f".{self.path.name}.{suffix}")
+
     def _lock(self) -> FileLock:
-        # Beside the folder, so that it holds while --fresh renames it.
-        return FileLock(self.path.with_name(f".{self.path.name}.lock"), timeout=0.2)
+        return FileLock(self._beside("lock"), timeout=0.2)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -70,23 +88,44 @@ class RunFolder:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except Timeout:
-            raise FladError(f"Another process is already running in {self.path}.") from None
+            raise self._taken() from None
         except OSError as error:
             raise InputError(f"Cannot use {self.path}: {error.strerror}.") from None
+        job = f" (Slurm job {os.environ['SLURM_JOB_ID']})" if "SLURM_JOB_ID" in os.environ else ""
         try:
+            with suppress(OSError):
+                holder = f"process {os.getpid()} on {socket.gethostname()}{job}"
+                self._beside("holder").write_text(holder, "utf-8")
             yield
         finally:
+            with suppress(OSError):
+                self._beside("holder").unlink()
             lock.release()
+
+    def _taken(self) -> BusyError:
+        return BusyError(f"Another process is already running in {self.path}: {self.holder()}.")
+
+    def require_idle(self) -> None:
+        if self.busy:
+            raise self._taken()
+
+    def holder(self) -> str:
+        """Name the process that last took the lock."""
+        with suppress(OSError):
+            return self._beside("holder").read_text("utf-8", "replace") or "an unknown process"
+        return "an unknown process"
 
     @property
     def busy(self) -> bool:
-        if not self.started:
+        if not self._beside("lock").exists():
             return False
         try:
             with self._lock():
                 return False
         except Timeout:
             return True
+        except OSError:  # Somebody else's folder, or a read-only one.
+            return self._beside("holder").exists()
 
     def set_aside(self) -> None:
         if self.path.exists():
@@ -126,6 +165,45 @@ class RunFolder:
                 ", ".join(edited),
             )
 
+    def _is_cut(self, name: str) -> bool:
+        try:
+            if (self.path / name).exists():
+                read_stored_json(self.path / name, "")
+        except DamagedFileError:
+            return True
+        return False
+
+    def data_path(self) -> Any:
+        """Return where the run's own images were, or None if it has none or has lost its config."""
+        lost = self._is_cut("config.json") or not (self.path / "config.json").exists()
+        return None if lost else self.config_values().get("data_path")
+
+    def _restore_config(self, config: Config) -> None:
+        path = self.path / "config.json"
+        lost = self._is_cut(path.name) or not path.exists()
+        if lost and self.read("run.json")["identity"] == config.identity():
+            log.warning("%s was damaged or missing, and is written anew.", path)
+            write_json(path, config.values())
+
+    def reopen_if_damaged(self, may_train: bool) -> bool:
+        """Make a finished run unfinished if a file that it ended with is not whole.
+
+        Files that are missing were deleted on purpose, and do not count.
+        """
+        last = self.checkpoints().task_path(len(self.read("run.json")["layout"]["tasks"]) - 1)
+        memory, results = self.path / "memory.pt", self.path / "results.json"
+        if self._is_cut(results.name):
+            damaged = results
+        elif may_train and is_damaged(last):
+            damaged = last
+        elif may_train and last.exists() and is_damaged(memory):
+            damaged = memory
+        else:
+            return False
+        results.replace(self.path / "results.earlier.json")
+        log.warning("%s is damaged, so the run goes on from its last whole checkpoint.", damaged)
+        return True
+
     def stamp(self) -> Stamp:
         return Stamp.stored(self.read("run.json"), self.config_values(), self.path)
 
@@ -144,6 +222,7 @@ class RunFolder:
     def verify(self, config: Config, data: ScenarioData, allow_stale: bool) -> list[str]:
         """Refuse another config's folder, and return why this run is stale, if it may be."""
         record = self.read("run.json")
+        self._restore_config(config)
         current = without(
             config.values(), *Machine.model_fields, "data_path", "train_seed", "optimizer"
         )
@@ -182,7 +261,7 @@ class RunFolder:
     def is_stale(self, config: Config, data: ScenarioData) -> bool:
         try:
             return self.started and bool(self.verify(config, data, allow_stale=False))
-        except StaleRunError:
+        except (StaleRunError, DamagedFileError):
             return True
 
     def _changed_code(self, config: Config) -> list[str]:

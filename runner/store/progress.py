@@ -21,6 +21,8 @@ class PhaseProgress:
     optimizer: dict[str, Any] | None = None
     #: Time on all cores together, which other programs disturb less. None if it was not counted.
     processor_seconds: float | None = 0.0
+    #: In a sweep, a checksum of the state that the phase began with, under which it is shared.
+    start: str | None = None
 
 
 @dataclass

@@ -3,10 +3,11 @@
 import statistics
 import time
 from collections import Counter
+from collections.abc import Callable, Hashable
 from dataclasses import replace
-from itertools import compress
+from itertools import compress, cycle
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -15,6 +16,7 @@ from tqdm import tqdm
 from ...convs.kernels import NATIVE
 from ...models import Learner, Phase
 from ...optimizers import Rule
+from ...optimizers.periodic import Periodic
 from ...optimizers.rule import Plain
 from ...utils.data import Batch, TaskOptions
 from ...utils.data.image_files import Framing
@@ -42,6 +44,11 @@ from .definition import Cell
 
 #: On a CPU, steps are timed on a batch cut to about this many operations a gradient.
 _TIMED_FLOPS = 3e10
+#: Steps over which a rule's kinds of step are counted: whole cycles of any period up to 10.
+_CYCLE = 2520
+_MAX_VARIANTS = 16
+#: The period that estimates set beside the published algorithm's 1.
+USUAL_PERIOD = 8
 
 
 def _structure(config: Config) -> str:
@@ -66,6 +73,15 @@ def planned(cells: list[Cell], data_dir: Path) -> list[list[PlannedPhase]]:
     return plans
 
 
+def shareable_keys(config: Config, plan: list[PlannedPhase]) -> list[str]:
+    """Name the run's phases, unless it records something within them and must train them all."""
+    settings = config.settings
+    tracked = settings.track_flatness and settings.track_flatness.every
+    watched = settings.eval_every or settings.step_eval or settings.snapshot_every or tracked
+    averaged = config.optimizer.options.average_decay is not None
+    return [] if watched or averaged else phase_keys(config, plan)
+
+
 def first_users(
     cells: list[Cell], plans: list[list[PlannedPhase]]
 ) -> tuple[list[list[bool]], set[str]]:
@@ -73,12 +89,9 @@ def first_users(
     uses: Counter[str] = Counter()
     marks = []
     for cell, plan in zip(cells, plans, strict=True):
-        settings, keys = cell.config.settings, phase_keys(cell.config, plan)
-        tracked = settings.track_flatness and settings.track_flatness.every
-        watched = settings.eval_every or settings.step_eval or settings.snapshot_every or tracked
-        watched = watched or cell.config.optimizer.options.average_decay is not None
-        marks.append([bool(watched) or not uses[key] for key in keys])
-        uses.update([] if watched else keys)
+        keys = shareable_keys(cell.config, plan)
+        marks.append([not uses[key] for key in keys] or [True] * len(plan))
+        uses.update(keys)
     return marks, {key for key, count in uses.items() if count > 1}
 
 
@@ -145,6 +158,8 @@ class CostModel:
                 settings.precision,
                 settings.compile,
                 rule.passes,
+                type(rule).__qualname__,
+                [len(steps) for steps in _variants(rule)],
             ]
         )
         if key not in self._paces:
@@ -163,7 +178,26 @@ def _count(learner: Learner, phase: Phase, framing: Framing) -> tuple[float, flo
             batch = phase.prepare(Batch(images, torch.full((2,), learner.task.total - 1)))
         fixed = counter.get_total_flops()
         phase.evaluate(batch).backward()
+    learner.zero_grad(set_to_none=True)
     return fixed / 2, max(1, counter.get_total_flops() - fixed) / 2
+
+
+def _variants(rule: Rule) -> list[list[int]]:
+    """Group step numbers by the kind of work that the rule does in them."""
+    groups: dict[Hashable, list[int]] = {}
+    for step in range(_CYCLE):
+        groups.setdefault(rule.variant(step), []).append(step)
+    return list(groups.values())[:_MAX_VARIANTS]
+
+
+def _median_seconds(take: Callable[[int], object], steps: list[int], warm_up: int) -> float:
+    times: list[float] = []
+    numbers = cycle(steps)
+    while len(times) < warm_up + 2 or (sum(times[warm_up:]) < 1 and len(times) < 30):
+        started = time.perf_counter()
+        take(next(numbers))
+        times.append(time.perf_counter() - started)
+    return statistics.median(times[warm_up:])
 
 
 def _time(
@@ -179,7 +213,6 @@ def _time(
         torch.rand(size, DRAWS),
     )
     raw = RawBatch(*(part.to(device) for part in parts))
-    times: list[float] = []
     with configured(device, config.settings.precision, config.machine.threads):
         groups = phase.enter(learner.to(device))
         optimizer = replace(config.optimizer, rule=rule).build(
@@ -190,16 +223,48 @@ def _time(
         bf16 = config.settings.precision == "bf16"
         step: Any = Step(phase, optimizer, transform, bf16, kernels is not NATIVE)
         step = GraphedStep(step) if device != CPU and config.machine.cuda_graph else step
-        warm_up = 1 if device == CPU else 2
-        while len(times) < warm_up + 2 or (sum(times[warm_up:]) < 1 and len(times) < 30):
-            started = time.perf_counter()
+
+        def take(number: int) -> None:
+            optimizer.tally = optimizer.tally._replace(rule_steps=number)
             float(step(raw))
-            times.append(time.perf_counter() - started)
-    return statistics.median(times[warm_up:]) / (size * operations * rule.passes.cost)
+
+        variants, warm_up = _variants(rule), 1 if device == CPU else 2
+        seconds = [_median_seconds(take, steps, warm_up) for steps in variants]
+    mean = statistics.fmean(seconds, [len(steps) for steps in variants])
+    return mean / (size * operations * rule.passes.cost)
 
 
-def estimate(cells: list[Cell], data_dir: Path, timed: bool) -> tuple[list[float], float]:
-    """Return each run's cost, and the total when each shared phase is trained once."""
-    plans = planned(cells, data_dir)
-    costs, leaders = CostModel(data_dir, timed).costs(cells, plans), first_users(cells, plans)[0]
-    return list(map(sum, costs)), sum(map(sum, map(compress, costs, leaders)))
+class Estimate(NamedTuple):
+    """Each run's cost, and the total when each shared phase is trained once."""
+
+    runs: list[float]
+    shared: float
+
+
+def _with_period(cell: Cell, period: int) -> Cell | None:
+    """Return the run at another period, if its rule has that option."""
+    choice = cell.config.optimizer
+    if not isinstance(choice.rule, Periodic):
+        return None
+    if choice.rule.model_copy(update={"period": USUAL_PERIOD}).interval != USUAL_PERIOD:
+        return None  # Its `period` is a key of its own.
+    rule = choice.rule.model_copy(update={"period": period})
+    return replace(cell, config=replace(cell.config, optimizer=replace(choice, rule=rule)))
+
+
+def estimate(
+    cells: list[Cell], data_dir: Path, timed: bool
+) -> tuple[Estimate, dict[int, Estimate], list[str]]:
+    """Return the cost as it stands, the cost by period, and the rules that have a period."""
+    plans, model = planned(cells, data_dir), CostModel(data_dir, timed)
+
+    def total(cells: list[Cell]) -> Estimate:
+        costs, leaders = model.costs(cells, plans), first_users(cells, plans)[0]
+        return Estimate(list(map(sum, costs)), sum(map(sum, map(compress, costs, leaders))))
+
+    names = [cell.config.optimizer.options.name for cell in cells if _with_period(cell, 1)]
+    by_period = {
+        period: total([_with_period(cell, period) or cell for cell in cells])
+        for period in ((1, USUAL_PERIOD) if names else ())
+    }
+    return total(cells), by_period, list(dict.fromkeys(names))

@@ -2,9 +2,13 @@
 
 import multiprocessing
 import os
+import signal
 import sys
+import threading
 import traceback
-from collections import deque
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -13,17 +17,33 @@ from typing import Any
 import torch
 
 from ...utils.config_files import Values
-from ...utils.errors import FladError
+from ...utils.errors import FladError, explained
 from ...utils.files import write_atomically
 from ...utils.logs import log
-from ..config import resolve
-from ..run import Launch, run_seeds
-from ..store.folder import RunFolder
+from ..config import Config, resolve
+from ..run import Launch, opened, run_seeds, set_aside
+from ..store.folder import BusyError, RunFolder
 from ..training.signals import Interrupted, deferred
+from .origin import Origin, same_imports
+from .relay import Relay
+
+#: Imported once, by the process that workers are forked from.
+PRELOADED = [__name__, "torch._dynamo", "matplotlib.figure"]
+#: Starts the only kind of reason that counts against a run with results.
+_NOT_ACCEPTED = "Not accepted: "
 
 
 def failure_path(run: Path) -> Path:
     return run.with_name(f"{run.name}.failed")
+
+
+def failure_reason(run: Path) -> str | None:
+    """Return the first line of the run's failure file, if it has one."""
+    try:
+        text = failure_path(run).read_text("utf-8", "replace")
+    except FileNotFoundError:
+        return None
+    return text.partition("\n")[0] or "No reason was recorded."
 
 
 @dataclass(frozen=True)
@@ -32,44 +52,102 @@ class Job:
     values: Values
     folder: Path
     launch: Launch
+    origin: Origin | None = None
+    #: The names of its phases that other jobs need too.
+    shared: tuple[str, ...] = ()
 
     @property
     def path(self) -> Path:
         return self.launch.output / self.folder
 
     def run(self) -> bool:
-        """Run it, keeping any failure's reason beside its folder. `Interrupted` passes through."""
+        """Run it, keeping any failure's reason beside its folder.
+
+        `Interrupted` and `BusyError` are no failures, and pass through.
+        """
+        return self._attempt(lambda config: run_seeds(config, self.launch))
+
+    def check(self) -> bool:
+        """Do all that `run` does before it trains."""
+
+        def open_folder(config: Config) -> None:
+            with opened(config, self.launch):
+                pass
+
+        return self._attempt(open_folder)
+
+    def _attempt(self, action: Callable[[Config], object]) -> bool:
         try:
-            run_seeds(resolve(self.values), self.launch)
-        except Interrupted:
+            config = resolve(self.values)
+            if self.origin:
+                self.origin.require(config)
+            action(config)
+        except (Interrupted, BusyError):
             raise
-        except FladError as error:
-            self.fail(str(error))
-            return False
         except Exception as error:
-            self.fail(f"{type(error).__name__}: {error}\n{traceback.format_exc()}")
+            reason = str(error)
+            if not isinstance(error, FladError):
+                reason = explained(error) or f"{type(error).__name__}: {error}"
+                reason += f"\n{traceback.format_exc()}"
+            self.fail(_NOT_ACCEPTED * RunFolder(self.path).finished + reason)
             return False
+        self.forget_failure()
         return True
 
     def fail(self, reason: str) -> None:
-        write_atomically(failure_path(self.path), reason + "\n")
+        write_atomically(failure_path(self.path), f"{reason}\n".encode(errors="backslashreplace"))
+
+    def forget_failure(self) -> None:
+        failure_path(self.path).unlink(missing_ok=True)
+
+    def problem(self) -> str | None:
+        """Say why the run has no results that can be used."""
+        reason = failure_reason(self.path)
+        if RunFolder(self.path).finished:
+            return reason if reason and reason.startswith(_NOT_ACCEPTED) else None
+        return reason or "It was stopped. The same command resumes it."
 
     def conclude(self, ending: str) -> str:
         """Return how the job ended, blaming `ending` if it left neither a result nor a reason."""
         if not failure_path(self.path).exists() and not RunFolder(self.path).finished:
             self.fail(ending)
-        return "FAILED" if failure_path(self.path).exists() else "finished"
+        return "FAILED" if self.problem() else "finished"
 
 
-def _work(job: Job) -> None:
+def carry_out_fresh(jobs: list[Job]) -> list[Job]:
+    """Set folders aside now, and return jobs that resume whatever they then find."""
+    set_aside([RunFolder(job.path) for job in jobs if job.launch.fresh])
+    return [replace(job, launch=replace(job.launch, fresh=False)) for job in jobs]
+
+
+def _work(job: Job, sweep: Any) -> None:
+    """Run a job in a worker, and tell the sweep if it has to be left for later."""
     if hasattr(os, "setpgrp"):
         os.setpgrp()  # The sweep passes Ctrl-C on once; twice would skip the save.
-    with open(os.devnull, "w") as nowhere:
-        sys.stderr = nowhere  # Warnings are in the run's log, and the sweep has shown its own.
+    threading.Thread(target=_stop_with, args=(sweep,), daemon=True).start()
+    set_up_process()
+    with open(os.devnull, "w") as nowhere, suppress(OSError):
+        sys.stderr = nowhere  # The sweep shows the warnings that the run's folder keeps.
         try:
             job.run()
-        except Interrupted as stop:
-            sys.exit(stop.exit_code)
+        except BusyError:
+            sweep.send("busy")
+        except (Interrupted, KeyboardInterrupt):
+            sweep.send("stopped")
+
+
+def _stop_with(sweep: Any) -> None:
+    """Stop when the sweep says so, or has died. A signal from outside cannot do that on Windows."""
+    parent = multiprocessing.parent_process()
+    wait([sweep, *([parent.sentinel] if parent else [])])
+    signal.raise_signal(signal.SIGTERM)
+
+
+def set_up_process() -> None:
+    """Prepare a process that exists for one job."""
+    os.environ.pop("PYTHONSAFEPATH", None)  # It has done its work, and a plugin may run scripts.
+    # Python's own warnings, such as a plugin's, go the way of the toolbox's.
+    warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
 
 
 def _placed(job: Job, slot: int, slots: int) -> Job:
@@ -85,34 +163,87 @@ def _placed(job: Job, slot: int, slots: int) -> Job:
     return replace(job, values=values)
 
 
-def run_locally(jobs: list[Job], slots: int) -> None:
-    """Run each job in a process of its own, so that no failure reaches another."""
+def worker_context() -> Any:
     forks = "forkserver" in multiprocessing.get_all_start_methods()
     context: Any = multiprocessing.get_context("forkserver" if forks else "spawn")
-    context.set_forkserver_preload([__name__, "torch._dynamo", "matplotlib.figure"])
-    waiting, done = deque(jobs), 0
-    running: dict[int, tuple[Any, Job]] = {}
+    context.set_forkserver_preload(PRELOADED)
+    return context
+
+
+class _Worker:
+    """A job's process. Its end shows on a pipe, since the fork server may be killed before it."""
+
+    def __init__(self, job: Job) -> None:
+        context = worker_context()
+        self.job, (self.pipe, theirs) = job, context.Pipe()
+        self._process = context.Process(target=_work, args=(job, theirs))
+        job.forget_failure()
+        with same_imports(), theirs:
+            self._process.start()
+
+    def ask_to_stop(self) -> None:
+        with suppress(OSError):
+            self.pipe.send("stop")
+
+    def join(self) -> str:
+        """Wait, and return "busy", "stopped" or the way in which the process ended."""
+        message = None
+        with suppress(EOFError, OSError):
+            message = self.pipe.recv()
+        self._process.join()
+        self.pipe.close()
+        if self._process.exitcode == -signal.SIGTERM:  # before it had anything to save
+            return "stopped"
+        return message or f"Its process ended with exit code {self._process.exitcode}."
+
+
+class Turns:
+    """Hands out jobs, passing over those whose folder another process holds."""
+
+    def __init__(self, jobs: list[Job]) -> None:
+        self.waiting = list(jobs)
+        self._announced: set[Path] = set()
+
+    def take(self) -> Job | None:
+        for index, job in enumerate(self.waiting):
+            if not (folder := RunFolder(job.path)).busy:
+                return self.waiting.pop(index)
+            if job.path not in self._announced:
+                self._announced.add(job.path)
+                log.info("%s is already running, in %s.", job.title, folder.holder())
+        return None
+
+
+def run_locally(jobs: list[Job], slots: int, relay: Relay | None = None) -> None:
+    """Run each job in a process of its own, so that no failure reaches another."""
+    turns, relay, done = Turns(carry_out_fresh(jobs)), relay or Relay(), 0
+    running: dict[int, tuple[Job, _Worker]] = {}
     with deferred() as stop:
         try:
-            while (waiting or running) and not stop.number:
-                for slot in (slot for slot in range(slots) if slot not in running and waiting):
-                    job = waiting.popleft()
-                    failure_path(job.path).unlink(missing_ok=True)
-                    process = context.Process(target=_work, args=(_placed(job, slot, slots),))
-                    process.start()
-                    running[slot] = process, job
-                wait([process.sentinel for process, _ in running.values()], timeout=0.5)
-                for slot, (process, job) in list(running.items()):
-                    if process.exitcode is not None and not stop.number:
+            while (turns.waiting or running) and not stop.number:
+                for slot in (slot for slot in range(slots) if slot not in running):
+                    if stop.number or not (job := turns.take()):
+                        break
+                    running[slot] = job, _Worker(_placed(job, slot, slots))
+                pipes = [worker.pipe for _, worker in running.values()]
+                ended = wait(pipes, timeout=0.5)
+                for slot, (job, worker) in list(running.items()):
+                    relay.show(job.title, job.path)
+                    if worker.pipe in ended and not stop.number:
                         del running[slot]
+                        if (ending := worker.join()) == "busy":
+                            turns.waiting.append(job)
+                            continue
                         done += 1
-                        outcome = job.conclude(
-                            f"Its process ended with exit code {process.exitcode}."
-                        )
+                        cut_short = ending == "stopped" and job.problem()
+                        outcome = "STOPPED" if cut_short else job.conclude(ending)
                         log.info("[%d/%d] %s %s", done, len(jobs), outcome, job.title)
+        except (EOFError, OSError):
+            if not stop.number:  # Otherwise the signal has ended the fork server as it started.
+                raise
         finally:
-            for process, _ in running.values():
-                process.terminate()
-            for process, _ in running.values():
-                process.join()
-        stop.check()
+            for _, worker in running.values():
+                worker.ask_to_stop()
+            for _, worker in running.values():
+                worker.join()
+    stop.check()

@@ -1,22 +1,29 @@
 """Running a sweep file."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from ...utils.data import Dataset
 from ...utils.errors import InputError
 from ...utils.extras import import_extra
-from ...utils.files import Paths, user_path, write_json
+from ...utils.files import Paths, digest, user_path, write_json
 from ...utils.logs import log, to_console
 from ..config import Overrides, as_pairs
-from ..run import Launch
+from ..run import Launch, locate
 from ..store.records import save_records
+from ..store.warning_file import collected_warnings
+from ..training.devices import device_warning
+from ..training.plan import PlannedPhase
 from ..training.sharing import Sharing
-from .cost import first_users, planned
+from .cost import first_users, planned, shareable_keys
 from .definition import Cell, load_sweep
 from .done import recorded
-from .jobs import Job, failure_path, run_locally
+from .jobs import Job, run_locally
 from .manifest import write_manifest
+from .origin import Origin
+from .relay import Relay
 from .runs import Run, find_runs
 from .slurm import run_on_slurm
 
@@ -59,35 +66,89 @@ def sweep(
         raise InputError(f"executor: must be one of {', '.join(EXECUTORS)}, not {executor!r}.")
     if redo_stale and allow_stale:
         raise InputError("--redo-stale repeats the runs that --allow-stale accepts. Choose one.")
-    with to_console(quiet):
+    with to_console(quiet), collected_warnings() as shown:
         definition, data = load_sweep(config, as_pairs(overrides)), user_path(data_dir).resolve()
+        folder = (user_path(output) / definition.name).resolve()
+        launch = Launch(folder, data, fresh, allow_stale, True, redo_stale=redo_stale)
         cells = definition.only([only] if isinstance(only, str) else only)
-        plans, folder = planned(cells, data), (user_path(output) / definition.name).resolve()
+        placed = {cell.folder: _placed(cell, launch) for cell in cells}
+        definition = replace(definition, cells=[placed.get(c.folder, c) for c in definition.cells])
+        asked = list(placed.values())
+        elsewhere = recorded(asked, done, data)
+        cells = [cell for cell in asked if cell.folder not in elsewhere]
+        plans = planned(cells, data)
         for name in {name for cell in cells for name in cell.config.machine.loggers}:
             import_extra(name, name)
+        if executor != "slurm":
+            for text in sorted(
+                {device_warning(c.config.machine.device) or "" for c in cells} - {""}
+            ):
+                log.warning(text)
         write_manifest(folder, definition, data)
-        asked = {folder / cell.folder for cell in cells}
-        if elsewhere := recorded(cells, done, data):
+        if elsewhere:
             save_records(folder / "done.jsonl", elsewhere.values())
-            plans = [p for c, p in zip(cells, plans, strict=True) if c.folder not in elsewhere]
-            cells = [cell for cell in cells if cell.folder not in elsewhere]
-        leaders, wanted = first_users(cells, plans)
-        sharing = Sharing(folder / "shared-phases", wanted) if share and not fresh else None
-        launch = Launch(folder, data, fresh, allow_stale, True, sharing, redo_stale=redo_stale)
-        # Runs that train a shared phase go first, so that the others need not wait for it.
-        ordered = [cells[i] for i in sorted(range(len(cells)), key=lambda i: not leaders[i][0])]
-        work = [Job(cell.title, cell.config.values(), cell.folder, launch) for cell in ordered]
+        work = _jobs(cells, plans, launch, share and not fresh)
         log.info("%d runs in %s", len(work), folder)
+        lacking = _fetch_data(cells, data)
+        relay = Relay(shown.lines)
+        if executor == "slurm":  # Its nodes may have the data that this machine cannot get.
+            lacking = {}
+        for job in (job for job in work if job.folder in lacking):
+            job.fail(lacking[job.folder])
+        ready = [job for job in work if job.folder not in lacking]
         if executor == "local":
-            run_locally(work, jobs)
-        elif work:
-            run_on_slurm(work, definition, local=executor != "slurm")
-        failures = {
-            job.title: failure_path(job.path).read_text().splitlines()[0]
-            for job in work
-            if failure_path(job.path).exists()
-        }
-        return Outcome(folder, [run for run in find_runs(folder) if run.path in asked], failures)
+            run_locally(ready, jobs, relay)
+        elif ready:
+            run_on_slurm(ready, definition, executor != "slurm", relay)
+        relay.sum_up()
+        failures = {job.title: reason for job in work if (reason := job.problem())}
+        paths = {folder / cell.folder for cell in asked}
+        return Outcome(folder, [run for run in find_runs(folder) if run.path in paths], failures)
+
+
+def _placed(cell: Cell, launch: Launch) -> Cell:
+    """Give a run on other images than its folder's the folder that it will really use."""
+    return replace(cell, folder=locate(cell.config, launch)[0].path.relative_to(launch.output))
+
+
+def _jobs(
+    cells: list[Cell], plans: list[list[PlannedPhase]], launch: Launch, share: bool
+) -> list[Job]:
+    """Return the jobs. Those that train a shared phase come first, so that no other need wait."""
+    leaders, wanted = first_users(cells, plans)
+    if share:
+        launch = replace(launch, sharing=Sharing(launch.output / "shared-phases", wanted))
+    origins: dict[str, Origin] = {}
+    work = []
+    for cell, plan, leads in zip(cells, plans, leaders, strict=True):
+        config, values = cell.config, cell.config.values()
+        names = [values[key] for key in ("model_name", "dataset", "convnet_type")]
+        if (code := digest([names, config.optimizer.options.name])) not in origins:
+            origins[code] = Origin.of(config)
+        shared = tuple(key for key in shareable_keys(config, plan) if share and key in wanted)
+        job = Job(cell.title, values, cell.folder, launch, origins[code], shared)
+        work.append((not leads[0], job))
+    return [job for _, job in sorted(work, key=lambda pair: pair[0])]
+
+
+def _fetch_data(cells: list[Cell], data_dir: Path) -> dict[Path, str]:
+    """Download each data set once, and return the reason for each run whose set is not there."""
+    problems: dict[str, str] = {}
+    tried, lacking = set(), {}
+    for cell in cells:
+        name, dataset = cell.config.settings.dataset, cell.config.dataset
+        # Keys that every data set has, such as `flip`, do not choose files.
+        key = digest([name, dataset.model_dump(mode="json", exclude=set(Dataset.model_fields))])
+        if key not in tried:
+            tried.add(key)
+            try:
+                dataset.download(data_dir)
+            except InputError as error:
+                log.warning("%s", error)
+                problems[key] = str(error)
+        if key in problems:
+            lacking[cell.folder] = problems[key]
+    return lacking
 
 
 def write_configs(cells: list[Cell], folder: Path) -> None:

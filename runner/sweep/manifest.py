@@ -3,16 +3,31 @@
 from pathlib import Path
 from typing import Any
 
-from ...utils.files import read_json, write_json
-from ..store.checkpoints import FORMAT_VERSION, require_readable_version
+from ...utils.files import write_json
+from ...utils.logs import log
+from ..store.checkpoints import (
+    FORMAT_VERSION,
+    DamagedFileError,
+    read_stored_json,
+    require_readable_version,
+)
 from ..training.plan import outline
 from .definition import Sweep
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    manifest = read_json(folder / "sweep.json")
+    manifest = read_stored_json(folder / "sweep.json", "Running the sweep again writes it anew.")
     require_readable_version(manifest, folder / "sweep.json")
     return manifest
+
+
+def listed_cells(folder: Path) -> list[dict[str, Any]]:
+    """Return the planned runs. The runs that exist do not depend on a damaged list."""
+    try:
+        return read_manifest(folder)["cells"] if (folder / "sweep.json").exists() else []
+    except DamagedFileError as error:
+        log.warning("%s", error)
+        return []
 
 
 def write_manifest(folder: Path, sweep: Sweep, data_dir: Path) -> None:
@@ -21,19 +36,20 @@ def write_manifest(folder: Path, sweep: Sweep, data_dir: Path) -> None:
         {
             "folder": cell.folder.as_posix(),
             "labels": cell.labels,
+            "context": cell.context,
             "tasks": len(outline(cell.config, data_dir).tasks),
             "identity": cell.config.identity(),
             "config": cell.config.values(),
         }
         for cell in sweep.cells
     ]
-    if (folder / "sweep.json").exists():
-        listed = {cell["folder"] for cell in cells}
-        earlier = read_manifest(folder)["cells"]
-        cells += [
-            c for c in earlier if c["folder"] not in listed and (folder / c["folder"]).exists()
-        ]
-    sections = sweep.file.model_dump(mode="json", include={"description", "select", "plot"})
+    listed = {cell["folder"] for cell in cells}
+    cells += [
+        cell
+        for cell in listed_cells(folder)
+        if cell["folder"] not in listed and (folder / cell["folder"]).exists()
+    ]
+    sections = sweep.file.model_dump(mode="json", exclude={"base", "axes", "overrides", "slurm"})
     write_json(
         folder / "sweep.json", {"format_version": FORMAT_VERSION, **sections, "cells": cells}
     )

@@ -13,8 +13,8 @@ from ...utils.options import parse
 from ..store.fingerprints import describe_changes
 from ..store.folder import DATA_CHANGED, SUPERSEDED, RunFolder
 from ..store.records import Record, holds_records, read_records, record_of, save_records, stamp_of
-from .jobs import failure_path
-from .manifest import read_manifest
+from .jobs import failure_reason
+from .manifest import listed_cells
 
 log = logging.getLogger("flad")
 
@@ -116,7 +116,7 @@ def save_runs(runs: list[Run], file: str | Path) -> int:
 def _runs_in(folder: Path, data_dir: Path | None) -> list[Run]:
     runs = {}
     for manifest in sorted(folder.rglob("sweep.json")):
-        for cell in read_manifest(manifest.parent)["cells"]:
+        for cell in listed_cells(manifest.parent):
             path = manifest.parent / cell["folder"]
             runs[path] = Run(path, cell["identity"], cell["config"], cell["tasks"], cell["labels"])
     fingerprints: dict[str, str | None] = {}
@@ -127,10 +127,13 @@ def _runs_in(folder: Path, data_dir: Path | None) -> list[Run]:
                 runs[file.parent] = run = _read_run(RunFolder(file.parent), data_dir, fingerprints)
                 run.labels = planned.labels if planned else {}
             except (InputError, KeyError) as error:
-                log.warning("Leaving out %s, which cannot be read: %s", file.parent, error)
+                if planned:
+                    planned.state, planned.detail = "damaged", str(error)
+                else:
+                    log.warning("Leaving out %s, which cannot be read: %s", file.parent, error)
     for run in runs.values():
-        if run.results is None and run.state != "running" and failure_path(run.path).exists():
-            run.state, run.detail = "failed", failure_path(run.path).read_text().partition("\n")[0]
+        if run.state in ("missing", "interrupted") and (reason := failure_reason(run.path)):
+            run.state, run.detail = "failed", reason
     return list(runs.values())
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cache
@@ -14,11 +14,15 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
+from ...models import Learner
+from ...models.core.state import learner_state, place_attributes
+from ...optimizers import Rule
 from ...utils.errors import InputError
 from ...utils.files import digest
 from ..config import Config, without
-from ..store.checkpoints import load_file, save_file
+from ..store.checkpoints import Checkpoints, UnreadableFileError, load_file, save_file
 from ..store.fingerprints import Stamp, format_1_fingerprint
+from ..store.progress import PhaseProgress, Progress
 from .plan import PlannedPhase
 from .signals import StopRequest
 
@@ -59,7 +63,8 @@ def phase_contexts(
         stamp = Stamp.of(config, learner, rule)
         code = {k: v for k, v in stamp.code.items() if k not in stamp.sources and v != "1"}
         files = sorted(stamp.code[name] for name in stamp.sources)
-        former = format_1_fingerprint(config, learner, rule)
+        # 0.1 stored the phase's model alone, and a user's learner may change more than that.
+        former = None if learner and files else format_1_fingerprint(config, learner, rule)
         return [code, files, data, under(None)], former and [former, data, under("0.1.0")]
 
     ruled = accumulate((bool(phase.sharp_epochs) for phase in plan), max)
@@ -67,10 +72,20 @@ def phase_contexts(
     return [now for now, _ in pairs], [former for _, former in pairs]
 
 
-def _checksum(tensors: Iterable[Tensor]) -> str:
+def _checksum(values: list[Any]) -> str:
     total = hashlib.sha256()
-    for tensor in tensors:
-        total.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+
+    def add(value: Any) -> None:
+        if isinstance(value, Tensor):
+            flat = value.detach().cpu().to_dense().contiguous().view(-1)
+            total.update(flat.view(torch.uint8).numpy().data)
+        elif isinstance(value, list | tuple | dict):
+            for item in value.items() if isinstance(value, dict) else value:
+                add(item)
+        else:
+            total.update(repr(value).encode())
+
+    add(values)
     return total.hexdigest()
 
 
@@ -82,10 +97,22 @@ class Sharing:
     wanted: Collection[str]
 
 
+@dataclass(frozen=True)
+class RunState:
+    """The parts of a run, beside a phase's model, that sharing reads and sets."""
+
+    learner: Learner
+    progress: Progress
+    plan: list[PlannedPhase]
+    rule: Rule
+    checkpoints: Checkpoints
+
+
 class SharedPhases:
     """One run's access to that folder. `contexts` holds each phase's code, data and hardware.
 
-    `former` holds the same as an earlier release described it, whose phases are used too.
+    `former` holds the same as an earlier release described it, whose phases are used too. The run
+    that trains a phase also leaves its checkpoints there, so that any other can carry on.
     """
 
     def __init__(
@@ -95,31 +122,90 @@ class SharedPhases:
         contexts: list[Any],
         stop: StopRequest,
         former: Sequence[Any] = (),
+        run: RunState | None = None,
     ) -> None:
-        self._former = former
+        self._former, self._run = former, run
         self._sharing, self._keys, self._contexts, self._stop = sharing, keys, contexts, stop
 
     def train_or_load(
         self, index: int, model: nn.Module, rows: Tensor, train: Callable[[], dict[str, Any]]
     ) -> dict[str, Any]:
-        """Bring `model` to the end of the plan's phase `index`, and return the phase's record."""
-        key = self._keys[index]
-        start = _checksum([rows, *model.state_dict().values()])
-        contexts = [self._contexts[index], *self._former[index : index + 1]]
-        paths = [self._sharing.folder / f"{digest([key, c, start])}.pt" for c in contexts]
-        path = next(filter(Path.exists, paths), paths[0])
-        if key not in self._sharing.wanted and not path.exists():
+        """Bring the run to the end of the plan's phase `index`, and return the phase's record."""
+        run, path = self._run, self._path(index, model, rows)
+        if path is None or not (self._keys[index] in self._sharing.wanted or path.exists()):
             return train()
         with self._exclusive(path):
-            try:
-                stored = load_file(path, "phase")
-            except InputError:  # missing or damaged
-                record = train()
-                save_file(path, "phase", {"model": model.state_dict(), "record": record})
+            if not (stored := _read(path)):
+                record = self._carry_on(path.with_suffix(".unfinished"), index, model, train)
+                save_file(path, "phase", self._state(index, model) | {"record": record})
+                for leftover in path.parent.glob(f".{path.stem}.*.partial"):
+                    leftover.unlink()
+                path.with_suffix(".unfinished").unlink(missing_ok=True)
                 return record
-        model.load_state_dict(stored["model"])
+        self._restore(stored, model)
+        if run:
+            _move(run.progress, PhaseProgress())
         log.info("Took phase %s from another run of the sweep.", stored["record"]["name"])
         return dict(stored["record"], shared=True)
+
+    def _path(self, index: int, model: nn.Module, rows: Tensor) -> Path | None:
+        """Name the phase's file, unless the run is within it and does not know how it began."""
+
+        def named(context: Any, start: str) -> Path:
+            return self._sharing.folder / f"{digest([self._keys[index], context, start])}.pt"
+
+        current = self._run.progress.current if self._run else PhaseProgress()
+        if current.step:
+            return named(self._contexts[index], current.start) if current.start else None
+        start = current.start = _checksum([rows, *model.state_dict().values()])
+        if learner := self._whole_learner(index):
+            current.start = _checksum([start, learner_state(learner)])
+        paths = [named(self._contexts[index], current.start)]
+        paths += [named(context, start) for context in self._former[index : index + 1] if context]
+        return next(filter(Path.exists, paths), paths[0])
+
+    def _whole_learner(self, index: int) -> Learner | None:
+        """A phase's own functions may read and change anything that the learner holds."""
+        run = self._run
+        return run.learner if run and not run.plan[index].ordinary_start else None
+
+    def _state(self, index: int, model: nn.Module) -> dict[str, Any]:
+        learner = self._whole_learner(index)
+        return {"learner": learner_state(learner)} if learner else {"model": model.state_dict()}
+
+    def _restore(self, stored: dict[str, Any], model: nn.Module) -> None:
+        if "model" in stored:
+            model.load_state_dict(stored["model"])
+        elif self._run:
+            learner = self._run.learner
+            learner.load_state_dict(stored["learner"]["modules"])
+            vars(learner).update(stored["learner"]["attributes"])
+            place_attributes(learner, learner.device)
+
+    def _carry_on(
+        self, path: Path, index: int, model: nn.Module, train: Callable[[], dict[str, Any]]
+    ) -> dict[str, Any]:
+        """Train from the furthest point that any run has reached."""
+        if not (run := self._run):
+            return train()
+        stored = _read(path)
+        if stored and stored["current"]["step"] > run.progress.current.step:
+            self._restore(stored, model)
+            # Runs under different rules share the phases that use neither.
+            own = {"type": type(run.rule).__name__, "options": run.rule.model_dump(mode="json")}
+            stored["current"]["optimizer"]["rule"] |= own
+            _move(run.progress, PhaseProgress(**stored["current"]))
+            log.info("Carrying on from another run's step %d.", run.progress.current.step)
+
+        def leave_checkpoint() -> None:
+            current = vars(run.progress.current)
+            save_file(path, "phase", self._state(index, model) | {"current": current})
+
+        run.checkpoints.listeners.append(leave_checkpoint)
+        try:
+            return train()
+        finally:
+            run.checkpoints.listeners.remove(leave_checkpoint)
 
     @contextmanager
     def _exclusive(self, path: Path) -> Iterator[None]:
@@ -129,8 +215,29 @@ class SharedPhases:
             try:
                 lock.acquire(timeout=1)
             except Timeout:
-                self._stop.check()
+                if self._stop.number:
+                    if (run := self._run) and run.progress.within_task:
+                        run.checkpoints.save(run.learner, run.progress)
+                    self._stop.check()
         try:
             yield
         finally:
             lock.release()
+
+
+def _read(path: Path) -> dict[str, Any] | None:
+    try:
+        return load_file(path, "phase")
+    except UnreadableFileError:
+        raise
+    except InputError:  # missing or damaged
+        return None
+
+
+def _move(progress: Progress, to: PhaseProgress) -> None:
+    steps = to.step - progress.current.step
+    progress.run_steps, progress.task_steps = (
+        progress.run_steps + steps,
+        progress.task_steps + steps,
+    )
+    progress.current = to

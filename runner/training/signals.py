@@ -31,8 +31,14 @@ class StopRequest:
 
 @contextmanager
 def deferred(numbers: Sequence[int] = STOP_SIGNALS) -> Iterator[StopRequest]:
-    """Note these signals for the loop to act on. A second Ctrl-C stops at once."""
-    request = StopRequest()
+    """Note these signals for the loop to act on. A second Ctrl-C stops at once.
+
+    A closed terminal counts as SIGTERM does, except under nohup. Check the request once more
+    after the block, or a signal in its last moments is lost.
+    """
+    request, hang_up = StopRequest(), getattr(signal, "SIGHUP", None)
+    if hang_up and signal.SIGTERM in numbers and signal.getsignal(hang_up) == signal.SIG_DFL:
+        numbers = (*numbers, hang_up)
 
     def note(number: int, frame: object) -> None:
         if number == request.number == signal.SIGINT:

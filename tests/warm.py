@@ -1,0 +1,9 @@
+"""Work that the tests' fork server does once, so that none of its processes repeats it."""
+
+import sklearn.datasets  # noqa: F401
+from processes import small
+
+from flad.runner.config import load_config
+from flad.runner.store.fingerprints import Stamp
+
+Stamp.of(load_config(small(optimizer="flad")))
