@@ -425,11 +425,11 @@ def test_any_value_is_accepted_or_refused_cleanly(key, value):
 
 
 def test_generated_files_are_current(capsys):
-    for arguments, file in (
-        (["schema"], "exps/schema.json"),
-        (["schema", "--markdown"], "docs/config-reference.md"),
-    ):
-        assert cli(capsys, *arguments)[1] == (ROOT / file).read_text(), "run: make reference"
+    # The schema is compared as data, since versions of pydantic write 0 or 0.0.
+    schema, page = (cli(capsys, "schema", *flags)[1] for flags in ([], ["--markdown"]))
+    stored = json.loads((ROOT / "exps/schema.json").read_bytes())
+    assert json.loads(schema) == stored, "make reference"
+    assert page == (ROOT / "docs/config-reference.md").read_text("utf-8"), "make reference"
 
 
 def test_the_schema_accepts_the_presets_and_spots_mistakes():

@@ -81,7 +81,8 @@ def _unknown_key(key: str, valid: list[str], values: Values) -> str:
     if readers:
         here = f"{values['model_name']} on {values['dataset']}"
         problem = f"{key}: not a key of {here} (only of {', '.join(readers)})."
-    inside = any(key in options.model_fields for options in (OptimizerOptions, *RULES.values()))
+    inside = key in OptimizerOptions.model_fields
+    inside |= any(key in rule.model_fields for rule in RULES.values())
     hints = sentences(
         suggestion(key, [*valid, "optimizer"]),
         f"The optimizer has such a key: optimizer.{key}." if inside else "",
