@@ -10,6 +10,7 @@ import torch
 
 from ..utils.data import Samples
 from ..utils.data.image_files import ImageFiles
+from ..utils.data.listing import some
 from ..utils.data.samples import Source
 from ..utils.data.scenario import union
 from ..utils.data.sets.folder import list_classes, list_splits
@@ -18,7 +19,7 @@ from ..utils.errors import InputError
 from ..utils.files import digest, user_path, write_json
 from ..utils.logs import log
 from ..utils.plotting import literal, new_figure, save_figure
-from .trained import CLASSIFIERS, TrainedRun, check_classifier, named_device, open_run, some_of
+from .trained import CLASSIFIERS, TrainedRun, check_classifier, named_device, open_run
 from .training import evaluation
 
 
@@ -91,15 +92,15 @@ def _labelled_images(
     unknown = [name for name in classes if name not in labels]
     if len(unknown) == len(classes):
         raise InputError(
-            f"The model knows none of the classes in {folder}: {some_of(unknown)}. "
-            f"Name the folders after its classes: {some_of(names)}."
+            f"The model knows none of the classes in {folder}: {some(unknown, 20)}. "
+            f"Name the folders after its classes: {some(names, 20)}."
         )
     if unknown:
         left_out = sum(len(classes[name]) for name in unknown)
         log.warning(
             "Leaving out %d image(s) of classes that the model does not know: %s.",
             left_out,
-            some_of(unknown),
+            some(unknown, 20),
         )
     known = {file: labels[name] for name in classes if name in labels for file in classes[name]}
     source = Source(

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from ..utils.data import Dataset, TaskOptions
+from ..utils.data.listing import some
 from ..utils.errors import InputError
 from ..utils.files import user_path
 from ..utils.logs import log, to_console
 from ..utils.options import default_values
 from .config import SPLIT_KEYS, Overrides, as_pairs, load_config, without
 from .run import Launch, run_seeds
-from .trained import open_run, some_of
+from .trained import open_run
 from .training.plan import added_classes
 
 _FIXED_BY_THE_RUN = ("image_size", "pixel_range", "mean", "std", "stream")
@@ -71,7 +72,7 @@ def extend(
 def _announce(new: list[str], revisited: list[str], known: list[str]) -> None:
     for title, names in (("New classes", new), ("More images of known classes", revisited)):
         if names:
-            log.info("%s: %s", title, some_of(names))
+            log.info("%s: %s", title, some(names, 20))
     spellings = {_letters(name): name for name in known}
     for name in new:
         if twin := spellings.get(_letters(name)):

@@ -92,6 +92,12 @@ def load_extension(config: Config, data_dir: Path) -> ScenarioData:
     added = _added_data(config, old, isinstance(old_train.images, ImageFiles), data_dir)
     train, test = added.train, added.test
     if added.layout.tasks[len(old.tasks)].revisited:
+        if memory.trained_on is None and not config.learner.reads_old_data:
+            log.warning(
+                "Release 0.1 kept no list of the images that %s was trained on. If some are among "
+                "this folder's test images, the accuracy will be too high.",
+                _parent(config).path,
+            )
         known = np.unique(train.labels[train.labels < old.tasks[-1].total])
         trained, tested = (
             image_hashes(part.images, np.flatnonzero(np.isin(part.labels, known)))

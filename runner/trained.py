@@ -10,6 +10,7 @@ import torch
 
 from ..models import Learner
 from ..models.core.state import restore_learner
+from ..utils.data.listing import some
 from ..utils.data.scenario import Layout, Scenario
 from ..utils.errors import InputError, StaleRunError
 from ..utils.files import user_path
@@ -131,7 +132,7 @@ class TrainedRun:
         if missing := [name for name in self.layout.class_names[first:] if name not in found]:
             raise StaleRunError(
                 f"{path or data_dir} does not hold the images that {self.folder.path} was trained "
-                f"on: it lacks the classes {some_of(missing)}. {_OTHER_IMAGES}"
+                f"on: it lacks the classes {some(missing, 20)}. {_OTHER_IMAGES}"
             )
 
 
@@ -154,11 +155,6 @@ def check_classifier(name: str, learner: Learner) -> None:
             f"{type(learner).__name__} keeps no exemplars, so it has no class means. "
             "Use --classifier head."
         )
-
-
-def some_of(names: Sequence[str], limit: int = 20) -> str:
-    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(map(repr, names[:limit])) + rest
 
 
 def named_device(name: str) -> torch.device:

@@ -220,8 +220,9 @@ def test_a_run_that_stored_no_such_images_says_so(capsys):
     parent = first_run("keeper", plugins=["keeper.py"], epoch_scale=0.001)
     path = Path(parent["folder"], "memory.pt")
     torch.save(without(torch.load(path), "numbering", "trained_on"), path)  # As release 0.1 did.
-    extend(parent, "new", e=4)
-    assert "numbers in kept, sizes" in capsys.readouterr().err
+    extend(parent, "new", a=5, e=4)
+    error = capsys.readouterr().err
+    assert "numbers in kept, sizes" in error and "kept no list of the images" in error
 
 
 def test_an_extension_of_a_built_in_set_can_be_extended_again():
