@@ -88,6 +88,7 @@ def _command(arguments, output, signal_at, real):
         os.environ.pop("PYTHONSAFEPATH", None)
         os.execv(sys.executable, [sys.executable, real, *arguments])
     without_plots()
+    jobs.use_default_start_method()
     jobs.worker_context = Mock(return_value=multiprocessing.get_context("fork"))
     if signal_at:
         logging.getLogger("flad").addHandler(_SignalAt(*signal_at))

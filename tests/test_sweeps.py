@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import os
 import re
 import signal
@@ -141,6 +142,15 @@ def test_a_patch_that_the_workers_lack_fails_the_run(monkeypatch):
     monkeypatch.setattr(Replay, "loss", lambda self, batch: 2 * flad.Learner.loss(self, batch))
     (reason,) = flad.sweep(sweep_file({"seed": [1]}), quiet=True).failures.values()
     assert "patch Replay.loss" in reason and not list(Path("runs").rglob("run.json"))
+
+
+def test_a_workers_loaders_start_as_those_of_a_single_run():
+    Path("probe.py").write_text(
+        "import multiprocessing, pathlib\n"
+        "pathlib.Path('method').write_text(multiprocessing.get_start_method())"
+    )
+    flad.sweep(sweep_file({"seed": [1]}, small(max_classes=2, plugins=["probe.py"])), quiet=True)
+    assert Path("method").read_text() == multiprocessing.get_all_start_methods()[0]
 
 
 def test_a_sweep_waits_for_a_run_that_another_process_holds():

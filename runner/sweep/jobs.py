@@ -126,6 +126,7 @@ def _work(job: Job, sweep: Any) -> None:
         os.setpgrp()  # The sweep passes Ctrl-C on once; twice would skip the save.
     threading.Thread(target=_stop_with, args=(sweep,), daemon=True).start()
     set_up_process()
+    use_default_start_method()
     with open(os.devnull, "w") as nowhere, suppress(OSError):
         sys.stderr = nowhere  # The sweep shows the warnings that the run's folder keeps.
         try:
@@ -148,6 +149,11 @@ def set_up_process() -> None:
     os.environ.pop("PYTHONSAFEPATH", None)  # It has done its work, and a plugin may run scripts.
     # Python's own warnings, such as a plugin's, go the way of the toolbox's.
     warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
+
+
+def use_default_start_method() -> None:
+    """A worker inherits the fork server, under which each data loader would import torch anew."""
+    multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[0], force=True)
 
 
 def _placed(job: Job, slot: int, slots: int) -> Job:
