@@ -87,7 +87,7 @@ class Job:
         except Exception as error:
             reason = str(error)
             if not isinstance(error, FladError):
-                reason = explained(error) or f"{type(error).__name__}: {error}"
+                reason = str(explained(error) or f"{type(error).__name__}: {error}")
                 reason += f"\n{traceback.format_exc()}"
             self.fail(_NOT_ACCEPTED * RunFolder(self.path).finished + reason)
             return False

@@ -61,7 +61,8 @@ class _Requeueable:
 def waves(jobs: list[Job]) -> list[list[Job]]:
     """Group jobs so that each shared phase is trained in an earlier group than it is taken in."""
     trainers: dict[str, int] = {}
-    levels, leading = [], set()
+    levels: list[int] = []
+    leading: set[int] = set()
     for index, job in enumerate(jobs):
         leaders = {trainers.setdefault(key, index) for key in job.shared} - {index}
         levels.append(max((levels[leader] + 1 for leader in leaders), default=0))
