@@ -13,7 +13,8 @@ from flad.runner.report import cost, plots, statistics
 from flad.runner.report.flatness import FLATNESS
 from flad.runner.report.groups import Group
 from flad.runner.report.plots import Drawing
-from flad.utils.plotting import save_figure
+from flad.utils.files import write_atomically
+from flad.utils.plotting import figure_bytes
 
 PAGE = ROOT / "docs" / "results.md"
 ABLATIONS = ("directions", "rho", "gamma", "decomposition", "transition", "period")
@@ -36,7 +37,8 @@ def difference(spread: Spread | None) -> str:
 
 
 def name(group: Group) -> str:
-    return group.marked(", ".join(filter(None, [group.place.block, group.place.name])))
+    block = group.place.block.removeprefix("Replay").lstrip(", ")
+    return group.marked(", ".join(filter(None, [block, group.place.name])))
 
 
 def progress(preset: str) -> str:
@@ -151,7 +153,9 @@ def rewritten(page: str) -> str:
 
 def drawings() -> dict[str, Drawing]:
     title = "Processor time in training"
-    draw = partial(plots.cost_figure, groups(RULES), title, cost.processor_seconds, "s", "aaa")
+    # One rule that fails would squeeze all the others into a line.
+    shown = [g for g in groups(RULES) if (gain := gap(g, row(RULES, "SGD"))) and gain.mean > -10]
+    draw = partial(plots.cost_figure, shown, title, cost.processor_seconds, "s", "aaa")
     found = {"cost": Drawing(title, draw)}
     for short in ABLATIONS:
         if runs := study(f"noisy_mnist/{short}"):
@@ -162,7 +166,8 @@ def drawings() -> dict[str, Drawing]:
 def main() -> None:
     PAGE.write_text(rewritten(PAGE.read_text("utf-8")), "utf-8")
     for short, drawing in drawings().items():
-        save_figure(drawing.draw(), PAGE.parent / "images" / f"noisy-mnist-{short}.png")
+        path = PAGE.parent / "images" / f"noisy-mnist-{short}.png"
+        write_atomically(path, figure_bytes(drawing.draw(), dpi=150))
 
 
 if __name__ == "__main__":
