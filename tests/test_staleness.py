@@ -14,6 +14,7 @@ import flad
 from flad.models.icarl import ICaRL
 from flad.runner.config import load_config
 from flad.runner.store.code import parts
+from flad.runner.store.code.imports import is_library
 from flad.runner.store.code.syntax import syntax_hash
 from flad.runner.store.fingerprints import Stamp, code_fingerprint
 from flad.runner.sweep.runs import find_runs
@@ -257,3 +258,11 @@ def test_a_method_replaced_from_a_notebook_counts(monkeypatch):
     with pytest.raises(flad.StaleRunError, match=r"patch ICaRL\.loss"):
         train(small("icarl"))
     assert not any("patch" in name for name in code_fingerprint(load_config(small("wa"))))
+
+
+def test_a_library_outside_site_packages_is_not_the_users_code(tmp_path):
+    for name in ("tool/__init__.py", "mine.py", "tool-1.0.dist-info/RECORD"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("tool/__init__.py,sha256=x,1\n")
+    assert is_library(str(tmp_path / "tool/__init__.py"))
+    assert not is_library(str(tmp_path / "mine.py"))

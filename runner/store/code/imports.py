@@ -2,6 +2,8 @@
 
 import ast
 import importlib.util
+import os
+import re
 import site
 import sys
 import sysconfig
@@ -13,6 +15,9 @@ from .... import module_homes, name_homes
 from ....utils.files import PROJECT_ROOT
 from . import parts
 from .syntax import Code, bound_name, parsed
+
+#: Even in a build from source, which lies outside any folder of installed packages.
+_NEVER_OWN = ("flad", "numpy", "torch", "torchvision", "__main__", "__mp_main__", "")
 
 
 def project_file(module: str) -> str | None:
@@ -36,12 +41,24 @@ def is_library(file: str) -> bool:
     """Say whether a file is Python's or an installed package's."""
     path = Path(file).resolve()
     installed = {"site-packages", "dist-packages"} & set(path.parts)
-    return bool(installed) or any(path.is_relative_to(folder) for folder in _library_folders())
+    return (
+        bool(installed)
+        or any(path.is_relative_to(folder) for folder in _library_folders())
+        or any(path.relative_to(p).parts[0] in _installed_in(p) for p in path.parents)
+    )
+
+
+@cache
+def _installed_in(folder: Path) -> set[str]:
+    """Name what pip has put into a folder, as `pip install --target` and clusters' modules do."""
+    records = folder.glob("*.dist-info/RECORD") if os.access(folder, os.R_OK) else ()
+    lines = (line for record in records for line in record.read_text("utf-8").splitlines())
+    return {re.split("[/,]", line)[0] for line in lines}
 
 
 def users_file(module: str) -> Path | None:
     """Return the file of a module that the user wrote, without running it."""
-    if module.partition(".")[0] in ("flad", "__main__", "__mp_main__", ""):
+    if module.partition(".")[0] in _NEVER_OWN:
         return None
     if module in sys.modules:
         file = vars(sys.modules[module]).get("__file__")

@@ -47,7 +47,9 @@ class Briefing(Observer):
 def _classes(view: View, task: Task, limit: int | None = None) -> str:
     names = view.scenario.layout.class_names[task.known : task.total]
     rest = len(names[limit:]) if limit else 0
-    return ", ".join(names[:limit]) + (f" and {rest} more" if rest else "") or "the same"
+    new = ", ".join(names[:limit]) + (f" and {rest} more" if rest else "")
+    again = "more images of known classes" if task.revisited else ""
+    return ", and ".join(filter(None, [new, again])) or "the same"
 
 
 def _policy(learner: Learner) -> str:

@@ -59,7 +59,7 @@ class Console(Observer):
         shown = {
             key: value
             for key, value in record.items()
-            if key.endswith("top1") and value is not None
+            if key.endswith("top1") and "balanced" not in key and value is not None
         }
         figures = ", ".join(f"{key} {value:.2f}" for key, value in shown.items())
         log.info("Task %d: %s", view.learner.task.index, figures)
