@@ -264,8 +264,8 @@ def test_records_and_folders_mix_and_a_sweep_file_picks_its_own_runs(capsys):
     methods = {"Mine": {"optimizer": "sam"}, "Plain": {}, "Later": {"optimizer": "gam"}}
     text, rows = report(sweep_file({"method": methods, "seed": [0, 1]}), "far.jsonl", "here")
     assert [(r["row"], r["acc"], r["gaps"]) for r in rows] == [
-        ("Mine", "50.5", ""),
         ("Plain", "41.0", ""),
+        ("Mine", "50.5", ""),
         ("Later", "", "2 missing"),
     ]
     assert gaps(rows) == {("Replay", "Mine", "Plain"): 9.5}

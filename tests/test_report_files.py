@@ -122,7 +122,10 @@ def test_a_tuning_sweep_plots_validation_scores_and_keeps_a_smoke_test_apart():
     fake_sweep(file, lambda _: {"accuracy": 90, "val": 5}, steps=1)
     fake_sweep(file, lambda v: {"accuracy": 90, "val": 100 * v["lrate"], "dead": v["lrate"] == 0.2})
     _, panel = drawings(plots.axis_drawings)[0].draw().axes
-    assert [bars.lines[0].get_ydata().tolist() for bars in panel.containers] == [[10, 20], [5, 5]]
+    assert sorted(bars.lines[0].get_ydata().tolist() for bars in panel.containers) == [
+        [5, 5],
+        [10, 20],
+    ]
     assert [text.get_text() for text in panel.texts] == ["1 of 1 dead"]
     assert panel.get_ylabel() == "Val Acc (%)"
     (panel,) = drawings(plots.curve_drawings)[0].draw().axes

@@ -77,6 +77,15 @@ def test_named_settings_may_differ_in_the_key_that_a_smoke_test_set():
     assert chosen() == {"": "length=long", "epochs=1": "length=short"}
 
 
+def test_a_group_that_was_edited_no_longer_competes():
+    for epochs, winner, level in (((20, 50), "short", 90), ((25, 60), "long", 50)):
+        lengths = {"short": {"epochs": epochs[0]}, "long": {"epochs": epochs[1]}}
+        fake_sweep(
+            tuning({"length": lengths}, "length"), favouring({"length": winner}, level=level)
+        )
+    assert chosen()[""] == "length=long"
+
+
 def test_settings_are_scored_on_the_same_seeds():
     file = tuning({"lrate": [0.1, 0.2, 0.3], "seed": [0, 1]})
     fake_sweep(file, favouring({"lrate": 0.2}))

@@ -12,14 +12,18 @@ from ..sweep.definition import ReportOptions
 from ..sweep.runs import Run, save_runs
 from . import plots, tables
 from .comparison import compare
+from .drawing import Drawing
 from .flatness import flatness_table
 from .formats import Table, latex, markdown, page, spreadsheet
-from .groups import Group, group_runs
+from .groups import Group, group_runs, name_groups
 from .output import FORMATS, Output
 from .selection import choice_table, choose
 from .sources import Study, is_sweep_file, read_sources
 from .spreadsheets import long_form, numbers
 from .stability import stability_tables
+
+#: Groups that are compared with each other, and the tuning sweep that they are, if any.
+Part = tuple[Study | None, list[Group]]
 
 
 def report(
@@ -47,18 +51,11 @@ def report(
     title, usual = _home(paths)
     folder = (usual if output is None else user_path(output)).resolve()
     files = Output(folder)
-    drawings = [
-        *plots.axis_drawings(studies),
-        *(drawing for _, groups in parts for drawing in plots.curve_drawings(groups)),
-        *(drawing for _, groups in parts for drawing in plots.cost_drawings(groups)),
-    ]
-    pictures = files.add_figures(drawings, formats)
-    everything = [group for _, groups in parts for group in groups]
-    appendix = [
-        t for t in (tables.problem_table(runs, folder), tables.settings_table(everything)) if t.rows
-    ]
+    pictures = files.add_figures(_drawings(studies, parts), formats)
+    everything = name_groups([group for _, groups in parts for group in groups])
+    appendix = [tables.problem_table(runs, folder), tables.settings_table(everything)]
     files.add_tables(_tables(parts, counted=False))
-    shown = _tables(parts, counted=True) + appendix
+    shown = _tables(parts, counted=True) + [table for table in appendix if table.rows]
     written = [
         files.write("report.md", markdown(title, shown, pictures)),
         files.write("report.csv", spreadsheet(numbers(everything))),
@@ -80,7 +77,7 @@ def comparisons(
     studies: list[Study],
     rows: str | Sequence[str] | None = None,
     baseline: str | float | None = None,
-) -> list[tuple[Study | None, list[Group]]]:
+) -> list[Part]:
     """Group and lay out the runs: each sweep with `select` alone, then all others together."""
     tuning = [study for study in studies if study.select]
     tuned = {id(run) for study in tuning for run in study.runs}
@@ -89,7 +86,7 @@ def comparisons(
     if rows is not None:
         # The file's baseline is one of the file's rows.
         asked |= {"rows": rows if isinstance(rows, str) else list(rows), "baseline": baseline}
-    parts: list[tuple[Study | None, list[Group]]] = [
+    parts: list[Part] = [
         (study, _compare(study.runs, [study], {} if rest else asked)) for study in tuning
     ]
     others = [study for study in studies if not study.select]
@@ -102,17 +99,30 @@ def _compare(runs: list[Run], studies: list[Study], asked: dict[str, Any]) -> li
     groups = group_runs(runs)
     for group in groups:
         group.planned, group.tuning = id(group.runs[0]) in listed, select is not None
-    agreed = all(g.planned for g in groups) and all(s.report == studies[0].report for s in studies)
+    # A file's choices speak of its own axes, so they hold only if no other runs are mixed in.
+    agreed = all(g.planned and g.labels.keys() == groups[0].labels.keys() for g in groups)
+    agreed = agreed and all(study.report == studies[0].report for study in studies)
     stated = studies[0].report.model_dump() if agreed and studies[0].report else {}
     contexts = {path: context for study in studies for path, context in study.contexts.items()}
-    options, usual = parse(ReportOptions, stated | asked), select.over if select else []
+    options = parse(ReportOptions, stated | asked)
+    usual = select.over if select and agreed else []
     if options.rows and asked.keys() == {"baseline"}:
         # A baseline that is none of the file's rows asks for other rows.
         options, usual = options.model_copy(update={"rows": None}), options.row_axes
     return compare(groups, options, contexts, usual)
 
 
-def _tables(parts: list[tuple[Study | None, list[Group]]], counted: bool) -> list[Table]:
+def _drawings(studies: list[Study], parts: list[Part]) -> list[Drawing]:
+    """The figures of cost come last, so that the others keep their numbers of release 0.1."""
+    found = list(plots.axis_drawings(studies))
+    for kind in (plots.curve_drawings, plots.cost_drawings):
+        for study, groups in parts:
+            start = f"{study.name}: " if study and parts[1:] else ""
+            found += [drawing._replace(caption=start + drawing.caption) for drawing in kind(groups)]
+    return found
+
+
+def _tables(parts: list[Part], counted: bool) -> list[Table]:
     found = []
     for study, groups in parts:
         first, *rest = tables.accuracy_tables(groups, counted)

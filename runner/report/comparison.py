@@ -7,7 +7,7 @@ from typing import Any
 from ...optimizers import BASES
 from ...utils.config_files import parse_value
 from ...utils.errors import InputError, suggestion
-from ..config import BACKBONE_KEYS
+from ..config import BACKBONE_KEYS, SEED_KEYS
 from ..config.labels import as_text, listed_place, proper
 from ..sweep.definition import ReportOptions
 from .facets import Facets, Kind
@@ -60,7 +60,7 @@ def _layouts(
         yield along(rows, True)
         return
     facets = Facets(groups, contexts)
-    if usual:
+    if usual := [word for word in usual if word not in SEED_KEYS]:
         exact = set(usual) <= set(facets.axes)
         yield _Layout(facets, list(usual), True) if exact else along(usual, True)
     for word in ("optimizer", "learner"):
@@ -93,7 +93,9 @@ def _axes(facets: Facets, word: str) -> list[str]:
         word = _KEYS.get(word, word)
     if word in facets.axes:
         return [word]
-    known = {key for group in facets.groups for key in group.values}
+    known = {key for group in facets.groups for key in group.values} - {*SEED_KEYS}
+    if word in SEED_KEYS:
+        raise InputError("rows: seeds are averaged. Each seed's results are in report-runs.csv.")
     if word not in known:
         hint = suggestion(word, [*facets.axes, *_KINDS, *known])
         hint = hint or f"Try {', '.join(dict.fromkeys([*facets.axes, *_KEYS]))}."
@@ -226,7 +228,11 @@ class _Layout:
                     self._compared,
                     facets.title(group, set(self._others) - set(learners)) if learners else None,
                 )
-            if (contrast := options.contrast) and (row := self._only(peers, contrast.row)):
-                row.place.contrast, row.place.minus = contrast, self._only(peers, contrast.minus)
+        if contrast := options.contrast:
+            subtrahends = self.matching(ordered, contrast.minus)
+            for row in self.matching(ordered, contrast.row):
+                if found := [peer for peer in row.place.peers if peer in subtrahends]:
+                    row.place.contrast = contrast
+                    row.place.minus = min(found, key=lambda peer: len(peer.unlike(row)))
         blocks = partition(ordered, self._blocks.__getitem__).values()
         return [group for block in blocks for group in block]

@@ -3,15 +3,54 @@
 import math
 import re
 import textwrap
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...utils.plotting import COLOURS, COLUMN, PAGE, literal, new_figure
+from ...utils.plotting import COLOURS, COLUMN, PAGE, literal, new_figure, paper_style
+from .groups import Group, partition
 
+_MOST_LINES = 8
 _MARKERS = "os^Dv<P>"
 _DASHES = ("-", "--", ":", "-.")
+
+
+class Drawing(NamedTuple):
+    """A figure that is not drawn until `draw` is called."""
+
+    caption: str
+    make: Callable[[], Any]
+
+    def draw(self) -> Any:
+        with paper_style():
+            return self.make()
+
+
+def by_column(groups: list[Group]) -> dict[str, list[Group]]:
+    return partition((group for group in groups if group.finished), lambda g: g.place.column)
+
+
+def full_name(group: Group, groups: list[Group]) -> str:
+    several = len({other.place.block for other in groups}) > 1
+    return group.marked(", ".join(filter(None, [group.place.block * several, group.place.name])))
+
+
+def by_block(groups: list[Group]) -> dict[str, list[Group]]:
+    return partition(groups, lambda group: group.place.block)
+
+
+def set_title(panel: Any, block: str, members: list[Group]) -> None:
+    """Where panels share a legend, each also says which of its own rows are dead or stale."""
+    panel.set_title(wrapped(block, 30 if members else 44))
+    marks = "\n".join(wrapped(g.marked(g.place.name)) for g in members if g.marks)
+    panel.text(0.02, 0.02, marks, transform=panel.transAxes, fontsize=5.5, in_layout=False)
+
+
+def stand_apart(groups: list[Group]) -> bool:
+    """Say whether there are too many methods for one panel, so that each block gets its own."""
+    several = len(by_block(groups)) > 1 and len({group.place.name for group in groups}) > 1
+    return several and len(groups) > _MOST_LINES
 
 
 def grid(count: int, height: float = 2.3, columns: int | None = None) -> tuple[Any, list[Any]]:

@@ -9,7 +9,16 @@ from typing import Any, NamedTuple
 from ...optimizers import BASES
 from ...utils.files import digest
 from ..config import BACKBONE_KEYS, without
-from ..config.labels import as_text, axis_name, is_our_variant, proper, setting_name, varying
+from ..config.labels import (
+    as_text,
+    axis_name,
+    flatten,
+    is_our_variant,
+    proper,
+    setting_name,
+    varying,
+)
+from ..sweep.definition import describe
 from .groups import INCIDENTAL, WHEN_KEYS, Group, benchmark_keys, partition
 
 _VARIANT = " (our variant)"
@@ -52,7 +61,7 @@ class Facets:
     """Every group's place on every axis. No two groups of a benchmark have the same places."""
 
     def __init__(self, groups: list[Group], contexts: Mapping[Path, str] | None = None) -> None:
-        self.groups = groups
+        self.groups = groups = sorted(groups, key=lambda group: group.position)
         self.of: dict[Group, dict[str, Facet]] = {group: {} for group in groups}
         self.kinds: dict[str, Kind] = {}
         shared = len({frozenset(group.labels) for group in groups}) == 1
@@ -65,7 +74,7 @@ class Facets:
             self._separate_launches(contexts or {})
         else:
             self._read_configs()
-        self._separate_the_rest()
+        self._separate_the_rest(bool(self.axes and contexts))
         self._separate_data()
 
     def add_key(self, key: str, groups: Iterable[Group] | None = None) -> None:
@@ -99,6 +108,10 @@ class Facets:
             )
             texts[bearer] += "" if "our variant" in texts[bearer] else mark
         return ", ".join(filter(None, (text for axis, text in texts.items() if axis in wanted)))
+
+    def describe_strays(self, group: Group) -> str:
+        own = self.of[group]
+        return describe({key: facet.value for key, facet in own.items() if key in self.strays})
 
     def heading(self, axes: list[str]) -> str:
         """Say what these axes vary."""
@@ -144,7 +157,7 @@ class Facets:
         """Add the keys in which launches differ, such as a smoke test's and the real one."""
         seen: Counter[str] = Counter()
         launches: dict[tuple[str, int], list[Group]] = {}
-        for group in sorted(self.groups, key=lambda group: group.position):
+        for group in self.groups:
             context = contexts.get(group.runs[0].path, "")
             seen[place := digest([context, group.labels])] += 1
             launches.setdefault((context, seen[place]), []).append(group)
@@ -153,8 +166,10 @@ class Facets:
         strays = [key for key in varying([g.changed for g in self.groups]) if key not in explained]
         for namesakes in partition(self.groups, lambda group: digest(group.labels)).values():
             strays += varying([group.changed for group in namesakes])
+        stated = {key for group in self.groups for key in flatten(group.labels)}
+        stated |= {"optimizer.name"} if "optimizer" in self.axes else set()
         for key in dict.fromkeys(strays):
-            if not any(f"{key}.".startswith(f"{axis}.") for axis in self.axes):
+            if key not in stated:
                 self.strays.add(key)
                 for launch, members in launches.items():
                     self.add_key(key, [] if key in swept[launch] else members)
@@ -170,7 +185,7 @@ class Facets:
                 if key.partition(".")[0] not in ("optimizer", *INCIDENTAL):
                     self.add_key(key)
 
-    def _separate_the_rest(self) -> None:
+    def _separate_the_rest(self, launched: bool) -> None:
         def twins() -> list[list[Group]]:
             places = partition(self.groups, lambda g: (g.benchmark, self.title(g, self.kinds)))
             return [alike for alike in places.values() if len(alike) > 1]
@@ -178,7 +193,8 @@ class Facets:
         for alike in twins():
             for key in varying([group.changed for group in alike]):
                 self.strays |= {key} - {*self.axes}
-                self.add_key(key, alike)
+                # The latest launch's group is the one that the sweep's own name stands for.
+                self.add_key(key, alike[1:] if launched else alike)
         for group in (group for alike in twins() for group in alike):
             self.kinds["variant"] = Kind.OTHER
             self.of[group]["variant"] = Facet(group.variant, group.variant)

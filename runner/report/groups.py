@@ -199,8 +199,15 @@ class Group:
 def group_runs(runs: list[Run]) -> list[Group]:
     by_identity = partition(runs, lambda run: digest(run.identity)).values()
     groups = [Group(_one_per_seed(part)) for alike in by_identity for part in _by_data(alike)]
-    for position, (group, name) in enumerate(benchmark_names(groups).items()):
-        group.position, group.benchmark = position, name
+    for position, group in enumerate(groups):
+        group.position = position
+    return name_groups(groups)
+
+
+def name_groups(groups: list[Group]) -> list[Group]:
+    """Give each group its benchmark, optimizer and variant. Sort them by learner and rule."""
+    for group, name in benchmark_names(groups).items():
+        group.benchmark = name
     for rivals in partition(groups, lambda group: (group.benchmark, group.learner)).values():
         _name_rivals(rivals)
     learners = list(dict.fromkeys(group.learner for group in groups))
@@ -219,19 +226,11 @@ def _one_per_seed(runs: list[Run]) -> list[Run]:
     kept = []
     for copies in partition(runs, lambda run: run.seeds).values():
         kept.append(min(copies, key=lambda run: (run.results is None, run.state == "stale")))
-        # One record may serve several sweeps, and so come more than once.
-        if (
-            len(
-                {
-                    digest(run.results["phases"]) if run.record else run.path
-                    for run in copies
-                    if run.results
-                }
-            )
-            > 1
-        ):
+        # One run may serve several sweeps, and so come more than once.
+        distinct = {run.results["seconds"] for run in copies if run.results}
+        if len(distinct) > 1:
             log.warning(
-                "%d folders hold the same run. Counting only %s.", len(copies), kept[-1].path
+                "One run was made %d times. Counting only %s.", len(distinct), kept[-1].path
             )
     return kept
 

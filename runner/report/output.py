@@ -8,8 +8,8 @@ from pathlib import Path
 from ...utils.errors import InputError
 from ...utils.files import read_json, write_atomically, write_json
 from ...utils.plotting import figure_bytes, paper_style
+from .drawing import Drawing
 from .formats import Picture, Table, fragment
-from .plots import Drawing
 
 FORMATS = ("png", "pdf", "svg")
 _OWN_FILE = re.compile(r"report-\d+\.png|report-(figures|tables)/[a-z0-9-]+\.(png|pdf|svg|tex)")

@@ -1,10 +1,12 @@
 """Choosing a sweep's best setting on held-out training images."""
 
-from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...analysis.metrics import Spread
+from ..config import without
+from ..config.labels import is_our_variant
 from ..sweep.definition import describe
 from ..sweep.runs import Run
 from .facets import Facets
@@ -23,26 +25,30 @@ class Choice(NamedTuple):
     #: All settings of the case, the chosen one included.
     candidates: tuple[Group, ...] = ()
 
+    @property
+    def named(self) -> str:
+        return self.setting + " (our variant)" * is_our_variant(self.group.config["optimizer"])
+
     def __str__(self) -> str:
         score = self.group.marked(f"{self.metric} {self.validation}")
         dead = sum(group.dead for group in self.candidates if group is not self.group)
         others = f"; {dead} dead run(s) among the other settings" if dead else ""
         incomplete = f"; {self.left_out} incomplete setting(s) left out" if self.left_out else ""
-        return f"{self.case} {self.setting}, {score}{others}{incomplete}".strip()
+        return f"{self.case} {self.named}, {score}{others}{incomplete}".strip()
 
 
-def cases(study: Study, groups: list[Group], axes: list[str]) -> dict[str, list[Group]]:
+def _cases(study: Study, over: list[str]) -> Iterator[tuple[str, list[Group]]]:
     """Gather the groups that differ in nothing but these axes."""
-    facets = Facets(groups, study.contexts)
+    groups = [g for g in group_runs(study.runs) if g.runs[0].labels.keys() >= {*over}]
+    groups.sort(key=lambda group: group.position)
+    for rest, alike in partition(groups, lambda g: describe(without(g.labels, *over))).items():
+        launches = partition(alike, Facets(alike, study.contexts).describe_strays)
+        yield from ((f"{rest} {strays}".strip(), some) for strays, some in launches.items())
 
-    def case(group: Group) -> str:
-        strays = {
-            key: facet.value for key, facet in facets.of[group].items() if key in facets.strays
-        }
-        rest = {axis: label for axis, label in group.labels.items() if axis not in axes}
-        return describe(rest | strays)
 
-    return partition(sorted(groups, key=lambda group: group.position), case)
+def _most_used(offers: list[frozenset[Any]]) -> frozenset[Any]:
+    """Return the set of seeds that brings the most runs into a choice."""
+    return max(dict.fromkeys(offers), key=lambda s: len(s) * sum(s <= other for other in offers))
 
 
 def choose(study: Study) -> list[Choice]:
@@ -50,13 +56,12 @@ def choose(study: Study) -> list[Choice]:
     if not study.select:
         return []
     over, metric, choices = study.select.over, study.select.metric, []
-    for case, candidates in cases(study, group_runs(study.runs), over).items():
+    for case, candidates in _cases(study, over):
         scores = {g: s for g in candidates if not g.gaps and (s := g.by_seed(metric))}
         if not scores:
             continue
         # Seeds differ in their class order, so all settings are scored on the same ones.
-        usual = Counter(frozenset(by_seed) for by_seed in scores.values())
-        seeds = max(usual, key=lambda s: sum(n for t, n in usual.items() if s <= t) * len(s))
+        seeds = _most_used([frozenset(by_seed) for by_seed in scores.values()])
         scored = {
             group: Spread.of([by_seed[seed] for seed in seeds])
             for group, by_seed in scores.items()
@@ -81,7 +86,7 @@ def choice_table(choices: list[Choice]) -> Table:
     rows = [
         [
             choice.case or "all",
-            choice.setting + " (our variant)" * ("our variant" in choice.group.optimizer),
+            choice.named,
             choice.group.marked(f"{choice.metric} {choice.validation}"),
             str(len(choice.candidates)),
             str(choice.left_out),

@@ -14,6 +14,7 @@ from ..sweep.definition import Plot, ReportOptions, Selection, Sweep, load_sweep
 from ..sweep.manifest import read_manifest
 from ..sweep.runs import Run, gather_runs
 from ..training.plan import outline
+from .groups import partition
 
 
 @dataclass
@@ -52,9 +53,7 @@ def read_sources(sources: Paths, data_dir: Path) -> tuple[list[Run], list[Study]
 
 def study_of(sweep: Sweep, found: list[Run], data_dir: Path) -> Study:
     """Fill a sweep's places with the runs that were found, whichever sweep made them."""
-    copies: dict[str, list[Run]] = {}
-    for run in found:
-        copies.setdefault(run.name, []).append(run)
+    copies = partition(found, lambda run: run.name)
     tasks, runs = {digest(run.identity): run.tasks for run in found}, []
     if not tasks.keys() & {digest(cell.config.identity()) for cell in sweep.cells}:
         raise InputError(
@@ -66,13 +65,17 @@ def study_of(sweep: Sweep, found: list[Run], data_dir: Path) -> Study:
         if (key := digest(identity)) not in tasks:
             tasks[key] = len(outline(config, data_dir).tasks)
         planned = Run(cell.folder, identity, config.values(), tasks[key])
-        runs += [replace(run, labels=cell.labels) for run in copies.get(planned.name, [planned])]
+        same = copies.get(planned.name, [planned])
+        best = [run for run in same if run.results] or [
+            max(same, key=lambda r: r.state != "missing")
+        ]
+        runs += [replace(run, labels=cell.labels) for run in best]
     return Study(sweep.name, runs, sweep.file.select, sweep.file.plot, sweep.file.report)
 
 
 def studies_in(folders: Iterable[Path], runs: list[Run]) -> list[Study]:
     """Return the sweeps in and below these folders."""
-    by_path, studies = {run.path: run for run in reversed(runs)}, []
+    by_path, studies = partition(runs, lambda run: run.path), []
     files = (file for folder in folders for file in sorted(folder.resolve().rglob("sweep.json")))
     for folder in dict.fromkeys(file.parent for file in files):
         try:
@@ -85,7 +88,7 @@ def studies_in(folders: Iterable[Path], runs: list[Run]) -> list[Study]:
         studies.append(
             Study(
                 folder.name,
-                [by_path[path] for path in contexts if path in by_path],
+                [run for path in contexts for run in by_path.get(path, [])],
                 select and parse(Selection, select),
                 plot and parse(Plot, plot),
                 parse(ReportOptions, report) if report else None,

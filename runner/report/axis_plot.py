@@ -1,0 +1,81 @@
+"""The figure of accuracy along one axis of a sweep. Bars are one standard error."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from ...utils.plotting import literal
+from ..config.labels import as_text, axis_name
+from .drawing import Drawing, add_legend, grid, style, wrapped
+from .facets import Facets
+from .groups import Group, group_runs, partition
+from .layout import FIGURES
+from .sources import Study
+
+
+def axis_drawings(studies: list[Study]) -> Iterator[Drawing]:
+    """Accuracy along the axis of each sweep's `plot`, or else of its `select`."""
+    for study in studies:
+        x = study.plot.x if study.plot else study.select.over[-1] if study.select else None
+        # Runs that an earlier form of the file left may have other axes.
+        runs = [run for run in study.runs if run.labels.keys() == study.runs[0].labels.keys()]
+        if x and x in runs[0].labels and any(run.results for run in runs):
+            what = "Validation accuracy" if study.select else "Accuracy"
+            start = f"{study.name}: " * (len(studies) > 1)
+            draw = partial(_along_axis, replace(study, runs=runs), x)
+            yield Drawing(f"{start}{what} against {axis_name(x)}", draw)
+
+
+def _along_axis(study: Study, x: str) -> Any:
+    groups = group_runs(study.runs)
+    numeric = all(type(group.runs[0].labels[x]) in (int, float) for group in groups)
+    groups.sort(key=lambda group: (group.runs[0].labels[x] if numeric else 0, group.position))
+    facets, split = Facets(groups, study.contexts), study.plot and study.plot.panels
+    others = [
+        a
+        for a in facets.kinds
+        if a not in (x, split) and len({facets.title(g, [a], False) for g in groups}) > 1
+    ]
+
+    def tick(group: Group) -> str:
+        text = facets.title(group, [x]) or as_text(group.runs[0].labels[x])
+        return text.removeprefix(f"{axis_name(x)}=")
+
+    places = list(dict.fromkeys(map(tick, groups)))
+    finished = [group for group in groups if group.finished]
+    parts = partition(finished, lambda group: facets.title(group, [split] if split else []))
+    names = list(dict.fromkeys(facets.title(g, others) for g in facets.groups if g.finished))
+    columns = min(3, len(parts))
+    figure, panels = grid(2 * columns * -(-len(parts) // columns), 2.0, columns)
+    for number, (title, members) in enumerate(parts.items()):
+        first = number // columns * 2 * columns + number % columns
+        for panel, key in zip(panels[first::columns], FIGURES, strict=False):
+            for name, line in partition(members, lambda g: facets.title(g, others)).items():
+                shift = min(0.08, 0.6 / len(names)) * (names.index(name) - (len(names) - 1) / 2)
+                look = style(names.index(name)) | ({} if numeric else {"ls": ""})
+                spots = {places.index(tick(group)) + shift: group for group in line}
+                _draw_spots(panel, spots, f"val_{key}" if study.select else key, name, look)
+            slanted = max(map(len, places)) * len(places) > (44 if columns < 3 else 28)
+            turn = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
+            panel.set_xticks(range(len(places)), [wrapped(place, 16) for place in places], **turn)
+            up = f"{'Val ' * bool(study.select)}{FIGURES[key]} (%)"
+            across = facets.heading([x]) if x == "model_name" else axis_name(x)
+            panel.set(xlim=(-0.5, len(places) - 0.5), xlabel=literal(across), ylabel=up)
+        panels[first].set_title(
+            wrapped(title or facets.title(members[0], facets.kinds.keys() - {x, *others}), 30)
+        )
+    for panel in panels:
+        panel.set_visible(panel.has_data())
+    add_legend(figure)
+    return figure
+
+
+def _draw_spots(panel: Any, spots: dict[float, Group], key: str, name: str, look: Any) -> None:
+    points = [(x, spread) for x in sorted(spots) if (spread := spots[x].spread(key))]
+    means, errors = [s.mean for _, s in points], [s.standard_error or 0 for _, s in points]
+    panel.errorbar([x for x, _ in points], means, errors, capsize=2, label=wrapped(name), **look)
+    for x, spread in points:
+        if marks := spots[x].marks:
+            place = {"xytext": (3, 3), "textcoords": "offset points", "color": look["color"]}
+            panel.annotate("; ".join(marks), (x, spread.mean), fontsize=6, **place)

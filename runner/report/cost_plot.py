@@ -1,0 +1,95 @@
+"""The figures of accuracy against cost. Bars are one standard error."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from ...analysis.metrics import Spread
+from ...utils.plotting import PAGE
+from . import cost
+from .drawing import (
+    Drawing,
+    add_legend,
+    by_block,
+    by_column,
+    full_name,
+    grid,
+    label_points,
+    set_title,
+    stand_apart,
+    style,
+    wrapped,
+)
+from .groups import Group
+from .layout import figure_title
+
+#: The most labelled points that fit a column, and a page. More get a legend.
+_COLUMN_LABELS, _PAGE_LABELS = 12, 36
+
+
+def cost_drawings(groups: list[Group], figure: str = "acc") -> Iterator[Drawing]:
+    """Accuracy against counted passes, and against time on each kind of hardware."""
+    for column, members in by_column(groups).items():
+        if len(members) < 2:
+            continue
+        start = f"{column}: {'validation ' * members[0].tuning}accuracy against"
+        draw = partial(cost_figure, members, figure=figure)
+        yield Drawing(f"{start} cost in passes", partial(draw, "Gradient passes", cost.passes))
+        for machine in cost.machines(members):
+            title, read = cost.clock(members, machine)
+            if sum(bool(group.spread(read)) for group in members) > 1:
+                yield Drawing(f"{start} cost in time on {machine}", partial(draw, title, read, "s"))
+
+
+def cost_figure(
+    groups: list[Group],
+    title: str,
+    read: Callable[[dict[str, Any]], float | None],
+    unit: str = "",
+    figure: str = "acc",
+) -> Any:
+    """One point for each group, from the runs for which `read` gives a cost."""
+    costs = {group: spread.mean for group in groups if (spread := group.spread(read))}
+    groups = [group for group, spent in costs.items() if spent > 0]
+    blocks, names = by_block(groups), list(dict.fromkeys(group.place.name for group in groups))
+    apart = stand_apart(groups)
+    labelled = not apart and len(groups) <= _PAGE_LABELS
+    parts = blocks if apart else {next(iter(blocks), "") * (len(blocks) == 1): groups}
+    drawn, panels = grid(len(parts), 2.3 if apart else min(4.4, 2.1 + 0.1 * len(groups)))
+    if len(groups) > _COLUMN_LABELS:
+        drawn.set_figwidth(PAGE)
+    for panel, (block, members) in zip(panels, parts.items(), strict=True):
+        baselines = {group.place.baseline for group in members if group.place.baseline}
+        base = baselines.pop() if len(baselines) == 1 else None
+        base = base if base in members and len(by_block(members)) == 1 else None
+        points = []
+        for group in members:
+            score, seeds = group.by_seed(group.shown(figure)), group.by_seed(read)
+            spread = Spread.of([score[seed] for seed in seeds])
+            points.append((costs[group] / (costs[base] if base else 1), spread.mean))
+            look = style(names.index(group.place.name)) | {"ls": "", "elinewidth": 0.6}
+            label = group.place.name if apart else "" if labelled else full_name(group, groups)
+            panel.errorbar(*points[-1], spread.standard_error, label=wrapped(label), **look)
+            if group is base:
+                panel.axhline(spread.mean, color="0.5", lw=0.6, ls="--", zorder=0)
+        scale = f" (× {base.place.name})" if base else f" ({unit})" if unit else ""
+        panel.set(xlabel=wrapped(title + scale), ylabel=f"{figure_title(members[0], figure)} (%)")
+        set_title(panel, block, members if apart else [])
+        _cost_axis(panel, [x for x, _ in points])
+        if labelled:
+            panel.margins(0.12, 0.08)
+            label_points(panel, points, [wrapped(full_name(g, groups), 22) for g in members])
+    add_legend(drawn)
+    return drawn
+
+
+def _cost_axis(panel: Any, costs: list[float]) -> None:
+    from matplotlib.ticker import LogLocator, NullLocator
+
+    if max(costs) > 4 * min(costs):
+        panel.set_xscale("log")
+        panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        panel.xaxis.set_minor_locator(NullLocator())
+    else:
+        panel.locator_params("x", nbins=5)
+    panel.xaxis.set_major_formatter("{x:,.7g}")
