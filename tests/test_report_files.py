@@ -72,6 +72,17 @@ def test_the_document_compiles_and_every_fragment_fits_a_column():
     assert "Overfull" not in log
 
 
+def test_a_fragment_moves_what_every_row_repeats_to_its_footer():
+    fake(tiny(), 50, 60), fake(tiny(optimizer="sam"), 49, 57)
+    report()
+    accuracy = Path("runs/report-tables/accuracy-on-digits-3-tasks.tex").read_text()
+    assert r"SGD & \textbf{65.00 $\pm$ 7.07} & \textbf{55.00 $\pm$ 7.07} \\" in accuracy
+    assert "Learner: Replay. n: 2." in accuracy
+    differences = Path("runs/report-tables/digits-3-tasks-differences.tex").read_text()
+    assert r"SAM & $-$2.00 {[}$-$14.71, +10.71{]} $\dagger$ &" in differences
+    assert r"Minus: SGD. n: 2. $\dagger$: not resolved." in differences
+
+
 def drawings(kind):
     runs, studies = read_sources("runs", Path("data"))
     ((_, groups),) = comparisons(runs, studies)

@@ -54,8 +54,8 @@ def report(
     pictures = files.add_figures(_drawings(studies, parts), formats)
     everything = name_groups([group for _, groups in parts for group in groups])
     appendix = [tables.problem_table(runs, folder), tables.settings_table(everything)]
-    files.add_tables(_tables(parts, counted=False))
-    shown = _tables(parts, counted=True) + [table for table in appendix if table.rows]
+    files.add_tables(results := _tables(parts))
+    shown = results + [table for table in appendix if table.rows]
     written = [
         files.write("report.md", markdown(title, shown, pictures)),
         files.write("report.csv", spreadsheet(numbers(everything))),
@@ -122,10 +122,10 @@ def _drawings(studies: list[Study], parts: list[Part]) -> list[Drawing]:
     return found
 
 
-def _tables(parts: list[Part], counted: bool) -> list[Table]:
+def _tables(parts: list[Part]) -> list[Table]:
     found = []
     for study, groups in parts:
-        first, *rest = tables.accuracy_tables(groups, counted)
+        first, rest = tables.paper_table(groups), tables.benchmark_tables(groups)
         if study is None:
             found += [first, *rest, *stability_tables(groups), flatness_table(groups)]
         else:

@@ -116,7 +116,7 @@ def label_points(panel: Any, points: Sequence[tuple[float, float]], texts: Seque
     for index in np.argsort(crowding)[::-1]:
         note = panel.annotate(texts[index], points[index], (0, 0), textcoords="offset points")
         note.set(fontsize=6.5, ha="center", va="center")
-        note.set(bbox={"color": "white", "alpha": 0.7, "pad": 0, "lw": 0}, zorder=1.8)
+        note.set(bbox={"color": "white", "alpha": 0.7, "pad": 0, "lw": 0})
         half = note.get_window_extent().size * scale / 2 + (1, 0.3)
         anchors = spots[index] + ways * reach[:, None]
         centres = anchors + np.clip(2 * ways, -1, 1) * half

@@ -6,12 +6,12 @@ import unicodedata
 _GREEK = """alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu nu xi - pi rho
     varsigma sigma tau upsilon varphi chi psi omega"""
 _CAPITALS = "Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega"
-_SIGNS = "pm times le ge to"
+_SIGNS = "pm times le ge to dagger"
 _LATEX = (
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {chr(ord("α") + n): f"$\\{name}$" for n, name in enumerate(_GREEK.split()) if name != "-"}
     | {c: f"$\\{name}$" for c, name in zip("ΓΔΘΛΞΠΣΦΨΩ", _CAPITALS.split(), strict=True)}
-    | {c: f"$\\{name}$" for c, name in zip("±×≤≥→", _SIGNS.split(), strict=True)}
+    | {c: f"$\\{name}$" for c, name in zip("±×≤≥→†", _SIGNS.split(), strict=True)}
     | {chr(ord("₀") + digit): f"$_{digit}$" for digit in range(10)}
     | {
         "\\": r"\textbackslash{}",

@@ -5,6 +5,7 @@ import csv
 import html
 import io
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +31,8 @@ class Table(NamedTuple):
     spans: Sequence[str] = ()
     #: How many columns at the left name the row. If two, the first names a block of rows.
     names: int = 1
+    #: A line below the last row, in LaTeX.
+    footer: str = ""
 
 
 class Picture(NamedTuple):
@@ -87,7 +90,10 @@ def _tabular(table: Table, columns: str | None = None) -> list[str]:
     def line(row: Sequence[Text]) -> str:
         return " & ".join(_cells(row, latex_text, r"\textbf{%s}", r"\underline{%s}")) + r" \\"
 
-    columns = columns or "l" * len(table.header)
+    columns = columns or "".join(
+        "r" if all(re.fullmatch(r"[\d.,]*", str(cell)) for cell in column) else "l"
+        for column in zip(*table.rows, strict=True)
+    )
     lines = [
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{@{{}}{columns}@{{}}}}",
@@ -107,7 +113,11 @@ def _tabular(table: Table, columns: str | None = None) -> list[str]:
         opens = _opens_block(table, number)
         lines += [r"\addlinespace"] * opens
         lines.append(line(["", *row[1:]] if table.names == 2 and number and not opens else row))
-    return [*lines, r"\bottomrule", r"\end{tabular}}%"]
+    lines.append(r"\bottomrule")
+    if table.footer:
+        footer = rf"\footnotesize {latex_text(table.footer)}"
+        lines.append(rf"\multicolumn{{{len(table.header)}}}{{@{{}}l@{{}}}}{{{footer}}}")
+    return [*lines, r"\end{tabular}}%"]
 
 
 def fragment(table: Table) -> str:
@@ -148,17 +158,20 @@ h2 { font-size: 1.1rem; margin: 2rem 0 .5rem }
 table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums }
 th, td { padding: .25rem .6rem; text-align: left; border-bottom: 1px solid #e3e6ea }
 th { vertical-align: bottom }
-thead, .block { border-top: 1.5px solid #1b1f24 }
-tbody { border: solid #1b1f24; border-width: 1.5px 0 }
+th[colspan]:empty { border: none }
+thead tr:last-child th { border-bottom: 2px solid #1b1f24 }
+.block td { border-top: 2px solid #aab1b9 }
 td { white-space: nowrap; background: white }
 td.long { white-space: normal; min-width: 24rem }
 td.name { position: sticky; left: 0 }
-td.name span { display: block; width: max-content; max-width: 36vw; white-space: normal }
+td.name span { display: block; width: max-content; min-width: min-content; max-width: 36vw;
+               white-space: normal }
 tr:hover td { background: #f3f6fa }
 p { color: #50575e; font-size: 13px; max-width: 60rem }
 figure { display: inline-block; vertical-align: top; margin: 2rem 1.5rem 0 0; max-width: 100% }
 figcaption { font-weight: 600; margin-bottom: .5rem }
 img { width: 100% }
+@media (max-width: 40rem) { th, td { padding: .25rem .35rem } table { font-size: 12px } }
 """
 
 

@@ -1,11 +1,15 @@
 """Pieces that the tables of a report share."""
 
+import re
 from collections.abc import Sequence
+from typing import Any
 
-from .formats import Table, Text
+from .formats import Marked, Table, Text
 from .groups import Figure, Group
 
 FIGURES = {"aaa": "AAA", "acc": "Acc"}
+_COUNT = re.compile(r" \(n=(\d+)\)")
+_UNRESOLVED = re.compile(r", not resolved \([^)]*\)")
 
 
 def figure_title(group: Group, figure: str) -> str:
@@ -53,3 +57,38 @@ def without_empty_columns(
     if groups:
         return named_table(title, groups, header, cells, note, marked=marked)
     return Table(title, header, cells, note)
+
+
+def condensed(table: Table) -> Table:
+    """Make a table narrow enough for print, by moving what all its rows repeat into the footer."""
+    header, rows, remarks = list(table.header), [list(row) for row in table.rows], []
+    cells = [(row, column) for row in rows for column in range(table.names, len(header))]
+    counts = {n for row, column in cells for n in _COUNT.findall(_text(row[column]))}
+    for row, column in cells:
+        text = _UNRESOLVED.sub(" †", _text(cell := row[column]))
+        text = _COUNT.sub("", text) if len(counts) == 1 else text
+        row[column] = Marked(text, cell.rank) if isinstance(cell, Marked) else text
+    remarks += [f"n: {count}." for count in counts if len(counts) == 1]
+    remarks += ["†: not resolved."] * any(_UNRESOLVED.search(str(row)) for row in table.rows)
+    repeated = [
+        column
+        for column, title in enumerate(header)
+        if (title in ("Minus", "Learners", "n") or column == table.names - 2)
+        and len({row[column] for row in rows}) == 1
+    ]
+    remarks = [f"{header[column]}: {rows[0][column]}." for column in repeated] + remarks
+
+    def kept(line: Sequence[Any]) -> list[Any]:
+        return [cell for column, cell in enumerate(line) if column not in repeated]
+
+    return table._replace(
+        header=kept(header),
+        rows=list(map(kept, rows)),
+        spans=kept(table.spans),
+        names=len(kept(range(table.names))),
+        footer=" ".join(remarks),
+    )
+
+
+def _text(cell: Text) -> str:
+    return cell.text if isinstance(cell, Marked) else cell

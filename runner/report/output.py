@@ -10,6 +10,7 @@ from ...utils.files import read_json, write_atomically, write_json
 from ...utils.plotting import figure_bytes, paper_style
 from .drawing import Drawing
 from .formats import Picture, Table, fragment
+from .layout import condensed
 
 FORMATS = ("png", "pdf", "svg")
 _OWN_FILE = re.compile(r"report-\d+\.png|report-(figures|tables)/[a-z0-9-]+\.(png|pdf|svg|tex)")
@@ -38,7 +39,9 @@ class Output:
 
     def add_tables(self, tables: Sequence[Table]) -> None:
         for table in tables:
-            self.write(f"{self._stem('report-tables', table.title)}.tex", fragment(table))
+            self.write(
+                f"{self._stem('report-tables', table.title)}.tex", fragment(condensed(table))
+            )
 
     def add_figures(
         self, drawings: Sequence[Drawing], formats: Sequence[str]

@@ -24,26 +24,26 @@ class Choice(NamedTuple):
     left_out: int
     #: All settings of the case, the chosen one included.
     candidates: tuple[Group, ...] = ()
-
-    @property
-    def named(self) -> str:
-        return self.setting + " (our variant)" * is_our_variant(self.group.config["optimizer"])
+    #: The case and the setting as a table names them.
+    titles: tuple[str, str] = ("", "")
 
     def __str__(self) -> str:
         score = self.group.marked(f"{self.metric} {self.validation}")
         dead = sum(group.dead for group in self.candidates if group is not self.group)
         others = f"; {dead} dead run(s) among the other settings" if dead else ""
         incomplete = f"; {self.left_out} incomplete setting(s) left out" if self.left_out else ""
-        return f"{self.case} {self.named}, {score}{others}{incomplete}".strip()
+        ours = " (our variant)" * is_our_variant(self.group.config["optimizer"])
+        return f"{self.case} {self.setting}{ours}, {score}{others}{incomplete}".strip()
 
 
-def _cases(study: Study, over: list[str]) -> Iterator[tuple[str, list[Group]]]:
+def _cases(study: Study, over: list[str]) -> Iterator[tuple[str, list[Group], Facets]]:
     """Gather the groups that differ in nothing but these axes."""
     groups = [g for g in group_runs(study.runs) if g.runs[0].labels.keys() >= {*over}]
     groups.sort(key=lambda group: group.position)
     for rest, alike in partition(groups, lambda g: describe(without(g.labels, *over))).items():
-        launches = partition(alike, Facets(alike, study.contexts).describe_strays)
-        yield from ((f"{rest} {strays}".strip(), some) for strays, some in launches.items())
+        facets = Facets(alike, study.contexts)
+        for strays, some in partition(alike, facets.describe_strays).items():
+            yield f"{rest} {strays}".strip(), some, facets
 
 
 def _most_used(offers: list[frozenset[Any]]) -> frozenset[Any]:
@@ -56,7 +56,7 @@ def choose(study: Study) -> list[Choice]:
     if not study.select:
         return []
     over, metric, choices = study.select.over, study.select.metric, []
-    for case, candidates in _cases(study, over):
+    for case, candidates, facets in _cases(study, over):
         scores = {g: s for g in candidates if not g.gaps and (s := g.by_seed(metric))}
         if not scores:
             continue
@@ -70,7 +70,10 @@ def choose(study: Study) -> list[Choice]:
         best = max(scored, key=lambda group: scored[group].mean)
         setting = describe({axis: best.runs[0].labels.get(axis) for axis in over})
         left_out = len(candidates) - len(scored)
-        choices.append(Choice(case, setting, metric, scored[best], best, left_out, (*candidates,)))
+        titles = facets.title(best, facets.kinds.keys() - {*over}), facets.title(best, over)
+        choices.append(
+            Choice(case, setting, metric, scored[best], best, left_out, (*candidates,), titles)
+        )
     return choices
 
 
@@ -85,8 +88,8 @@ def selection_table(folder: Path, runs: list[Run]) -> Table:
 def choice_table(choices: list[Choice]) -> Table:
     rows = [
         [
-            choice.case or "all",
-            choice.named,
+            choice.titles[0],
+            choice.titles[1] or choice.setting,
             choice.group.marked(f"{choice.metric} {choice.validation}"),
             str(len(choice.candidates)),
             str(choice.left_out),

@@ -18,7 +18,6 @@ from .published import Row, table1_cell
 from .spreadsheets import numbers
 
 __all__ = [
-    "accuracy_tables",
     "benchmark_tables",
     "mean_cell",
     "numbers",
@@ -32,33 +31,31 @@ __all__ = [
 _DEAD = " A dead run finished without learning. It stays in the mean, and is listed below."
 
 
-def _measured(group: Group | None, figure: str, counted: bool = True) -> Text:
+def _measured(group: Group | None, figure: str) -> Text:
     if group is None or (spread := group.spread(group.shown(figure))) is None:
         return group.gaps if group else "not in the sweep"
     means = [round(s.mean, 2) for g in group.place.peers if (s := g.spread(g.shown(figure)))]
     rank = sorted(set(means), reverse=True).index(round(spread.mean, 2)) + 1
-    text = str(spread) if counted else str(spread).removesuffix(f" (n={spread.n})")
     remarks = "; ".join(filter(None, [group.gaps, *group.marks]))
     # The second of two is only the worse one.
-    return Marked(f"{text} [{remarks}]" if remarks else text, rank if rank < len(means) else 0)
+    return Marked(
+        f"{spread} [{remarks}]" if remarks else str(spread), rank if rank < len(means) else 0
+    )
 
 
 def published_cell(row: Row | None, column: str, spread: str = "std") -> str:
     return f"{row[column]} ± {row[f'{column}_{spread}']}" if row and row[column] else ""
 
 
-def paper_table(groups: list[Group], counted: bool = True) -> Table:
-    """Every row on every benchmark. Unless `counted`, an n that all cells share is in the note."""
+def paper_table(groups: list[Group]) -> Table:
+    """Every row on every benchmark."""
     columns = list(dict.fromkeys(group.place.column for group in groups))
-    counts = {len(group.finished) for group in groups} - {0}
-    counted, lines = counted or len(counts) != 1, []
+    lines = []
     contrast = next((g.place.contrast for g in groups if g.place.minus), None)
     rows: list[list[Text]] = []
     for line in partition(groups, lambda g: (g.place.block, g.place.name)).values():
         by_column = {group.place.column: group for group in line}
-        cells = [
-            _measured(by_column.get(c), figure, counted) for c in columns for figure in FIGURES
-        ]
+        cells = [_measured(by_column.get(c), figure) for c in columns for figure in FIGURES]
         rows.append([*cells, _contrast(line)] if contrast else cells)
         lines.append(line[0])
     header = [figure_title(groups[0], figure) for _ in columns for figure in FIGURES]
@@ -66,7 +63,7 @@ def paper_table(groups: list[Group], counted: bool = True) -> Table:
     images = "held-out training images" if groups[0].tuning else "the test images"
     note = (
         f"Top-1 accuracy of the head on {images}, in percent: mean ± sample deviation over "
-        f"{'n' if counted else min(counts)} seed(s). AAA is the mean over tasks and Acc the last. "
+        "n seeds. AAA is the mean over tasks and Acc the last. "
         "Among the rows that are compared, the best mean is bold and the second best underlined "
         "or italic; the table of differences says whether such a gap is resolved."
     )
@@ -103,30 +100,25 @@ def _contrast(line: list[Group]) -> str:
     return f"{fmean(gaps):+.2f} ({len(gaps)} cells){f' [{dead} dead]' * bool(dead)}" if gaps else ""
 
 
-def accuracy_tables(groups: list[Group], counted: bool = True) -> list[Table]:
-    return [paper_table(groups, counted), *benchmark_tables(groups, counted)]
-
-
-def benchmark_tables(groups: list[Group], counted: bool = True) -> list[Table]:
+def benchmark_tables(groups: list[Group]) -> list[Table]:
     tables = []
     for column, members in partition(groups, lambda group: group.place.column).items():
         done = [group for group in members if group.finished]
-        same = len({len(group.finished) for group in done}) == 1
         tables += [
             difference_table(column, done),
             pooled_table(column, done),
-            _details(column, [group for group in done if not group.tuning], counted or not same),
+            _details(column, [group for group in done if not group.tuning]),
             _costs(column, done),
         ]
     return tables
 
 
-def _details(column: str, groups: list[Group], counted: bool) -> Table:
+def _details(column: str, groups: list[Group]) -> Table:
     rows = []
     for group in groups:
         row: dict[str, Text] = {}
         for figure, title in FIGURES.items():
-            row[title] = _measured(group, figure, counted)
+            row[title] = _measured(group, figure)
             row[f"Published {title}"] = published_cell(table1_cell(group), figure)
         row["Nearest-mean Acc"] = mean_cell(group, "nme_acc", ".2f")
         row["Forgetting"] = mean_cell(group, "forgetting", ".2f")
@@ -180,7 +172,7 @@ def problem_table(runs: list[Run], folder: Path) -> Table:
         if run.results and (reason := describe_dead(run.results)):
             rows.append((name, "dead", reason))
     title = "Failed, unfinished, stale and dead runs"
-    return Table(title, ["Run", "State", "Reason"], list(dict.fromkeys(rows)))
+    return Table(title, ["Run", "State", "Reason"], list(dict.fromkeys(rows)), names=0)
 
 
 def settings_table(groups: list[Group]) -> Table:
@@ -196,4 +188,4 @@ def settings_table(groups: list[Group]) -> Table:
     note = (
         "Every key that differs from its default. Only runs that agree in all of them are averaged."
     )
-    return Table("Settings", ["Folder", "Seeds", "Keys"], list(rows.values()), note)
+    return Table("Settings", ["Folder", "Seeds", "Keys"], list(rows.values()), note, names=0)
