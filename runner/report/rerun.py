@@ -83,7 +83,7 @@ def _final_file(tuning: Sweep, choices: list[Choice], seeds: Sequence[int]) -> d
     following = range(max(used) + 1, max(used) + 1 + max(len(used), _FEWEST_SEEDS))
     last = [(name, value) for name, value in tuning.last if name not in (key, "plugins+")]
     file = tuning.file.model_dump(mode="json", exclude_unset=True, exclude={"select"})
-    base = without(file.get("base", {}), key) | dict(last)
+    base = without(file.get("base", {}) | dict(last), key, "val_fraction")
     if any(name == "plugins+" for name, _ in tuning.last):
         base["plugins"] = configs[0].machine.plugins
     settings = [{name: value} for name, value in [*last, ("val_fraction", 0.0)]]
