@@ -1,12 +1,13 @@
 """Choosing settings on held-out images, and rerunning the winners."""
 
 import json
+import re
 from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 from fakes import fake_sweep, report, section, sweep_file
-from helpers import cli, tiny
+from helpers import ROOT, cli, tiny
 
 from flad import InputError
 from flad.runner.report.rerun import write_final_sweep
@@ -145,3 +146,19 @@ def test_a_rerun_waits_for_unfinished_settings_but_not_for_failed_ones():
     assert json.loads(write_final_sweep(file).read_text())["chosen"][0]["use"] == {"lrate": 0.1}
     with pytest.raises(InputError, match="chooses nothing"):
         write_final_sweep(sweep_file(RATES))
+
+
+def test_the_tutorials_commands_lead_to_the_table_that_it_inputs(capsys, monkeypatch):
+    page = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
+    preset = json.loads((ROOT / "exps/tutorial.json").read_text())
+    assert json.loads(re.search(r"```json(.*?)```", page, re.DOTALL)[1]).items() < preset.items()
+
+    def launch(file, *_, **__):
+        return Outcome(fake_sweep(file, lambda _: {"accuracy": 50, "val": 50, "tasks": 5}), [], {})
+
+    monkeypatch.setattr("flad.runner.sweep.launch.sweep", Mock(side_effect=launch))
+    monkeypatch.setattr("flad.runner.report.rerun.sweep", Mock(side_effect=launch))
+    for words in map(str.split, re.findall(r"^python main.py (.*)", page, re.MULTILINE)):
+        assert cli(capsys, *words, *["--formats", "none"] * (words[0] == "report"))[0] == 0
+    table = Path("runs/tutorial-final", re.search(r"\\input{(.*)}", page)[1]).read_text()
+    assert "iCaRL &" in table and "n: 3." in table
