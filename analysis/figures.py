@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..utils.plotting import literal, new_figure
+from ..utils.plotting import literal, new_figure, prepare_panel
 from .health import dead_tasks
 from .stability import Point
 
@@ -60,7 +60,7 @@ def gap_figure(groups: Mapping[str, Sequence[Sequence[Point]]]) -> Any:
     figure, panels = new_figure(rows, columns)
     figure.set_figwidth(max(9.6, figure.get_figwidth()))
     whole = figure.add_subplot(panels[0].get_gridspec()[0, :])
-    whole.grid(alpha=0.25)
+    prepare_panel(whole)
     for unused in panels[:columns] + panels[columns + len(switches) :]:
         unused.remove()
     for label, runs in curves.items():

@@ -48,6 +48,7 @@ def test_means_marks_and_paired_intervals():
     assert "+2.00 [-6.96, +10.96], not resolved (about 15 seeds)" in text
     assert "7.5" in section(text, "Flatness")[1]
     assert "Published" not in text and "Average return" not in text
+    assert "lso differ" not in text
     assert list(rows[0])[:27] == RELEASED_COLUMNS.split()
 
 

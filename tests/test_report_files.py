@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from fakes import fake, fake_sweep, read_csv, report, sweep_file
 from helpers import tiny
+from matplotlib.figure import Figure
 from PIL import Image
 
 from flad.runner.report import comparisons, drawing, plots
@@ -28,13 +29,11 @@ def hostile_sweep(**sections):
     return fake_sweep(sweep_file(axes, **sections), lambda v: 40 + v["seed"] + len(v["method"]) / 2)
 
 
-def test_names_stay_text_in_every_format(caplog):
+def test_names_stay_text_in_every_format():
     folder = hostile_sweep()
-    plotting._warn_of_boxes.cache_clear()
-    with warnings.catch_warnings(), caplog.at_level(logging.WARNING, "flad"):
+    with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         text, rows = report(folder, formats=["png", "pdf", "svg"])
-    assert caplog.text.count("no installed font") <= 1
     page = (folder / "report.html").read_text(encoding="utf-8")
     assert "<script>" not in page and "&lt;script&gt;" in page and "://" not in page
     assert page.count('src="data:image/png') == 4 and "\\<script\\>x\\<b\\> \\|" in text
@@ -73,14 +72,27 @@ def test_the_document_compiles_and_every_fragment_fits_a_column():
 
 
 def test_a_fragment_moves_what_every_row_repeats_to_its_footer():
-    fake(tiny(), 50, 60), fake(tiny(optimizer="sam"), 49, 57)
+    fake(tiny(), 50, 60), fake(tiny(optimizer={"name": "sam", "lr": 1, "momentum": 0}), 49, 57)
     report()
     accuracy = Path("runs/report-tables/accuracy-on-digits-3-tasks.tex").read_text()
     assert r"SGD & \textbf{65.00 $\pm$ 7.07} & \textbf{55.00 $\pm$ 7.07} \\" in accuracy
     assert "Learner: Replay. n: 2." in accuracy
     differences = Path("runs/report-tables/digits-3-tasks-differences.tex").read_text()
-    assert r"SAM & $-$2.00 {[}$-$14.71, +10.71{]} $\dagger$ &" in differences
+    assert r"& $-$2.00 {[}$-$14.71, +10.71{]} $\dagger$ & lr, momentum \\" in differences
     assert r"Minus: SGD. n: 2. $\dagger$: not resolved." in differences
+
+
+@pytest.mark.parametrize(("letter", "complaints"), [("\U0001d49c", 0), ("\u0378", 1)])
+def test_a_letter_that_our_font_lacks_comes_from_another_or_is_named_once(
+    letter, complaints, caplog
+):
+    plotting._warn_of_boxes.cache_clear()
+    figure = Figure((1, 1))
+    figure.text(0, 0, letter)
+    with warnings.catch_warnings(), caplog.at_level(logging.WARNING, "flad"):
+        warnings.simplefilter("error", UserWarning)
+        plotting.png_bytes(figure), plotting.png_bytes(figure)
+    assert caplog.text.count("no installed font") == complaints
 
 
 def drawings(kind):

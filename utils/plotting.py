@@ -28,9 +28,13 @@ def new_figure(rows: int = 1, columns: int = 1, **subplot: Any) -> tuple[Any, li
     figure = Figure(figsize=(max(6.4, 4.8 * columns), 3.9 * rows), layout="constrained")
     panels = list(figure.subplots(rows, columns, squeeze=False, subplot_kw=subplot).flat)
     for panel in panels:
-        panel.grid(alpha=0.25)
-        panel.set_prop_cycle(color=COLOURS * 3, ls=[s for s in ("-", "--", ":") for _ in COLOURS])
+        prepare_panel(panel)
     return figure, panels
+
+
+def prepare_panel(panel: Any) -> None:
+    panel.grid(alpha=0.25)
+    panel.set_prop_cycle(color=COLOURS * 3, ls=[s for s in ("-", "--", ":") for _ in COLOURS])
 
 
 @contextmanager

@@ -152,7 +152,7 @@ class Group:
             skipped |= {
                 k for k in self.changed | other.changed if k.startswith("optimizer.")
             } - shared
-            skipped -= shared
+            skipped -= shared - {"optimizer.name"}
         found = {}
         for key in varying([self.changed, other.changed]):
             own, theirs = (

@@ -67,6 +67,8 @@ def condensed(table: Table) -> Table:
     for row, column in cells:
         text = _UNRESOLVED.sub(" †", _text(cell := row[column]))
         text = _COUNT.sub("", text) if len(counts) == 1 else text
+        if header[column] == "Also differs in":
+            text = re.sub(r" [^;]* against [^;]*", "", text.replace("; ", ";")).replace(";", ", ")
         row[column] = Marked(text, cell.rank) if isinstance(cell, Marked) else text
     remarks += [f"n: {count}." for count in counts if len(counts) == 1]
     remarks += ["†: not resolved."] * any(_UNRESOLVED.search(str(row)) for row in table.rows)
