@@ -17,7 +17,7 @@ COLUMN, PAGE = 3.3, 6.9
 #: Okabe and Ito's colours, which colour-blind readers can tell apart, without the faint yellow.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 #: Text stays text, publishers get no Type 3 fonts, and the same figure gives the same file.
-_FILES = {"svg.fonttype": "none", "svg.hashsalt": "flad", "pdf.fonttype": 42}
+_FILES: Any = {"svg.fonttype": "none", "svg.hashsalt": "flad", "pdf.fonttype": 42}
 _UNDATED = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
 
 
