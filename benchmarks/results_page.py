@@ -9,10 +9,12 @@ from studies import ROOT, curvature, gap, groups, pooled_gap, records, row, stud
 
 from flad.analysis.metrics import Spread
 from flad.runner.config.labels import proper
-from flad.runner.report import cost, plots, statistics
+from flad.runner.report import cost, statistics
+from flad.runner.report.axis_plot import axis_drawings
+from flad.runner.report.cost_plot import cost_figure
+from flad.runner.report.drawing import Drawing
 from flad.runner.report.flatness import FLATNESS
 from flad.runner.report.groups import Group
-from flad.runner.report.plots import Drawing
 from flad.utils.files import write_atomically
 from flad.utils.plotting import figure_bytes
 
@@ -155,11 +157,11 @@ def drawings() -> dict[str, Drawing]:
     title = "Processor time in training"
     # One rule that fails would squeeze all the others into a line.
     shown = [g for g in groups(RULES) if (gain := gap(g, row(RULES, "SGD"))) and gain.mean > -10]
-    draw = partial(plots.cost_figure, shown, title, cost.processor_seconds, "s", "aaa")
+    draw = partial(cost_figure, shown, title, cost.processor_seconds, "s", "aaa")
     found = {"cost": Drawing(title, draw)}
     for short in ABLATIONS:
         if runs := study(f"noisy_mnist/{short}"):
-            found |= dict.fromkeys([short], *plots.axis_drawings([runs]))
+            found |= dict.fromkeys([short], *axis_drawings([runs]))
     return found
 
 

@@ -60,6 +60,7 @@ def test_every_file_that_takes_part_in_training_is_watched(name):
     idle = {
         "convs/kernels/",
         "runner/extension.py",
+        "runner/store/memory.py",
         "utils/data/decoding.py",
         "utils/data/image_files.py",
     }
