@@ -30,18 +30,19 @@ def note(optimizer, *_):
         weights = optimizer.param_groups[0]["params"][0].detach().numpy().tobytes()
         with open("journal", "a") as file:
             print(hashlib.sha256(weights).hexdigest(), os.getpid(), file=file)
-        time.sleep(float(os.path.exists("slowly")) / 50)
+        if os.path.exists("allowance"):  # Past it, crawl, so that the next event finds work left.
+            time.sleep(0.2 * (len(open("journal").readlines()) >= os.path.getsize("allowance")))
 
 register_optimizer_step_post_hook(note)
 """
 SWEEP = {
     "base": small(
-        recipe="cflat", steps=20, epoch_scale=1, init_epoch=5, epochs=5, checkpoint_seconds=0
+        recipe="cflat", steps=40, epoch_scale=1, init_epoch=5, epochs=5, checkpoint_seconds=0
     )
     | {"plugins": ["journal.py"], "init_lr": 0.02, "lrate": 0.02},
     "axes": {"model_name": ["replay", "wa"], "optimizer": ["sgd", "flad"]},
 }
-EPOCH, TASK, WORKERS = 4, 20, 2
+EPOCH, TASK, WORKERS = 8, 40, 2
 #: Each is its target and its signal. After these, no step is ever taken again.
 HARMLESS = [
     ("sweep", signal.SIGINT),
@@ -49,7 +50,7 @@ HARMLESS = [
     ("sweep", signal.SIGKILL),
     ("worker", signal.SIGTERM),
     ("all", signal.SIGTERM),
-    ("twin", None),
+    ("twin", signal.SIGTERM),
 ]
 #: These lose the work since a checkpoint.
 HARMFUL = [("worker", signal.SIGKILL), ("all", signal.SIGKILL), ("files", signal.SIGTERM)]
@@ -75,26 +76,29 @@ class Storm:
         self.launched.append(command)
         return command
 
-    def worker_in_training(self, command):
-        """Let the command's workers take a few steps, and return the one that took the last."""
-        start, wanted, known = len(journal()), self.random.randint(1, 8), set()
+    def launch_and_train(self, count):
+        """Let new sweeps take a few steps, and return them with the worker that took the last."""
+        start, wanted, known = len(journal()), self.random.randint(1, 12), set()
+        Path("allowance").write_text("." * (start + wanted))
+        commands = [self.launch() for _ in range(count)]
 
         def own():
-            known.update(members(command.pid))
+            assert all(command.running for command in commands), commands[0].output
+            known.update(*(members(command.pid) for command in commands))
             return [int(pid) for _, pid in journal()[start:] if int(pid) in known]
 
-        wait_until(lambda: len(own()) >= wanted or not command.running)
-        assert command.running, command.output
-        return own()[-1]
+        wait_until(lambda: len(own()) >= wanted)
+        return commands, own()[-1]
 
     def strike(self, target, number):
-        command = self.launch()
-        worker = self.worker_in_training(command)
+        commands, worker = self.launch_and_train(2 if target == "twin" else 1)
+        command = commands[0]
         if target == "twin":
-            twin = self.launch()
-            wait_until(lambda: "already running" in twin.output or not twin.running)
-            send([command.pid, twin.pid], signal.SIGTERM)
-            assert (command.wait(), twin.wait()) == (143, 143), twin.output
+            # Each has a worker of its own, or has found the runs taken.
+            for each in commands:
+                wait_until(lambda c=each: len(members(c.pid)) > 1 or "already running" in c.output)
+            send([each.pid for each in commands], number)
+            assert [each.wait() for each in commands] == [128 + number] * 2
         elif target == "worker":
             send([worker], number)
             wait_until(lambda: worker not in members(command.pid))
@@ -145,7 +149,7 @@ def calm(tmp_path_factory):
 def test_a_sweep_in_a_storm_ends_as_a_calm_one(seed, calm, tmp_path):
     expected, expected_steps = calm
     assert expected_steps.total() == TASK * (1 + 4 * 2)  # The first task is shared.
-    prepare(tmp_path), Path("slowly").touch()
+    prepare(tmp_path)
     storm = Storm(seed)
     try:
         for event in storm.random.sample(HARMLESS, len(HARMLESS)):
@@ -154,7 +158,7 @@ def test_a_sweep_in_a_storm_ends_as_a_calm_one(seed, calm, tmp_path):
         assert steps() <= expected_steps and not list(Path("runs").rglob("*.failed"))
         for event in storm.random.sample(HARMFUL, len(HARMFUL)):
             storm.strike(*event)
-        Path("slowly").unlink()
+        Path("allowance").unlink()
         for command in (storm.launch(), storm.launch()):
             assert command.wait() == 0 and "4 of 4 runs finished" in command.output, command.output
         storm.cut("results.json", "task-2.pt", "memory.pt")

@@ -120,6 +120,8 @@ class CostModel:
                 self._counted(config, learner, phase, sketch.framing)
                 for learner, phase, _ in rehearse(config, sketch)
             ]
+        plain = self._pace(config, Plain(), plan)
+        sharp = self._pace(config, rule, plan) if any(p.sharp_epochs for p in plan) else 0
         for phase, (fixed, gradient) in zip(plan, self._operations[key], strict=True):
             schedule = phase.schedule
             images = (
@@ -128,9 +130,8 @@ class CostModel:
                 else schedule.epochs * phase.images
             )
             share = len(phase.sharp_epochs) / schedule.epochs
-            per_image = (fixed + (1 - share) * gradient) * self._pace(config, Plain(), plan)
-            if share:
-                per_image += share * gradient * rule.passes.cost * self._pace(config, rule, plan)
+            per_image = (fixed + (1 - share) * gradient) * plain
+            per_image += share * gradient * rule.passes.cost * sharp
             costs.append(images * per_image)
         return costs
 

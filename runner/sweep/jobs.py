@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -176,6 +177,19 @@ def worker_context() -> Any:
     return context
 
 
+@cache
+def _start_fork_server() -> None:
+    """Start it deaf to Ctrl-C, which would end its imports in a traceback."""
+    if threading.current_thread() is threading.main_thread():
+        from multiprocessing import forkserver
+
+        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+        try:
+            forkserver.ensure_running()
+        finally:
+            signal.signal(signal.SIGINT, handler)
+
+
 class _Worker:
     """A job's process. Its end shows on a pipe, since the fork server may be killed before it."""
 
@@ -185,6 +199,8 @@ class _Worker:
         self._process = context.Process(target=_work, args=(job, theirs))
         job.forget_failure()
         with same_imports(), theirs:
+            if context.get_start_method() == "forkserver":
+                _start_fork_server()
             self._process.start()
 
     def ask_to_stop(self) -> None:
