@@ -49,3 +49,11 @@ def compiler():
 def winograd_at_any_size(monkeypatch):
     """Keep small test inputs from being handed to PyTorch's convolution."""
     monkeypatch.setattr("flad.convs.kernels.cpu.conv.repays", lambda *_: True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """xdist cannot pass on a log that names a file which is not UTF-8."""
+    report = yield
+    report.sections = [(t, text.encode(errors="replace").decode()) for t, text in report.sections]
+    return report
