@@ -19,6 +19,7 @@ from ..utils.files import user_path, write_json
 from ..utils.logs import to_console, to_file
 from ..utils.plotting import save_figure
 from .config import Config, load_config, without
+from .config.labels import distinguish
 from .extension import inherited_state, load_extension, save_memory
 from .store.checkpoints import DamagedFileError
 from .store.folder import RunFolder, folder_name
@@ -230,7 +231,8 @@ def _train(
         exact = current["hardware"]["device"] == "cpu" and settings.precision == "tf32"
         results |= current | {"precision": "fp32" if exact else settings.precision}
         save_memory(folder.path / "memory.pt", config, learner, data)
-        save_figure(accuracy_figure(results, title), folder.path / "accuracy.png")
+        caption = f"{distinguish([config.values()])[0]} on {settings.dataset}"
+        save_figure(accuracy_figure(results, caption), folder.path / "accuracy.png")
         # Written last: its presence is what marks a run as finished.
         write_json(
             folder.path / "results.json", results | {"stale": folder.read("run.json")["mixed"]}
