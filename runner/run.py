@@ -103,13 +103,21 @@ def load_data(config: Config, data_dir: Path) -> ScenarioData:
 def locate(config: Config, launch: Launch) -> tuple[RunFolder, ScenarioData | None]:
     """Find the run's folder. Other images under another path get their own; moved ones do not."""
     folder = RunFolder(launch.output / folder_name(config))
-    if not folder.started or folder.data_path() == config.values().get("data_path"):
+    if not folder.started or _has_same_paths(folder, config):
         return folder, None
     data = load_data(config, launch.data_dir)
     with suppress(DamagedFileError):  # Opening the run deals with that.
         if folder.read("run.json")["data"] != data.fingerprint:
             folder = RunFolder(launch.output / folder_name(config, f"data-{data.fingerprint[:6]}"))
     return folder, data
+
+
+def _has_same_paths(folder: RunFolder, config: Config) -> bool:
+    """An extension's images come from its own path, and from the run that it continues."""
+    parent = config.machine.continues
+    return folder.data_path() == config.values().get("data_path") and (
+        not parent or folder.config_values().get("continues") == parent
+    )
 
 
 def set_aside(folders: list[RunFolder]) -> None:

@@ -1,4 +1,7 @@
+import gc
 import os
+import signal
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -14,6 +17,21 @@ from flad.utils.data import DATASETS
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["WANDB_MODE"] = "offline"
 torch.set_num_threads(1)
+# Under nohup or in the background these are ignored, and commands that tests start inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+if hasattr(signal, "SIGHUP"):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Spares every later collection a walk through all of torch.
+
+
+@pytest.fixture(autouse=True)
+def _no_plot_of_each_run(request, monkeypatch):
+    """Drawing takes longer than a tiny run trains."""
+    for name in () if "plots" in request.keywords else ("accuracy_figure", "save_figure"):
+        monkeypatch.setattr(f"flad.runner.run.{name}", Mock())
 
 
 @pytest.fixture(autouse=True)

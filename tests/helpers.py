@@ -25,6 +25,8 @@ from flad.runner.training.signals import Interrupted
 ROOT = Path(__file__).resolve().parent.parent
 DATA = ROOT / "tests" / "data"
 CAN_COMPILE = sys.platform == "linux" and bool(shutil.which("g++"))
+#: Keys for tests that need BatchNorm and stages, but no ResNet.
+MINI = {"convnet_type": "mini", "plugins": [str(ROOT / "tests" / "mini.py")]}
 SIX = ["replay", "icarl", "podnet", "wa", "foster", "memo"]
 FIVE = ["sgd", "sam", "gam", "cflat", "flad"]
 

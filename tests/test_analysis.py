@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import cli, tiny, train
+from helpers import MINI, cli, tiny, train
 from torch import nn
 from torch.nn import functional as F
 
@@ -198,7 +198,7 @@ def analysis_of(results):
 
 @pytest.mark.parametrize("learner", ["memo", "foster"])
 def test_analyze_on_grown_networks(learner, capsys):
-    results = train(tiny(learner))
+    results = train(tiny(learner, **MINI))
     code, out, _ = cli(capsys, "analyze", results["folder"], "--task", 1, *QUICK)
     (found,) = analysis_of(results)["tasks"]
     run = TrainedRun.open(results["folder"])

@@ -15,8 +15,7 @@ from helpers import (
     train,
     with_stops,
 )
-from test_optimizers import BATCHES, reference_model, take_steps, trained, weights
-from torch.nn import functional as F
+from test_optimizers import BATCHES, derivatives, reference_model, take_steps, trained, weights
 
 import flad
 from flad.optimizers import create_optimizer
@@ -57,14 +56,6 @@ def test_reference_averages(case):
 
 @pytest.mark.parametrize("name", ["flad", "gam"])
 def test_a_period_against_a_dense_hessian(name):
-    def derivatives(w, x, y):
-        def loss(w):
-            hidden = torch.tanh(x @ w[:12].view(4, 3).T + w[12:16])
-            return F.cross_entropy(hidden @ w[16:28].view(3, 4).T + w[28:], y)
-
-        g = torch.func.grad(loss)(w)
-        return g, torch.autograd.functional.hessian(loss, w) @ (g / g.norm())
-
     w, m, n = weights(reference_model()), 0, 0
     for step, batch in enumerate(TWELVE[:7]):
         d, h = derivatives(w, *batch)

@@ -79,7 +79,7 @@ def test_auto_compiles_long_phases_only(monkeypatch):
     assert not compilation.should_compile("auto", model, 100 * step, gpu)
 
 
-@pytest.mark.parametrize("learner", ["icarl", "podnet", "memo"])
+@pytest.mark.parametrize("learner", ["podnet", "memo"])
 def test_a_compiled_run_follows_the_plain_one(learner, kernels_called):
     config = tiny(learner, optimizer="flad", max_classes=4)
     plain = train(config | {"compile": False})

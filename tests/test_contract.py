@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from helpers import cli
+from helpers import MINI, cli
 from test_plugins import HEAD
 
 from flad.models import LEARNERS
@@ -21,7 +21,8 @@ def test_built_in_learners_keep_the_contract(name, capsys, monkeypatch):
     # These three call a loss in ways of their own. The others take turns with the learners.
     rules = ["flad", "entropy", "msam", *sorted(RULES)[BUILT_IN.index(name) :: len(BUILT_IN)]]
     monkeypatch.setattr("flad.runner.contract.learner.RULES", dict.fromkeys(rules))
-    code, out, _ = cli(capsys, "check", name)
+    small = "--plugin", *MINI["plugins"], "--set", "convnet_type=mini", "--set", "max_classes=4"
+    code, out, _ = cli(capsys, "check", name, *small)
     assert code == 0 and out.count("ok  ") == 5, out
 
 
@@ -94,8 +95,11 @@ def test_built_in_rules_keep_the_contract(name):
         check()
 
 
-def test_new_refuses_a_rule_whose_name_is_taken(capsys):
+def test_a_new_optimizer_passes_its_check(capsys, monkeypatch):
+    monkeypatch.setattr("flad.runner.contract.rule.LEARNERS", ["foster"])
     assert cli(capsys, "new", "optimizer", "lazy")[0] == 0
+    code, out, _ = cli(capsys, "check", "lazy")
+    assert code == 0 and out.count("ok  ") == 6, out
     for name in ("lazy", "sam", "icarl"):
         assert cli(capsys, "new", "optimizer", name)[0] == 2
 

@@ -69,7 +69,9 @@ def test_the_walk_from_nothing_to_a_comparison_table(installed):
     page = "docs/extending.md"
     Path("compare.json").write_text(blocks(page, "json")[0])
     commands = [shlex.split(line)[2:] for line in "".join(blocks(page, "sh")).splitlines()]
-    assert installed(*commands).count("ok  ") == 5 + 6
+    small = ["--set", "convnet_type=mlp", "--set", "max_classes=4"]
+    shorter = {"check": small, "--config": small, "sweep": small, "report": ["--formats", "none"]}
+    assert installed(*(c + shorter.get(c[0], []) for c in commands)).count("ok  ") == 5 + 6
     for block, name in zip(blocks(page, "python"), ("anchor", "lazy"), strict=True):
         assert block in Path(f"mine/{name}.py").read_text()
     table = Path("runs/compare/report.md").read_text()
@@ -103,8 +105,9 @@ def test_the_results_page_shows_the_records():
     assert results_page.rewritten(page) == page, "Run `make results`."
 
 
-def test_the_quickstart_passes_85_percent():
-    results = flad.run("exps/quickstart.json", quiet=True)
+def test_the_quickstart_passes_85_percent_on_a_fraction_of_its_images():
+    fewer = {"train_per_class": 16, "memory_size": 48, "batch_size": 32}
+    results = flad.run("exps/quickstart.json", fewer, quiet=True)
     assert len(results["top1"]) == 5 and results["acc"] > 85
     assert all(0 < phase["sharp_epochs"] < phase["epochs"] for phase in results["phases"])
 

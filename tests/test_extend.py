@@ -3,7 +3,6 @@
 import json
 import shutil
 from pathlib import Path
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -65,12 +64,6 @@ class Keeper(flad.ExemplarLearner):
         kept = data.select(self.kept["tensor"]) + data.select(torch.tensor(self.kept["list"]))
         return kept + self.memory(data) + data.new
 """
-
-
-@pytest.fixture(autouse=True)
-def _no_pictures(monkeypatch):
-    monkeypatch.setattr("flad.runner.run.accuracy_figure", Mock())
-    monkeypatch.setattr("flad.runner.run.save_figure", Mock())
 
 
 def write_patterns(folder, numbers=range(15), **pattern_of):

@@ -1,6 +1,7 @@
 """The fast layers against stock PyTorch, in float64."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from flad.convs import create_backbone, layers
-from flad.convs.kernels import CPU_KERNELS, FUSABLE, NATIVE, fused_kernels, use_kernels
+from flad.convs.kernels import CPU_KERNELS, FUSABLE, NATIVE, fuse, fused_kernels, use_kernels
 from flad.optimizers import Derivatives, ParameterSpace
 
 pytestmark = pytest.mark.usefixtures("winograd_at_any_size")
@@ -58,6 +59,8 @@ def assert_matches_stock(monkeypatch, model, x, *kernel_sets):
 @pytest.mark.parametrize("name", [*NETWORKS, "cosine_resnet32", "memo_resnet18"])
 def test_fast_paths_equal_stock_layers(name, training, monkeypatch):
     model, x = create_backbone(name).train(training), torch.randn(4, 3, 9, 9, dtype=torch.float64)
+    if name.endswith("18"):  # Its last two stages repeat the second, with 94% of the weights.
+        del model.stages[2:]
     assert_matches_stock(monkeypatch, model, x, NATIVE, *COMPILED, *([FUSABLE] if training else []))
 
 
@@ -70,10 +73,12 @@ def test_frozen_parts_pass_second_derivatives_through(frozen, monkeypatch):
     )
 
 
-def test_fused_kernels_equal_stock_layers(compiler, monkeypatch):
+def test_fused_kernels_equal_stock_layers(monkeypatch):
+    # This traces each kernel as one graph. The CUDA tests run the code that is generated from it.
+    monkeypatch.setattr("flad.convs.kernels.fuse", partial(fuse, backend="aot_eager"))
     block = create_backbone("resnet8").stages[0]
     x = torch.randn(4, 16, 6, 6, dtype=torch.float64)
-    assert_matches_stock(monkeypatch, block, x, fused_kernels())
+    assert_matches_stock(monkeypatch, block, x, fused_kernels.__wrapped__())
 
 
 @pytest.mark.parametrize("kernels", [FUSABLE, *COMPILED])

@@ -61,12 +61,6 @@ class Watch(Observer):
         self.current["losses"].append(loss)
 
 
-@pytest.fixture(autouse=True)
-def _no_pictures(monkeypatch):
-    monkeypatch.setattr("flad.runner.run.accuracy_figure", Mock())
-    monkeypatch.setattr("flad.runner.run.save_figure", Mock())
-
-
 def two_stages(spec):
     """It has maps and a last stage, as PODNet and MEMO need, and learns digits in ten steps."""
     first = nn.Sequential(nn.Conv2d(1, 48, 7), nn.ReLU())

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import FIVE, SIX, assert_same_run, cli, learner_of, tiny, train, write_config
+from helpers import FIVE, MINI, SIX, assert_same_run, cli, learner_of, tiny, train, write_config
 from torch.nn import functional as F
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -121,6 +121,7 @@ def test_the_loop_equals_a_plain_pytorch_loop():
     )
 
 
+@pytest.mark.plots
 def test_results_agree_with_an_independent_evaluation():
     results = train(tiny("icarl", init_cls=3, test_per_class=None, val_fraction=0.25))
     run = TrainedRun.open(results["folder"])
@@ -180,7 +181,7 @@ class Meddler(Observer):
 
 @pytest.mark.parametrize("learner", ["foster", "memo", "bic"])
 def test_observers_cannot_change_the_result(learner):
-    config = tiny(learner, optimizer={"name": "flad", "direction": "random"}, max_classes=4)
+    config = tiny(learner, optimizer={"name": "flad", "direction": "random"}, max_classes=4, **MINI)
     config |= {"split_ratio": 0.2} if learner == "bic" else {}
     tracking = {
         "every": 2,
@@ -220,7 +221,7 @@ def test_constants_run_once_per_batch(rule, batches, monkeypatch):
 def test_a_step_never_reads_from_its_device(learner, rule):
     """Tensors on `meta` have no values, so any host synchronisation raises."""
     extra = {"foster": {"oofc": "az"}, "bic": {"split_ratio": 0.2}}.get(learner, {})
-    config, meta = load_config(tiny(learner, optimizer=rule, **extra)), torch.device("meta")
+    config, meta = load_config(tiny(learner, optimizer=rule, **extra, **MINI)), torch.device("meta")
     sketch = outline(config, Path())
     model = new_learner(config, sketch.framing)
     for task in sketch.tasks[:2]:
@@ -232,6 +233,7 @@ def test_a_step_never_reads_from_its_device(learner, rule):
         optimizer = config.optimizer.build(phase.model, phase.enter(model), phase.schedule)
         loss = Step(phase, optimizer, Transform([0.5], [0.2], 2, True, 0.2).to(meta))(raw)
         assert loss.is_meta and loss.shape == ()
+        model.zero_grad()
 
 
 def test_bf16_keeps_weights_and_averages_in_float32():

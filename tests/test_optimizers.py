@@ -73,16 +73,19 @@ def test_plain_optimizers_are_torchs(name):
     assert torch.equal(trained(name), weights(model))
 
 
+def derivatives(w, x, y):
+    """The reference model's g and H·unit(g), from a dense Hessian."""
+
+    def loss(w):
+        hidden = torch.tanh(x @ w[:12].view(4, 3).T + w[12:16])
+        return F.cross_entropy(hidden @ w[16:28].view(3, 4).T + w[28:], y)
+
+    g = torch.func.grad(loss)(w)
+    return g, torch.autograd.functional.hessian(loss, w) @ (g / g.norm())
+
+
 @pytest.mark.parametrize("direction", ["noise", "batch", "full", "previous"])
 def test_flad_directions_against_a_dense_hessian(direction):
-    def derivatives(w, x, y):
-        def loss(w):
-            hidden = torch.tanh(x @ w[:12].view(4, 3).T + w[12:16])
-            return F.cross_entropy(hidden @ w[16:28].view(3, 4).T + w[28:], y)
-
-        g = torch.func.grad(loss)(w)
-        return g, torch.autograd.functional.hessian(loss, w) @ (g / g.norm())
-
     w, averages, last = weights(reference_model()), [0, 0], None
     for x, y in BATCHES:
         now = derivatives(w, x, y)

@@ -39,7 +39,6 @@ def file(elsewhere):
 def started(monkeypatch):
     """The titles of the jobs that a sweep starts. They run in this process."""
     titles = []
-    without_plots(monkeypatch.setattr)
 
     def run(jobs, *_):
         titles.extend(job.title for job in jobs if job.run())

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import (
+    MINI,
     SIX,
     assert_same_run,
     cli,
@@ -20,7 +21,7 @@ from helpers import (
     write_config,
     write_images,
 )
-from processes import Command, small, without_plots
+from processes import Command, small
 
 import flad
 from flad import FladError, InputError
@@ -32,12 +33,7 @@ from flad.runner.training.observers import Observer
 from flad.runner.training.signals import Interrupted, deferred
 
 #: Enough for several steps an epoch, on a network with BatchNorm.
-FEW = {"train_per_class": 4, "test_per_class": 3, "memory_size": 6, "memory_per_class": 2}
-
-
-@pytest.fixture(autouse=True)
-def _no_plots(monkeypatch):
-    without_plots(monkeypatch.setattr)
+FEW = {"train_per_class": 4, "test_per_class": 3, "memory_size": 6, "memory_per_class": 2} | MINI
 
 
 def cut(path):

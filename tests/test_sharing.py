@@ -6,18 +6,13 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 from helpers import StopEvery, assert_same_run, tiny, train
-from processes import small, without_plots
+from processes import small
 
 from flad.runner.config import load_config
 from flad.runner.training.observers import Observer
 from flad.runner.training.plan import plan_run
 from flad.runner.training.sharing import Sharing, phase_keys
 from flad.runner.training.signals import Interrupted
-
-
-@pytest.fixture(autouse=True)
-def _no_plots(monkeypatch):
-    without_plots(monkeypatch.setattr)
 
 
 class Steps(Observer):

@@ -9,7 +9,7 @@ import pytest
 import submitit
 import torch
 from helpers import write_config
-from processes import small, without_plots
+from processes import small
 
 import flad
 from flad.runner.sweep import slurm
@@ -83,7 +83,6 @@ def cluster(monkeypatch):
     monkeypatch.setenv("PATH", f"{Path('bin').resolve()}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setattr(slurm, "time", cluster := Cluster())
     monkeypatch.setattr(submitit.SlurmExecutor, "_throttle", Mock())
-    without_plots(monkeypatch.setattr)
     return cluster
 
 

@@ -10,7 +10,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from helpers import ROOT, assert_same_run, cli, tiny, train, write_config, write_images
-from processes import Command, marked_copy, members, send, small, wait_until, without_plots
+from processes import Command, marked_copy, members, send, small, wait_until
 
 import flad
 from flad import InputError
@@ -29,11 +29,6 @@ PRESETS = [
     for p in sorted((ROOT / "exps").rglob("*.json"))
     if re.search('"axes"|table1.json|adam.json', p.read_text())
 ]
-
-
-@pytest.fixture(autouse=True)
-def _no_plots(monkeypatch):
-    without_plots(monkeypatch.setattr)
 
 
 def sweep(*arguments):

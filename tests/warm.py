@@ -1,5 +1,7 @@
 """Work that the tests' fork server does once, so that none of its processes repeats it."""
 
+import gc
+
 import sklearn.datasets  # noqa: F401
 from processes import small
 
@@ -7,3 +9,5 @@ from flad.runner.config import load_config
 from flad.runner.store.fingerprints import Stamp
 
 Stamp.of(load_config(small(optimizer="flad")))
+
+gc.freeze()

@@ -1,6 +1,7 @@
 """Stopping a run after every step and resuming it in a fresh process, where no global survives."""
 
 import atexit
+import gc
 import importlib
 import json
 import multiprocessing
@@ -15,6 +16,7 @@ from typing import Any
 
 from ...utils.files import write_atomically
 from ...utils.logs import log
+from ...utils.plotting import new_figure, png_bytes
 from ..config import Config, resolve
 from ..config.plugins import load_learners
 from ..run import Launch, load_data, run_seeds
@@ -108,11 +110,12 @@ def serve() -> None:
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # A learner may print.
     # What every attempt would spend seconds on is done once.
-    for module in ("torch._dynamo", "matplotlib.figure", "matplotlib.backends.backend_agg"):
-        importlib.import_module(module)
+    importlib.import_module("torch._dynamo")
+    png_bytes(new_figure()[0])
     load_learners()
     example = tiny_config("replay", "sam", [])
     Stamp.of(example), load_data(example, Path("data"))
+    gc.freeze()  # A collection in each attempt would copy all these pages.
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     for line in sys.stdin:
         sys.path[:], request = json.loads(line)

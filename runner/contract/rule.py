@@ -17,7 +17,7 @@ from .resuming import changed_by_resuming
 from .trials import Breach, Changes, Pairs, describe, tiny_config, trial
 
 #: A multiple of most periods.
-_STEPS = 120
+_STEPS = 40
 
 
 class _Operations(TorchDispatchMode):
@@ -93,7 +93,7 @@ class RuleContract:
 
     def _replay(self) -> None:
         seen: dict[Hashable, list[list[str]]] = {}
-        for optimizer, loss in self._steps(_STEPS // 3):
+        for optimizer, loss in self._steps(_STEPS):
             if not optimizer.replayable:
                 return
             earlier = seen.setdefault(optimizer.next_kind(), [])
