@@ -80,8 +80,9 @@ class _SignalAt(logging.Handler):
             send(members(os.getsid(0))[::-1] or [os.getpid()], self.number)
 
 
-def _command(arguments, output, signal_at, real):
+def _command(arguments, output, signal_at, real, environment):
     os.setsid()
+    os.environ.update(environment)
     with open(output, "w") as file:
         os.dup2(file.fileno(), 1), os.dup2(file.fileno(), 2)
     if real:
@@ -102,9 +103,9 @@ class Command:
     the path of a main.py as `real`, it starts a new interpreter as a user would.
     """
 
-    def __init__(self, *arguments, signal_at=None, real=None):
+    def __init__(self, *arguments, signal_at=None, real=None, environment=()):
         self._output = Path(f"output-{uuid.uuid4().hex}.txt").resolve()
-        settings = list(map(str, arguments)), self._output, signal_at, real
+        settings = list(map(str, arguments)), self._output, signal_at, real, dict(environment)
         self._process = jobs.worker_context().Process(target=_command, args=settings)
         with same_imports():
             self._process.start()

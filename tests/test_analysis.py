@@ -3,6 +3,7 @@
 import copy
 import gc
 import json
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +39,10 @@ class Problem:
             keep_graphs,
         )
         self.w = torch.cat([p.detach().flatten() for p in self.model.parameters()])
-        self.hessian = torch.autograd.functional.hessian(self.loss, self.w)
+
+    @cached_property
+    def hessian(self):
+        return torch.autograd.functional.hessian(self.loss, self.w, vectorize=True)
 
     def batch_losses(self, w):
         kernel, scale, shift, weight, bias, _ = w.split([27, 3, 3, 36, 3, 2])
@@ -233,7 +237,7 @@ def test_analyze_on_grown_networks(learner, capsys):
 
 def test_several_runs_paths_tasks_and_mistakes(capsys):
     runs = [
-        train(tiny(optimizer=name, snapshot_every=1, epoch_scale=0.04, max_classes=4))
+        train(tiny(optimizer=name, snapshot_every=1, epoch_scale=0.04, max_classes=4, **MINI))
         for name in ("sgd", "sam")
     ]
     folders = [run["folder"] for run in runs]
@@ -254,7 +258,7 @@ def test_several_runs_paths_tasks_and_mistakes(capsys):
         and Path("plots/comparison-spectrum.png").exists()
     )
     first, second = analysis_of(runs[0])["tasks"]
-    assert (first["parameter_count"], second["parameter_count"]) == (130, 260)
+    assert (first["parameter_count"], second["parameter_count"]) == (18, 36)
     assert len(second["landscape"]["path"]) == 4 and second["landscape"]["path"][-1] == [0, 0]
     for wrong, message in (
         (["--parameters", "haed.*"], "matches nothing"),

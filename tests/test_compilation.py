@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_same_run, cli, start_process, tiny, train, write_config
+from helpers import assert_same_run, cli, tiny, train, write_config
+from processes import Command
 
 from flad.convs import create_backbone
 from flad.convs.kernels.cpu import library
@@ -64,9 +65,8 @@ def test_a_build_that_computes_wrongly_is_not_used(compiler, fresh_build, monkey
 def test_ctrl_c_during_the_build_does_not_change_the_kernels(compiler):
     interrupting = {"CXX": """sh -c 'kill -INT -$PPID; exec g++ "$@"' sh"""}
     config = write_config(tiny(compile=True))
-    process = start_process("--config", config, env=os.environ | interrupting, process_group=0)
-    output, _ = process.communicate()
-    assert process.returncode == 128 + signal.SIGINT and "does not work" not in output, output
+    command = Command("--config", config, environment=interrupting)
+    assert command.wait() == 128 + signal.SIGINT and "does not work" not in command.output
 
 
 def test_auto_compiles_long_phases_only(monkeypatch):
@@ -81,7 +81,7 @@ def test_auto_compiles_long_phases_only(monkeypatch):
 
 @pytest.mark.parametrize("learner", ["podnet", "memo"])
 def test_a_compiled_run_follows_the_plain_one(learner, kernels_called):
-    config = tiny(learner, optimizer="flad", max_classes=4)
+    config = tiny(learner, optimizer="flad", max_classes=4, steps=2, epoch_scale=1)
     plain = train(config | {"compile": False})
     assert not kernels_called
     compiled = train(config | {"compile": True})
@@ -98,7 +98,7 @@ def test_a_compiled_run_resumes_exactly(compiler):
         def before_step(self, view):
             os.kill(os.getpid(), signal.SIGTERM)
 
-    config = tiny("icarl", optimizer="flad", compile=True)
+    config = tiny("icarl", optimizer="flad", compile=True, max_classes=4)
     with pytest.raises(Interrupted):
         train(config, observers=[Interrupt()])
     assert_same_run(train(config), train(config, "unbroken"))

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from helpers import MINI, cli
+from helpers import MINI, SIX, cli
 from test_plugins import HEAD
 
 from flad.models import LEARNERS
@@ -17,13 +17,16 @@ MINE = [("plugins+", "mine.py")]
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_built_in_learners_keep_the_contract(name, capsys, monkeypatch):
+def test_built_in_learners_keep_the_contract(name, monkeypatch):
     # These three call a loss in ways of their own. The others take turns with the learners.
     rules = ["flad", "entropy", "msam", *sorted(RULES)[BUILT_IN.index(name) :: len(BUILT_IN)]]
     monkeypatch.setattr("flad.runner.contract.learner.RULES", dict.fromkeys(rules))
-    small = "--plugin", *MINI["plugins"], "--set", "convnet_type=mini", "--set", "max_classes=4"
-    code, out, _ = cli(capsys, "check", name, *small)
-    assert code == 0 and out.count("ok  ") == 5, out
+    small = [("plugins+", *MINI["plugins"]), ("convnet_type", "mini"), ("max_classes", 4)]
+    checks = Contract(name, small).checks()
+    if name in SIX:  # test_resume.py kills and resumes these.
+        del checks["resume is exact"]
+    for check in checks.values():
+        check()
 
 
 @pytest.mark.parametrize(
@@ -96,9 +99,9 @@ def test_built_in_rules_keep_the_contract(name):
 
 
 def test_a_new_optimizer_passes_its_check(capsys, monkeypatch):
-    monkeypatch.setattr("flad.runner.contract.rule.LEARNERS", ["foster"])
+    monkeypatch.setattr("flad.runner.contract.rule.LEARNERS", ["bic"])
     assert cli(capsys, "new", "optimizer", "lazy")[0] == 0
-    code, out, _ = cli(capsys, "check", "lazy")
+    code, out, _ = cli(capsys, "check", "lazy", "--set", "convnet_type=mlp")
     assert code == 0 and out.count("ok  ") == 6, out
     for name in ("lazy", "sam", "icarl"):
         assert cli(capsys, "new", "optimizer", name)[0] == 2

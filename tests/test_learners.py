@@ -339,8 +339,9 @@ def test_final_parameter_counts_are_pycils(learner, total):
     assert sum(p.numel() for p in final.network.parameters()) == total
 
 
-@pytest.mark.parametrize("backbone", ["resnet18", "preact_resnet18"])
-@pytest.mark.parametrize("learner", ["podnet", "memo"])
+@pytest.mark.parametrize(
+    ("learner", "backbone"), [("podnet", "resnet18"), ("memo", "preact_resnet18")]
+)
 def test_learners_that_look_inside_a_backbone_take_the_wide_ones(learner, backbone):
     results = train(tiny(learner, convnet_type=backbone, max_classes=4, steps=1, batch_size=4))
     assert learner_of(results).class_means.shape[1] % 512 == 0

@@ -43,7 +43,7 @@ def assignments(values: Mapping[str, Any], keys: Iterable[str]) -> str:
 
 @cache
 def _names() -> dict[str, dict[str, str]]:
-    return tomllib.loads((PROJECT_ROOT / "exps" / "names.toml").read_text(encoding="utf-8"))
+    return tomllib.loads((PROJECT_ROOT / "utils" / "names.toml").read_text(encoding="utf-8"))
 
 
 def proper(key: str, name: str) -> str:
