@@ -3,7 +3,6 @@
 import json
 import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -119,13 +118,6 @@ def cli(capsys, *arguments):
     capsys.readouterr()
     code = main([str(argument) for argument in arguments])
     return code, *capsys.readouterr()
-
-
-def start_process(*arguments, **options):
-    command = [sys.executable, ROOT / "main.py", *map(str, arguments)]
-    return subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
-    )
 
 
 def edit_source(monkeypatch, file, old, new):
