@@ -240,3 +240,12 @@ def test_joint_training_says_that_it_needs_the_old_images():
     shutil.rmtree("own")
     with pytest.raises(flad.InputError, match="must be where they were"):
         extend(parent, "new", e=4)
+
+
+def test_like_extensions_of_two_siblings_get_a_folder_each():
+    parent = first_run("replay")
+    siblings = extend(parent, "one", e=4), extend(parent, "other", e=5)
+    write_patterns("last", f=6)
+    ends = [flad.extend(sibling["folder"], "last", quiet=True) for sibling in siblings]
+    assert ends[0]["folder"] != ends[1]["folder"]
+    assert flad.extend(siblings[1]["folder"], "last", quiet=True) == ends[1]

@@ -146,6 +146,7 @@ def test_the_built_in_layers_have_the_third_derivative_that_such_a_loss_needs():
 
 def test_a_kernel_compiles_for_many_shapes_on_another_thread():
     kernel, sums = fuse(lambda x: x.sum(), backend="eager"), []
+    kernel(torch.ones(0))  # As in a run, whose forward pass comes first and on this thread.
     thread = threading.Thread(target=lambda: sums.extend(kernel(torch.ones(n)) for n in range(12)))
     thread.start(), thread.join()
     assert sums == list(range(12))

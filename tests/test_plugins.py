@@ -130,6 +130,18 @@ def test_a_tiny_vision_transformer_trains_under_flad_frozen_or_not(capsys):
         assert message in cli(capsys, "--config", write_config(config | change))[2]
 
 
+def test_mobilenets_hardsigmoid_has_hessian_products():
+    from flad.convs import BackboneSpec, create_backbone
+
+    spec = BackboneSpec(pretrained=False)
+    model = create_backbone("timm:mobilenetv3_small_050", spec).model.blocks[0].double().eval()
+    images = torch.randn(2, 16, 4, 4).double()
+    objective = flad.analysis.Objective(model, lambda: model(images).square().sum())
+    v = objective.random_vector(torch.Generator().manual_seed(0))
+    difference = (objective.gradient(1e-7 * v) - objective.gradient(-1e-7 * v)) / 2e-7
+    torch.testing.assert_close(objective.hessian_product(v), difference, rtol=1e-4, atol=1e-4)
+
+
 def test_a_timm_backbone_gets_its_own_size_and_normalisation():
     from flad.convs import BackboneSpec, create_backbone
 

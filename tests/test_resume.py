@@ -298,11 +298,12 @@ def test_a_finished_run_is_reported_and_fresh_keeps_it(capsys):
     code, out, _ = cli(capsys, "--config", write_config(small(threads=1)), "--output", "moved")
     assert code == 0 and "Already finished" in out and f"Acc {first['acc']:.2f}" in out
     (old,) = Path("moved").glob("*/seed-*")
-    content, first_id = (old / "results.json").read_bytes(), RunFolder(old).read("run.json")["id"]
+    content = (old / "results.json").read_bytes()
+    (old / "marker").touch()
     again = train(small(), "moved", fresh=True)
     assert old.with_name("seed-1993.superseded-1").joinpath("results.json").read_bytes() == content
     assert again["top1"] == first["top1"] and "Resuming" not in (old / "train.log").read_text()
-    assert RunFolder(old).read("run.json")["id"] != first_id
+    assert not (old / "marker").exists()
 
 
 def test_another_configs_folder_is_never_continued():
