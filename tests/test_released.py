@@ -1,4 +1,4 @@
-"""Programs and run folders of release 0.1 keep working. The data here was recorded from it."""
+"""Programs and run folders of earlier releases keep working. The data was recorded from them."""
 
 import importlib
 import json
@@ -17,7 +17,7 @@ import flad
 from flad.runner.run import Launch, run_seeds
 from flad.runner.store.code import format1
 from flad.runner.sweep.definition import load_sweep
-from flad.runner.sweep.runs import find_runs
+from flad.runner.sweep.runs import find_runs, recorded_runs
 from flad.runner.training.sharing import Sharing
 
 FROZEN = json.loads((DATA / "interface-v1.json").read_text())
@@ -189,3 +189,18 @@ def test_a_stored_notebook_run_stays_finished(stored_sweep):
     exec(source, {"__name__": "__main__"})
     for _ in ("before the record is upgraded", "after"):
         assert train(folder / "config.json", "runs/notebook")["stale"] == []
+
+
+def test_version_2_folders_and_records_open_and_resume():
+    """These were written by format version 2. Never regenerate them."""
+    shutil.copytree(DATA / "sweep-v2", ".", dirs_exist_ok=True)
+    assert states() == ["finished", "finished", "interrupted"]
+    stored = {run.name: run.results for run in find_runs(Path("runs")) if run.results}
+    assert {run.name: run.results for run in recorded_runs("records.jsonl")} == stored
+    for cell in load_sweep("grid.json").cells:
+        kept, anew = (train(cell.config.values(), output) for output in ("runs/grid", "anew"))
+        assert not kept["stale"] and kept["top1"] == anew["top1"]
+        for one, other in zip(kept["phases"], anew["phases"], strict=True):
+            assert one["final_loss"] == pytest.approx(other["final_loss"], rel=1e-3)
+            assert one["forward_passes"] == other["forward_passes"]
+        assert flad.evaluate(kept["folder"])["now"]["top1"] == kept["acc"]
