@@ -43,14 +43,19 @@ def name(group: Group) -> str:
     return group.marked(", ".join(filter(None, [block, group.place.name])))
 
 
+def is_whole(preset: str) -> bool:
+    found = study(preset)
+    return found is not None and all(run.results for run in found.runs)
+
+
 def progress(preset: str) -> str:
     """Say how much of a preset is recorded, unless all of it is."""
     found = study(preset)
     done = sum(bool(run.results) for run in found.runs) if found else 0
     if not found or not done:
         return "**This study has not been run.**\n"
-    whole = done == len(found.runs)
-    return "" if whole else f"**Only {done} of this study's {len(found.runs)} runs are done.**\n\n"
+    partly = f"**Only {done} of this study's {len(found.runs)} runs are done.**\n\n"
+    return "" if is_whole(preset) else partly
 
 
 def against_sgd(preset: str) -> str:
@@ -73,7 +78,7 @@ def against_sgd(preset: str) -> str:
 def ablation(short: str) -> str:
     preset = f"noisy_mnist/{short}"
     picture = f"\n![Accuracy in the study {short}](images/noisy-mnist-{short}.png)\n"
-    return against_sgd(preset) + picture * bool(groups(preset))
+    return against_sgd(preset) + picture * is_whole(preset)
 
 
 def length() -> str:
@@ -138,8 +143,15 @@ def claims_table() -> str:
     return table(["Claim", "Difference", "Its value", "At this scale"], rows)
 
 
+def advice() -> str:
+    pairs = ("SGD, short", "FLAD"), ("LookSAM", "SGD, short"), ("FLAD, period 8", "FLAD")
+    rows = [[f"{a} − {b}", difference(gap(row(RULES, a), row(RULES, b)))] for a, b in pairs]
+    return table(["On noisy MNIST", "AAA"], rows)
+
+
 BLOCKS: dict[str, Callable[[], str]] = {
     "claims": claims_table,
+    "advice": advice,
     "rules": partial(against_sgd, RULES),
     "length": length,
     "flatness": flatness,
@@ -160,7 +172,7 @@ def drawings() -> dict[str, Drawing]:
     draw = partial(cost_figure, shown, title, cost.processor_seconds, "s", "aaa")
     found = {"cost": Drawing(title, draw)}
     for short in ABLATIONS:
-        if runs := study(f"noisy_mnist/{short}"):
+        if is_whole(preset := f"noisy_mnist/{short}") and (runs := study(preset)):
             found |= dict.fromkeys([short], *axis_drawings([runs]))
     return found
 
