@@ -91,5 +91,8 @@ class FrozenBackbone(Backbone):
 
 
 Builder = Callable[[BackboneSpec], Backbone]
-BACKBONES: Registry[Builder] = Registry("convnet_type")
+_FIRST_RESNETS = " ".join(
+    f"{kind}resnet{depth}" for kind in ("", "cosine_", "memo_") for depth in (8, 14, 18, 20, 32)
+)
+BACKBONES: Registry[Builder] = Registry("convnet_type", f"mlp preact_resnet18 {_FIRST_RESNETS}")
 register_backbone = BACKBONES.register

@@ -27,11 +27,15 @@ def canonical_name(key: str, name: object, valid: Iterable[str]) -> str:
 
 
 class Registry(dict[str, Part], Generic[Part]):
-    """The parts that one config key chooses between."""
+    """The parts that one config key chooses between.
 
-    def __init__(self, key: str) -> None:
+    A user's part takes the place of a built-in one of its name, so that a plugin outlives the
+    release that brings that name. The `reserved` names were built in from the first release on.
+    """
+
+    def __init__(self, key: str, reserved: str = "") -> None:
         super().__init__()
-        self.key = key
+        self.key, self._reserved = key, reserved.split()
 
     def register(self, name: str) -> Callable[[Registered], Registered]:
         """Decorator that makes a class or function available under `name`."""
@@ -39,11 +43,16 @@ class Registry(dict[str, Part], Generic[Part]):
         def add(part: Any) -> Any:
             if not re.fullmatch(r"\w[\w.-]*", name):
                 raise InputError(f"{self.key}: {name!r} must consist of letters, digits and _.-")
-            for other, taken in self.items():
+            for other, taken in list(self.items()):
                 # Running a notebook cell again redefines the same object.
-                if letters(other) == letters(name) and _origin(taken) != _origin(part):
+                if letters(other) != letters(name) or _origin(taken) == _origin(part):
+                    continue
+                if other in self._reserved or _is_built_in(part) == _is_built_in(taken):
                     owner = getattr(inspect.getmodule(taken), "__file__", _origin(taken))
                     raise InputError(f"{self.key}: the name {name!r} is already taken by {owner}.")
+                if _is_built_in(part):
+                    return part
+                del self[other]
             self[name] = part
             return part
 
@@ -51,6 +60,10 @@ class Registry(dict[str, Part], Generic[Part]):
 
     def resolve(self, name: object) -> str:
         return canonical_name(self.key, name, self)
+
+
+def _is_built_in(part: Any) -> bool:
+    return bool(part.__module__.startswith("flad."))
 
 
 def _origin(part: Any) -> str:

@@ -106,5 +106,7 @@ class Learner(nn.Module):
         return next(self.parameters()).device
 
 
-LEARNERS: Registry[type[Learner]] = Registry("model_name")
+LEARNERS: Registry[type[Learner]] = Registry(
+    "model_name", "bic der ewc finetune foster icarl joint lwf memo podnet replay wa"
+)
 register_learner = LEARNERS.register

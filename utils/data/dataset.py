@@ -93,5 +93,9 @@ class Resizable(Dataset):
         return Framing(side, side, native.channels, averaged=True) if side else native
 
 
-DATASETS: Registry[type[Dataset]] = Registry("dataset")
+DATASETS: Registry[type[Dataset]] = Registry(
+    "dataset",
+    "cifar10 cifar100 digits folder imagenet100 imagenet1000 mnist npz permuted_mnist "
+    "rotated_digits rotated_mnist tinyimagenet",
+)
 register_dataset = DATASETS.register

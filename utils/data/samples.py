@@ -151,18 +151,37 @@ class Samples:
 
         A batch depends on the seed and its position alone, so a run can rejoin anywhere.
         """
+        return self.source.fetch(self.requests(size, seed, start, stop, full_batches))
+
+    def requests(
+        self,
+        size: int,
+        seed: tuple[int | str, ...],
+        start: int = 0,
+        stop: int | None = None,
+        full_batches: bool = False,
+        balanced: bool = False,
+    ) -> Iterator[Request]:
+        """Yield the rows and draws of `stream`'s batches.
+
+        A `balanced` pass draws as many rows with replacement, every class being equally likely.
+        """
         per_pass = max(1, len(self) // size) if full_batches else math.ceil(len(self) / size)
 
-        def requests() -> Iterator[Request]:
+        def endless() -> Iterator[Request]:
             first_pass, skipped = divmod(start, per_pass)
             for number in itertools.count(first_pass):
                 random = generator(*seed, number)
-                rows = self.rows[torch.randperm(len(self), generator=random)]
+                rows = self.rows[self._order(random, balanced)]
                 draws = torch.rand(len(self), DRAWS, generator=random)
                 parts = (part.to(self.source.request_device).split(size) for part in (rows, draws))
                 yield from list(zip(*parts, strict=True))[skipped:per_pass]
                 skipped = 0
 
-        return self.source.fetch(
-            itertools.islice(requests(), None if stop is None else stop - start)
-        )
+        return itertools.islice(endless(), None if stop is None else stop - start)
+
+    def _order(self, random: torch.Generator, balanced: bool) -> Tensor:
+        if not balanced:
+            return torch.randperm(len(self), generator=random)
+        chances = 1 / self.labels.bincount()[self.labels].double()
+        return torch.multinomial(chances, len(self), replacement=True, generator=random)

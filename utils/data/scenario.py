@@ -33,8 +33,9 @@ class Layout:
     def tasks_followed_by(self, later: list[Task]) -> list[Task]:
         """Return these tasks and then `later`, renumbered to come after them."""
         first, known = len(self.tasks), self.tasks[-1].total
+        classes, count = known + later[-1].total, first + len(later)
         return self.tasks + [
-            replace(t, index=t.index + first, known=t.known + known, total=t.total + known)
+            Task(t.index + first, t.known + known, t.total + known, t.revisited, classes, count)
             for t in later
         ]
 

@@ -3,8 +3,8 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 
 import numpy as np
 from pydantic import Field, PositiveInt
@@ -27,6 +27,9 @@ class Task:
     total: int
     #: How many known classes get more images in this task. Only `extend` makes such tasks.
     revisited: int = 0
+    #: How many classes and tasks there will be when the run that brings this task ends.
+    planned_classes: int = field(default=0, compare=False, repr=False)
+    planned_tasks: int = field(default=0, compare=False, repr=False)
 
     @property
     def new(self) -> int:
@@ -67,7 +70,7 @@ class TaskOptions(Options):
     def tasks(self, available: int, domains: int | None = None) -> list[Task]:
         count = self._class_count(available)
         if domains is not None:
-            return [Task(index, count if index else 0, count) for index in range(domains)]
+            return _tasks_ending_at([count] * domains)
         if self.task_sizes is not None:
             if sum(self.task_sizes) != count:
                 raise InputError(
@@ -83,7 +86,7 @@ class TaskOptions(Options):
                     f"{count}. Set init_cls and increment."
                 )
             totals = [*range(first, count, self.increment), count]
-        return [Task(i, ([0, *totals])[i], total) for i, total in enumerate(totals)]
+        return _tasks_ending_at(totals)
 
     def order(self, names: Sequence[str], seed: int, shuffled: bool = True) -> list[int]:
         """Return the data set's class numbers in their order of arrival."""
@@ -114,6 +117,13 @@ class TaskOptions(Options):
                 f"max_classes: {self.max_classes} exceeds the {count} classes there are."
             )
         return self.max_classes or count
+
+
+def _tasks_ending_at(totals: list[int]) -> list[Task]:
+    return [
+        Task(index, known, total, 0, totals[-1], len(totals))
+        for index, (known, total) in enumerate(pairwise([0, *totals]))
+    ]
 
 
 def hold_out(size: int, fraction: float, *seed: int) -> np.ndarray:

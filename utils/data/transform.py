@@ -18,6 +18,8 @@ class Transform(nn.Module):
 
     scale: Tensor
     shift: Tensor
+    #: Whether augmenting leaves the device, which rules out a CUDA graph.
+    on_host = False
 
     def __init__(
         self,
