@@ -37,7 +37,9 @@ _PUBLIC = {
     "convs": "Backbone BackboneSpec CosineHead LinearHead StagedBackbone register_backbone",
     "models": """Branches Epochs ExemplarLearner ExpandingLearner Learner LearnerOptions MainOptions
         MemoryOptions Network Phase Rate Schedule StandardOptions TaskData Temperature Weight
-        batch_gradients distillation frozen_copy infer new_class_cross_entropy register_learner""",
+        batch_gradients distillation frozen_copy infer new_class_cross_entropy register_learner
+        PrototypeHead Reservoir ReservoirLearner ScaledCosineHead StepContext by_class cosines
+        features_of named_sum note row_norms""",
     "optimizers": "Passes Probe Rule create_optimizer register_optimizer",
     "runner.analyze": "analyze",
     "runner.evaluate": "evaluate",

@@ -51,6 +51,17 @@ def matching_parameters(learner: Learner, patterns: list[str]) -> dict[str, Tens
     return {n: p for n, p in named.items() if any(fnmatchcase(n, x) for x in patterns or ["*"])}
 
 
+def measurable_phase(learner: Learner) -> Phase:
+    """Return the phase whose loss is the learner's own on its network."""
+    phase = next((p for p in learner.phases() if p.model is learner.network), None)
+    if phase is None or phase.before_step or phase.features:
+        raise InputError(
+            f"loss: in task {learner.task.index}, {type(learner).__name__} has no loss that "
+            "depends on a batch of images alone. Measure the cross-entropy instead."
+        )
+    return phase
+
+
 def learner_objective(
     learner: Learner, samples: Samples, options: MeasureOptions
 ) -> tuple[Objective, list[str]]:
@@ -63,7 +74,7 @@ def learner_objective(
         raise InputError('batchnorm: a frozen backbone has no "train" mode.')
     phase = Phase("analysis", Schedule(1, 0, 0, 1), learner.network)
     if options.loss == "learner":
-        phase = next(p for p in learner.phases() if p.model is learner.network)
+        phase = measurable_phase(learner)
         trained = {p for group in phase.parameter_groups() for p in group["params"]}
         named = {name: parameter for name, parameter in named.items() if parameter in trained}
     activations: list[int] = []

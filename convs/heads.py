@@ -1,5 +1,7 @@
 """Classifier heads that grow with the classes."""
 
+from typing import Self
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -27,6 +29,33 @@ class LinearHead(nn.Linear):
         self.weight[known:] *= factor * norms[:known].mean() / norms[known:].mean()
 
 
+class ScaledCosineHead(nn.Module):
+    """z_c = σ·cos(f, w_c), with rows drawn from U(±1/√d) and σ from 1 (Hou et al., CVPR 2019)."""
+
+    def __init__(self, features: int, classes: int) -> None:
+        super().__init__()
+        bound = features**-0.5
+        self.weight = nn.Parameter(torch.empty(classes, features).uniform_(-bound, bound))
+        self.sigma = nn.Parameter(torch.ones(1))
+
+    @torch.no_grad()
+    def grown(self, classes: int, features: int | None = None) -> Self:
+        """Return a fresh, larger head with this one's σ, whose top-left block is this one."""
+        known, width = self.weight.shape
+        head = type(self)(features or width, classes).to(self.weight)
+        head.weight[:known, :width] = self.weight
+        head.sigma.copy_(self.sigma)
+        return head
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.sigma * cosines(features, self.weight)
+
+
+def cosines(rows: Tensor, others: Tensor) -> Tensor:
+    """Return the cosine between each of `rows` and each of `others`."""
+    return F.linear(F.normalize(rows, dim=1), F.normalize(others, dim=1))
+
+
 class CosineHead(nn.Module):
     """Local similarity classifier (Douillard et al., ECCV 2020).
 
@@ -46,9 +75,8 @@ class CosineHead(nn.Module):
         self.new = self._draw(count)
 
     def forward(self, features: Tensor) -> Tensor:
-        cosines = F.linear(F.normalize(features, dim=1), F.normalize(self._all_proxies(), dim=1))
-        cosines = cosines.unflatten(1, (-1, self.proxies))
-        return self.sigma * (cosines.softmax(2) * cosines).sum(2)
+        similar = cosines(features, self._all_proxies()).unflatten(1, (-1, self.proxies))
+        return self.sigma * (similar.softmax(2) * similar).sum(2)
 
     def _all_proxies(self) -> Tensor:
         return self.new if self.old is None else torch.cat([self.old, self.new])

@@ -1,13 +1,14 @@
 """Learners. Every file in this folder is loaded when a config is read; these are their tools."""
 
 from ..convs import CosineHead, LinearHead
+from ..convs.heads import ScaledCosineHead, cosines
 from ..utils.data import Batch, Samples, Task
 from ..utils.errors import InputError
 from .core.base import LEARNERS, Learner, register_learner
 from .core.exemplars import ExemplarLearner
 from .core.expansion import Branches, ExpandingLearner
-from .core.losses import distillation, new_class_cross_entropy
-from .core.network import Network, batch_gradients, frozen_copy, infer
+from .core.losses import distillation, new_class_cross_entropy, row_norms
+from .core.network import Network, batch_gradients, features_of, frozen_copy, infer
 from .core.options import (
     Epochs,
     LearnerOptions,
@@ -19,6 +20,9 @@ from .core.options import (
     Weight,
 )
 from .core.phase import Phase, Schedule, TaskData
+from .core.prototypes import PrototypeHead, by_class
+from .core.reservoir import Reservoir, ReservoirLearner
+from .core.step import StepContext, named_sum, note
 
 __all__ = [
     "LEARNERS",
@@ -36,18 +40,29 @@ __all__ = [
     "MemoryOptions",
     "Network",
     "Phase",
+    "PrototypeHead",
     "Rate",
+    "Reservoir",
+    "ReservoirLearner",
     "Samples",
+    "ScaledCosineHead",
     "Schedule",
     "StandardOptions",
+    "StepContext",
     "Task",
     "TaskData",
     "Temperature",
     "Weight",
     "batch_gradients",
+    "by_class",
+    "cosines",
     "distillation",
+    "features_of",
     "frozen_copy",
     "infer",
+    "named_sum",
     "new_class_cross_entropy",
+    "note",
     "register_learner",
+    "row_norms",
 ]

@@ -14,6 +14,7 @@ from . import (
     TaskData,
     Weight,
     batch_gradients,
+    named_sum,
     new_class_cross_entropy,
     register_learner,
 )
@@ -49,7 +50,8 @@ class EWC(Learner):
         logits = self.network(batch.images).logits
         drift = as_vector(dict(self.network.named_parameters()))[: len(self.anchor)] - self.anchor
         penalty = self.options.lamda / 2 * (self.fisher * drift.square()).sum()
-        return new_class_cross_entropy(logits, batch.labels, self.task) + penalty
+        learned = new_class_cross_entropy(logits, batch.labels, self.task)
+        return named_sum(classification=learned, penalty=penalty)
 
     def after_task(self, data: TaskData) -> None:
         self.anchor = as_vector(dict(self.network.named_parameters()))

@@ -25,6 +25,7 @@ from . import (
     Weight,
     distillation,
     frozen_copy,
+    named_sum,
     register_learner,
 )
 
@@ -133,10 +134,10 @@ class FOSTER(ExemplarLearner):
         features = self.network.backbone.branches[1](batch.images)
         logits = self.network.head(torch.cat([old_features, features], 1))
         weights = class_weights(self.class_counts, self.options.beta1)
-        return (
-            F.cross_entropy(logits / weights, batch.labels)
-            + F.cross_entropy(self.network.auxiliary(features), batch.labels)
-            + self.options.lambda_okd * distillation(logits, old_logits, self.options.T)
+        return named_sum(
+            classification=F.cross_entropy(logits / weights, batch.labels),
+            auxiliary=F.cross_entropy(self.network.auxiliary(features), batch.labels),
+            distillation=self.options.lambda_okd * distillation(logits, old_logits, self.options.T),
         )
 
     def compression_target(self, batch: Batch) -> Tensor:

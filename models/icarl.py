@@ -10,6 +10,7 @@ from . import (
     StandardOptions,
     Temperature,
     distillation,
+    named_sum,
     register_learner,
 )
 
@@ -30,4 +31,4 @@ class ICaRL(ExemplarLearner):
     def loss(self, batch: Batch) -> Tensor:
         logits = self.network(batch.images).logits
         kept = distillation(logits, batch.constants, self.options.T)
-        return F.cross_entropy(logits, batch.labels) + kept
+        return named_sum(classification=F.cross_entropy(logits, batch.labels), distillation=kept)

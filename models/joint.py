@@ -19,6 +19,7 @@ class Joint(Learner):
 
     domain_incremental = True
     reads_old_data = True
+    listed_under = "all earlier images"
 
     def phases(self) -> list[Phase]:
         (phase,) = super().phases()

@@ -10,6 +10,7 @@ from . import (
     Temperature,
     Weight,
     distillation,
+    named_sum,
     new_class_cross_entropy,
     register_learner,
 )
@@ -35,4 +36,5 @@ class LwF(Learner):
     def loss(self, batch: Batch) -> Tensor:
         logits = self.network(batch.images).logits
         kept = distillation(logits, batch.constants, self.options.T)
-        return new_class_cross_entropy(logits, batch.labels, self.task) + self.options.lamda * kept
+        learned = new_class_cross_entropy(logits, batch.labels, self.task)
+        return named_sum(classification=learned, distillation=self.options.lamda * kept)

@@ -21,15 +21,10 @@ from . import (
     Schedule,
     TaskData,
     Weight,
+    named_sum,
     register_learner,
 )
-
-
-def row_norms(rows: Tensor) -> Tensor:
-    """Euclidean norms whose derivatives at zero are zero; the stock second one is NaN there."""
-    squares = rows.square().sum(1)
-    positive = squares > 0
-    return squares.where(positive, 1).sqrt() * positive
+from .core.losses import row_norms
 
 
 def unit(rows: Tensor) -> Tensor:
@@ -137,4 +132,5 @@ class PODNet(ExemplarLearner):
         kept = self.options.lambda_f_base * (1 - (unit(features) * old_features).sum(1)).mean()
         if self.options.lambda_c_base:
             kept = kept + self.options.lambda_c_base * spatial_loss(maps, old_maps)
-        return learned + math.sqrt(self.task.total / (self.task.new + self.task.revisited)) * kept
+        weight = math.sqrt(self.task.total / (self.task.new + self.task.revisited))
+        return named_sum(classification=learned, distillation=weight * kept)

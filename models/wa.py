@@ -14,6 +14,7 @@ from . import (
     TaskData,
     Temperature,
     distillation,
+    named_sum,
     register_learner,
 )
 from .core.network import align_head
@@ -42,9 +43,9 @@ class WA(ExemplarLearner):
         learned = F.cross_entropy(logits, batch.labels)
         kept = distillation(logits, batch.constants, self.options.T)
         if self.options.kd_weighting == "equal":
-            return learned + kept
+            return named_sum(classification=learned, distillation=kept)
         old_share = self.task.old_share
-        return (1 - old_share) * learned + old_share * kept
+        return named_sum(classification=(1 - old_share) * learned, distillation=old_share * kept)
 
     def after_task(self, data: TaskData) -> None:
         if self.task.index > 0:

@@ -13,22 +13,17 @@ import numpy as np
 import torch
 from helpers import DATA, coloured_images, final_state, tiny, train, write_images
 
+from flad.models import LEARNERS
+from flad.runner.config.plugins import load_learners
+
 FILE = DATA / "golden.json"
 #: Float64 rounding differs between processors by about 1e-13 over these steps.
 TOLERANCE = 1e-8
-LEARNERS = {
+load_learners()
+OPTIONS = {
     "bic": {"split_ratio": 0.34},
-    "der": {},
-    "ewc": {},
-    "finetune": {},
     "foster": {"oofc": "az", "is_teacher_wa": True, "is_student_wa": True},
-    "icarl": {},
     "joint": {"grow_batch": True},
-    "lwf": {},
-    "memo": {},
-    "podnet": {},
-    "replay": {},
-    "wa": {},
 }
 RULES = {
     "sgd": {"nesterov": True},
@@ -51,7 +46,7 @@ SMALL = {"convnet_type": "mlp", "hidden_sizes": [12], "max_classes": 4}
 WIDE = {"max_classes": 2, "steps": 1, "batch_size": 4, "train_per_class": 2, "test_per_class": 2}
 MEASURED = {"measures": ["trace", "sharpness"], "probes": 2, "ascent_steps": 2}
 CASES = {
-    **{f"learner {name}": tiny(name, **options) for name, options in LEARNERS.items()},
+    **{f"learner {name}": tiny(name, **OPTIONS.get(name, {})) for name in sorted(LEARNERS)},
     **{
         f"rule {name}": tiny(max_classes=4, optimizer={"name": name, "lr": 0.02} | options)
         for name, options in RULES.items()
@@ -107,7 +102,7 @@ def numbers(name):
         results = train(CASES[name])
     finally:
         torch.set_default_dtype(torch.float32)
-    found = [phase["final_loss"] for phase in results["phases"]]
+    found = [phase["final_loss"] for phase in results["phases"] if phase["steps"]]
     found += [*results["top1"], *(results["nme_top1"] or ()), *results.get("val_top1", ())]
     found += [switch["area"] for switch in results.get("stability", ())]
     for entry in results.get("flatness", ()):

@@ -11,8 +11,10 @@ import pytest
 import torch
 from PIL import Image
 
+from flad.models import LEARNERS
 from flad.runner.commands import main
 from flad.runner.config import load_config
+from flad.runner.config.plugins import load_learners
 from flad.runner.run import Launch, run_seeds
 from flad.runner.store.checkpoints import load_file
 from flad.runner.store.code import parts
@@ -32,7 +34,8 @@ FIVE = ["sgd", "sam", "gam", "cflat", "flad"]
 
 def tiny(learner="replay", **changes):
     """Three tasks of two digits, with two epochs of two steps in most phases."""
-    return {
+    load_learners()
+    keys = {
         "model_name": learner,
         "dataset": "digits",
         "convnet_type": "cosine_resnet8" if learner == "podnet" else "resnet8",
@@ -45,7 +48,8 @@ def tiny(learner="replay", **changes):
         "batch_size": 20,
         "epoch_scale": 0.012,
         "device": "cpu",
-    } | changes
+    }
+    return keys | (LEARNERS[learner].trial_keys if learner in LEARNERS else {}) | changes
 
 
 def train(config, output="runs", observers=(), **launch):

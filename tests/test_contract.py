@@ -22,6 +22,8 @@ def test_built_in_learners_keep_the_contract(name, monkeypatch):
     rules = ["flad", "entropy", "msam", *sorted(RULES)[BUILT_IN.index(name) :: len(BUILT_IN)]]
     monkeypatch.setattr("flad.runner.contract.learner.RULES", dict.fromkeys(rules))
     small = [("plugins+", *MINI["plugins"]), ("convnet_type", "mini"), ("max_classes", 4)]
+    if "convnet_type" in LEARNERS[name].trial_keys:
+        small = small[2:]
     checks = Contract(name, small).checks()
     if name in SIX:  # test_resume.py kills and resumes these.
         del checks["resume is exact"]

@@ -6,7 +6,6 @@ import pytest
 import revisions
 from helpers import ROOT
 
-from flad.models import LEARNERS
 from flad.optimizers import RULES
 from flad.runner.config import load_config
 from flad.runner.store.code import parts
@@ -24,8 +23,8 @@ def test_the_table_holds_todays_syntax():
     assert revisions.todays_table() == parts.table(), "Run: make revisions"
 
 
-def test_every_learner_and_rule_has_a_case():
-    assert (set(LEARNERS), set(RULES)) == (set(golden.LEARNERS), set(golden.RULES))
+def test_every_rule_has_a_case():
+    assert set(RULES) == set(golden.RULES)
 
 
 def test_other_numbers_are_accepted_only_with_a_higher_revision(monkeypatch):

@@ -9,15 +9,22 @@ from .seeding import private_randomness
 
 
 @contextmanager
-def undisturbed(model: nn.Module) -> Iterator[None]:
-    """Restore, on leaving, each submodule's mode, the gradient flags and the random streams."""
+def kept_modes(model: nn.Module) -> Iterator[None]:
+    """Restore, on leaving, each submodule's mode and the gradient flags."""
     modes = [(module, module.training) for module in model.modules()]
     flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     try:
-        with private_randomness(flags[0][0].device):
-            yield
+        yield
     finally:
         for module, training in modes:
-            module.training = training
+            if module.training != training:
+                module.training = training
         for parameter, flag in flags:
             parameter.requires_grad_(flag)
+
+
+@contextmanager
+def undisturbed(model: nn.Module) -> Iterator[None]:
+    """Restore, on leaving, each submodule's mode, the gradient flags and the random streams."""
+    with kept_modes(model), private_randomness(next(model.parameters()).device):
+        yield

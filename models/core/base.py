@@ -38,6 +38,12 @@ class Learner(nn.Module):
     cflat_phases: ClassVar[Sequence[str]] = ("main",)
     #: Keys in the reference configs that this learner has no use for.
     ignored_keys: ClassVar[Sequence[str]] = ("memory_size", "memory_per_class", "fixed_memory")
+    #: Defaults for keys of the `optimizer` section, such as {"base": "adam"}.
+    optimizer_defaults: ClassVar[dict[str, Any]] = {}
+    #: Keys that make it small enough for `check`, which trains on 8×8 digits.
+    trial_keys: ClassVar[dict[str, Any]] = {}
+    #: What it needs, by which `list` groups the learners.
+    listed_under: ClassVar[str] = "no exemplars"
 
     options: Any
     task: Task
@@ -50,6 +56,11 @@ class Learner(nn.Module):
         super().__init__()
         self.options, self.new_backbone = options, new_backbone
         self.class_means = None
+
+    @classmethod
+    def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Rewrite a reference config's keys as this toolbox's own, which must pass unchanged."""
+        return values
 
     def before_task(self) -> None:
         """Build or grow the modules. It also runs without data, to plan and to open checkpoints."""
@@ -100,6 +111,13 @@ class Learner(nn.Module):
     def other_networks(self) -> dict[str, nn.Module]:
         """Networks to evaluate beside `network`; results call them NAME_top1."""
         return {}
+
+    def feature_parts(self) -> list[Backbone]:
+        """Backbones whose joined outputs are the network's features, if some stop changing.
+
+        Evaluation then takes each test image through each of them once, until its weights move.
+        """
+        return []
 
     @property
     def device(self) -> torch.device:

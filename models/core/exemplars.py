@@ -70,6 +70,7 @@ class ExemplarLearner(Learner):
         pass
 
     ignored_keys: ClassVar[Sequence[str]] = ("T",)
+    listed_under = "exemplars"
 
     def __init__(self, options: LearnerOptions, new_backbone: Callable[[], Backbone]) -> None:
         super().__init__(options, new_backbone)
@@ -96,7 +97,7 @@ class ExemplarLearner(Learner):
 
     def herded(self, samples: Samples, quota: int) -> Samples:
         """Return up to `quota` exemplars of each class in `samples`, without storing them."""
-        return samples[torch.cat(_choose(samples, infer(self.network, samples)[1], quota))]
+        return samples[torch.cat(self._choose(samples, infer(self.network, samples)[1], quota))]
 
     def remember(self, data: TaskData) -> None:
         """Shorten the old lists, herd this task's classes, and average each class's exemplars.
@@ -112,7 +113,7 @@ class ExemplarLearner(Learner):
         if self.task.revisited:
             taught = torch.isin(candidates.labels, data.new.labels)
         pool = positions[taught]
-        chosen = [pool[order] for order in _choose(candidates[pool], features[pool], quota)]
+        chosen = [pool[order] for order in self._choose(candidates[pool], features[pool], quota)]
         for picked in (candidates[order] for order in chosen):
             if self.task.revisited and (label := int(picked.labels[0])) < self.task.known:
                 self.exemplars[label] = picked.rows
@@ -125,8 +126,10 @@ class ExemplarLearner(Learner):
         new_domain = not (self.task.new or self.task.revisited)
         return self.task.total * (self.task.index + 1 if new_domain else 1)
 
-
-def _choose(samples: Samples, features: Tensor, quota: int) -> list[Tensor]:
-    classes = samples.positions_by_class()
-    orders = herd([features[positions] for positions in classes], quota)
-    return [positions[order] for positions, order in zip(classes, orders, strict=True)]
+    def _choose(self, samples: Samples, features: Tensor, quota: int) -> list[Tensor]:
+        classes = samples.positions_by_class()
+        if getattr(self.options, "exemplar_selection", None) == "random":
+            orders = [torch.randperm(len(positions))[:quota] for positions in classes]
+        else:
+            orders = herd([features[positions] for positions in classes], quota)
+        return [positions[order] for positions, order in zip(classes, orders, strict=True)]

@@ -14,6 +14,7 @@ from ...utils.errors import InputError
 from .exemplars import ExemplarLearner
 from .network import align_head
 from .phase import Phase, TaskData
+from .step import named_sum
 
 
 class Branches(Backbone):
@@ -82,7 +83,7 @@ class ExpandingLearner(ExemplarLearner):
         main = F.cross_entropy(self.network.head(torch.cat(features, 1)), batch.labels)
         old_or_new = (batch.labels - self.task.known + 1).clamp_min(0)
         auxiliary = F.cross_entropy(self.network.auxiliary(features[-1]), old_or_new)
-        return main + self.policy()[2] * auxiliary
+        return named_sum(classification=main, auxiliary=self.policy()[2] * auxiliary)
 
     def after_task(self, data: TaskData) -> None:
         if self.task.index > 0:

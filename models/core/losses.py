@@ -19,3 +19,10 @@ def new_class_cross_entropy(logits: Tensor, labels: Tensor, task: Task) -> Tenso
     """CE(z[K:], y − K): a softmax over the new classes, or over all if the task has known ones."""
     first = task.known if task.new and not task.revisited else 0
     return F.cross_entropy(logits[:, first:], labels - first)
+
+
+def row_norms(rows: Tensor) -> Tensor:
+    """Euclidean norms whose derivatives at zero are zero; the stock second one is NaN there."""
+    squares = rows.square().sum(1)
+    positive = squares > 0
+    return squares.where(positive, 1).sqrt() * positive

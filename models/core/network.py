@@ -20,17 +20,30 @@ class Output(NamedTuple):
 
 
 class Network(nn.Module):
-    """`head(backbone(images))`. `auxiliary` is room for a head that only training uses."""
+    """`head(backbone(images))`. `auxiliary` is room for a head that only training uses.
 
-    def __init__(self, backbone: Backbone, head: nn.Module) -> None:
+    Its logits are what the learner predicts with. Where the head has more outputs than there are
+    classes, `class_outputs` picks those of the classes.
+    """
+
+    class_outputs: slice | None = None
+
+    def __init__(
+        self, backbone: Backbone, head: nn.Module, class_outputs: slice | None = None
+    ) -> None:
         super().__init__()
-        self.backbone = backbone
+        self.backbone, self.class_outputs = backbone, class_outputs
         self.head: Any = head
         self.auxiliary: Any = None
 
     def forward(self, images: Tensor) -> Output:
         features, maps = self.backbone.features_and_maps(images)
-        return Output(self.head(features), features, maps)
+        return Output(self.classify(features), features, maps)
+
+    def classify(self, features: Tensor) -> Tensor:
+        """Return one score for each class so far. A subclass may predict in a way of its own."""
+        outputs = self.head(features)
+        return outputs if self.class_outputs is None else outputs[:, self.class_outputs]
 
 
 def unit_rows(features: Tensor) -> Tensor:
@@ -63,6 +76,11 @@ def infer(network: nn.Module, samples: Samples) -> tuple[Tensor, Tensor]:
     outputs = [network(batch.images)[:2] for batch in samples.batches(None if has_maps else 2048)]
     logits, features = zip(*outputs, strict=True)
     return torch.cat(logits), torch.cat(features)
+
+
+def features_of(backbone: Backbone, samples: Samples) -> Tensor:
+    """Return the features of un-augmented images, leaving the backbone in eval mode."""
+    return infer(Network(backbone, nn.Identity()), samples)[1]
 
 
 def batch_gradients(

@@ -1,6 +1,6 @@
 """Config keys that many learners share, under PyCIL's names."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
@@ -69,6 +69,9 @@ class MemoryOptions(LearnerOptions):
     memory_size: int = Field(2000, ge=0, description="Exemplars shared between all classes.")
     memory_per_class: int = Field(20, ge=0, description="Exemplars a class under `fixed_memory`.")
     fixed_memory: bool = Field(False, description="Use `memory_per_class`, not `memory_size`.")
+    exemplar_selection: Literal["herding", "random"] = Field(
+        "herding", description="How each class's exemplars are chosen."
+    )
 
     def quota(self, classes: int) -> int:
         return self.memory_per_class if self.fixed_memory else self.memory_size // classes

@@ -12,11 +12,15 @@ from ...convs import FrozenBackbone
 from ...utils.data import Batch, Samples
 from ...utils.errors import InputError
 from ...utils.options import scale_half_up
+from .step import StepContext
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """The length of a phase and its learning rate in each epoch."""
+    """The length of a phase and its learning rate in each epoch.
+
+    A method with a curve of its own overrides `factor` in a subclass.
+    """
 
     epochs: int
     lr: float
@@ -28,14 +32,25 @@ class Schedule:
     cosine_epochs: int | None = None
     #: If set, the phase takes this many full batches, spread evenly over its epochs.
     steps: int | None = None
+    #: The rate at which a cosine ends.
+    min_lr: float = 0.0
+    #: Whether an epoch leaves out its short last batch.
+    drop_last: bool = False
+    #: Epochs over which the rate rises linearly to the schedule's own.
+    warmup: int = 0
 
     def factor(self, epoch: int) -> float:
         """Return η_e/η₀, e from 0: decay^(milestones reached), (1 + cos(πe/E))/2 or 1/√(e+1)."""
         if self.shape == "cosine":
-            return (1 + math.cos(math.pi * epoch / (self.cosine_epochs or self.epochs))) / 2
+            wave = (1 + math.cos(math.pi * epoch / (self.cosine_epochs or self.epochs))) / 2
+            return wave + (1 - wave) * self.min_lr / self.lr if self.min_lr else wave
         if self.shape == "inverse_sqrt":
             return 1 / math.sqrt(epoch + 1)
         return self.decay ** sum(epoch >= milestone for milestone in self.milestones)
+
+    def warmed_factor(self, epoch: int) -> float:
+        """Return `factor`, times (e + 1)/(w + 1) in the w epochs of warm-up."""
+        return self.factor(epoch) * min(1, (epoch + 1) / (self.warmup + 1))
 
     def scaled(self, factor: float) -> "Schedule":
         def scale(count: int) -> int:
@@ -47,13 +62,16 @@ class Schedule:
             milestones=tuple(map(scale, self.milestones)),
             cosine_epochs=self.cosine_epochs and scale(self.cosine_epochs),
             steps=self.steps and scale(self.steps),
+            warmup=self.warmup and scale(self.warmup),
         )
 
     def first_step(self, epoch: int, images: int) -> int:
         """Return how many steps come before `epoch` when training on `images` images."""
-        if self.steps is None:
-            return epoch * math.ceil(images / self.batch_size)
-        return epoch * self.steps // self.epochs
+        if self.steps is not None:
+            return epoch * self.steps // self.epochs
+        if self.drop_last:
+            return epoch * max(1, images // self.batch_size)
+        return epoch * math.ceil(images / self.batch_size)
 
 
 @dataclass(frozen=True)
@@ -99,6 +117,37 @@ class Phase:
     gradient_masks: Mapping[Tensor, Tensor] = field(default_factory=dict)
     #: Runs when the phase has ended.
     after: Callable[[], None] | None = None
+    #: Runs once per batch, before `constants` and without gradients, and may change the learner.
+    #: Its result is `batch.constants`, which `constants` may read and replace.
+    before_step: Callable[[StepContext], Any] | None = None
+    #: Runs without gradients once the weights have moved, and may change the learner.
+    after_step: Callable[[StepContext], None] | None = None
+    #: Turns the flat direction that the rule found into the one to follow.
+    direction: Callable[[Tensor, Batch], Tensor] | None = None
+    #: Gives vectors and their labels, which then stand in for the images. It runs again on
+    #: resuming, so it must not depend on what the phase trains.
+    features: Callable[[TaskData], tuple[Tensor, Tensor]] | None = None
+    #: Whether `features` is called anew for every epoch. Their number must stay the same.
+    redraw: bool = False
+    #: Names of augmentations that this phase adds to the data set's.
+    augmentations: Sequence[str] = ()
+    #: Whether the loss couples a batch's images, so that the batch cannot be taken in parts.
+    whole_batch: bool = False
+    #: For time estimates, a step's work in plain steps of the learner's network. None counts the
+    #: operations of `loss` and `constants`, which must then work without data.
+    relative_cost: float | None = None
+    #: All that a phase without steps does: see `Phase.fit`.
+    compute: Callable[[TaskData], None] | None = None
+
+    @classmethod
+    def fit(cls, name: str, compute: Callable[[TaskData], None]) -> "Phase":
+        """Return a phase that takes no step, and calls `compute` in eval mode without gradients."""
+        return cls(name, Schedule(0, 0.0, 0.0, 1), nn.Identity(), compute=compute)
+
+    @property
+    def has_hooks(self) -> bool:
+        """Whether a step runs code of the learner's that may depend on more than its batch."""
+        return bool(self.before_step or self.after_step or self.direction)
 
     def __post_init__(self) -> None:
         if self.groups is not None:
@@ -112,7 +161,8 @@ class Phase:
 
     def evaluate(self, batch: Batch) -> Tensor:
         if self.loss is None:
-            return F.cross_entropy(self.model(batch.images).logits, batch.labels)
+            output = self.model(batch.images)
+            return F.cross_entropy(getattr(output, "logits", output), batch.labels)
         return self.loss(batch)
 
     def parameter_groups(self) -> list[dict[str, Any]]:

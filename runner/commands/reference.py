@@ -24,10 +24,10 @@ def list_parts(arguments: Arguments) -> None:
 
     shared.load_plugins(arguments)
     tables: dict[str, Mapping[str, type]] = {
-        "model_name": LEARNERS,
-        "optimizer": RULES,
-        "dataset": DATASETS,
+        f"model_name, with {need}": {n: c for n, c in LEARNERS.items() if c.listed_under == need}
+        for need in sorted({learner.listed_under for learner in LEARNERS.values()})
     }
+    tables |= {"optimizer": RULES, "dataset": DATASETS}
     for key, parts in tables.items():
         print(f"{key}:")
         print_table(

@@ -83,6 +83,9 @@ def _print_plan(config: "Config", launch: "Launch") -> None:
     ]
     for phase in plan:
         schedule, sharp = phase.schedule, phase.sharp_epochs
+        if phase.fit:
+            rows.append([phase.task, phase.name, 0, *[None] * 5, 0])
+            continue
         rows.append(
             [
                 phase.task,

@@ -155,7 +155,15 @@ def resolve(given: Mapping[str, Any]) -> Config:
         "recipe", values.get("recipe", "pycil"), ("pycil", "cflat")
     )
     phases = list(learner.cflat_phases) if recipe == "cflat" else "all"
-    optimizer = OptimizerChoice.parse(values.pop("optimizer", "sgd"), phases)
+    values = learner.translate_keys(values)
+    optimizer = OptimizerChoice.parse(
+        values.pop("optimizer", {}), phases, learner.optimizer_defaults
+    )
+    if (usual := learner.optimizer_defaults.get("base")) not in (None, optimizer.options.base):
+        notes.append(
+            f"{values['model_name']}'s rates are meant for {usual}, and this run uses "
+            f'{optimizer.options.base}. "optimizer": "plain" is each learner\'s own base.'
+        )
     notes += check_keys(values, learner, dataset_type)
 
     def part(model: Any) -> Any:

@@ -16,7 +16,15 @@ from .settings import Machine, Settings
 #: The C-Flat repository's command-line options, which its files may also hold.
 SHORTHAND_KEYS = ("cflat", "rho", "lamb")
 #: General keys that release 0.1 lacked. A learner or data set that has its own keeps it.
-LATER_KEYS = ("image_size", "keep_checkpoints", "label_noise", "pixel_range", "timm_resize")
+LATER_KEYS = (
+    "image_size",
+    "keep_checkpoints",
+    "label_noise",
+    "label_smoothing",
+    "pixel_range",
+    "sampler",
+    "timm_resize",
+)
 #: For each key that names a part: what gives the name's spelling, and where other parts come from.
 _NAMES: dict[str, tuple[Callable[[Any], str], str]] = {
     "model_name": (LEARNERS.resolve, "--plugin FILE adds a learner of your own."),

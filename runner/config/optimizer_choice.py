@@ -1,13 +1,14 @@
 """The `optimizer` section of a config: which rule runs, and when."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field
 from torch import nn
 
+from ...convs import Backbone
 from ...models import Schedule
 from ...optimizers import BASES, RULES, Rule, RuleOptimizer
 from ...utils.errors import InputError, suggestion
@@ -15,6 +16,7 @@ from ...utils.options import Options, changed_values, parse, scale_half_up
 from ...utils.registry import canonical_name
 
 _BASE_KEYS = {"sgd": {"momentum", "nesterov"}, "adam": {"betas", "eps"}, "adamw": {"betas", "eps"}}
+PLAIN = "plain"
 _WHEN_KEYS = {"name", "transition", "order", "apply_to", "rho_schedule"}
 
 
@@ -35,8 +37,15 @@ class OptimizerOptions(Options):
     rho_schedule: Literal["constant", "fourth_root"] = Field(
         "constant", description="fourth_root is ρ/i^¼ in a phase's i-th epoch."
     )
-    lr_schedule: Literal["learner", "inverse_sqrt"] = Field(
-        "learner", description="inverse_sqrt is η/√i in place of the learner's schedule."
+    lr_schedule: Literal["learner", "cosine", "inverse_sqrt"] = Field(
+        "learner", description="Replaces the learner's schedule: a cosine to 0, or η/√i."
+    )
+    warmup_epochs: int = Field(
+        0, ge=0, le=1_000_000, description="Epochs over which each phase's rate rises linearly."
+    )
+    backbone_lr_scale: float = Field(1.0, gt=0, description="Multiplies the backbone's rate.")
+    clip_norm: float | None = Field(
+        None, gt=0, description="Shortens a step's direction to at most this length."
     )
     lr: float | None = Field(None, gt=0, description="Replaces the first rate of every phase.")
     weight_decay: float | None = Field(None, ge=0, description="Replaces that of every phase.")
@@ -57,13 +66,22 @@ class OptimizerChoice:
     rule: Rule
 
     @classmethod
-    def parse(cls, section: object, default_phases: str | list[str]) -> "OptimizerChoice":
+    def parse(
+        cls,
+        section: object,
+        default_phases: str | list[str],
+        defaults: Mapping[str, Any] | None = None,
+    ) -> "OptimizerChoice":
+        """Check the section. `defaults` are the learner's, and "plain" names its base alone."""
         if not isinstance(section, str | Mapping):
             raise InputError("optimizer: must be a name, or an object with a name and options.")
         values = {"name": section} if isinstance(section, str) else dict(section)
-        name = values["name"] = canonical_name("optimizer", values.get("name", "sgd"), RULES)
+        defaults = {"base": "sgd", **(defaults or {})}
+        if values.get("name") == PLAIN and PLAIN not in RULES:
+            values["name"] = values.get("base", defaults["base"])
+        name = canonical_name("optimizer", values.get("name", defaults["base"]), RULES)
         base = canonical_name(
-            "optimizer.base", values.get("base", name if name in BASES else "sgd"), BASES
+            "optimizer.base", values.get("base", name if name in BASES else defaults["base"]), BASES
         )
         if name in BASES and base != name:
             raise InputError(
@@ -77,7 +95,8 @@ class OptimizerChoice:
             raise InputError(f"optimizer.{key}: unknown key for {name} over {base}. {hint}")
         if values.get("order") == "base_first" and "transition" not in values:
             raise InputError('optimizer.transition: must be given with order "base_first".')
-        values = {"apply_to": default_phases} | values | {"base": base}
+        inherited = {key: value for key, value in defaults.items() if key in valid}
+        values = {"apply_to": default_phases} | inherited | values | {"name": name, "base": base}
         options = parse(OptimizerOptions, values, prefix="optimizer.")
         if options.nesterov and not options.momentum:
             raise InputError("optimizer.nesterov: needs a momentum above 0.")
@@ -105,8 +124,14 @@ class OptimizerChoice:
 
     def adjust(self, schedule: Schedule) -> Schedule:
         changes = self.options.model_dump(include={"lr", "weight_decay"}, exclude_none=True)
-        if self.options.lr_schedule == "inverse_sqrt":
-            changes |= {"shape": "inverse_sqrt", "milestones": ()}
+        if self.options.warmup_epochs:
+            changes["warmup"] = self.options.warmup_epochs
+        if self.options.lr_schedule != "learner":
+            # A subclass would keep to its own curve.
+            schedule = Schedule(**{f.name: getattr(schedule, f.name) for f in fields(Schedule)})
+            changes |= {"shape": self.options.lr_schedule, "milestones": ()}
+        if self.options.lr_schedule == "cosine":
+            changes |= {"cosine_epochs": None, "min_lr": 0.0}
         return replace(schedule, **changes)
 
     def applies(self, task: int, phase: str) -> bool:
@@ -129,6 +154,8 @@ class OptimizerChoice:
     ) -> RuleOptimizer:
         base, device = self.options.base, groups[0]["params"][0].device
         settings = self.options.model_dump(include=_BASE_KEYS[base])
+        if self.options.backbone_lr_scale != 1:
+            groups = _backbone_apart(model, groups, schedule.lr, self.options.backbone_lr_scale)
         for group in groups:
             group["initial_lr"] = group.setdefault("lr", schedule.lr)
             if device.type == "cuda":
@@ -140,6 +167,23 @@ class OptimizerChoice:
             settings["foreach"] = True
         settings |= {"lr": schedule.lr, "weight_decay": schedule.weight_decay}
         return RuleOptimizer(self.rule, model, BASES[base](groups, **settings))
+
+
+def _backbone_apart(
+    model: nn.Module, groups: list[dict[str, Any]], lr: float, scale: float
+) -> list[dict[str, Any]]:
+    """Split each group in two, and scale the rate of the part that lies in a backbone."""
+    inside = {
+        p for part in model.modules() if isinstance(part, Backbone) for p in part.parameters()
+    }
+    halves = [
+        group
+        | {"params": [p for p in group["params"] if (p in inside) == scaled]}
+        | {"lr": group.get("lr", lr) * (scale if scaled else 1)}
+        for group in groups
+        for scaled in (True, False)
+    ]
+    return [half for half in halves if half["params"]]
 
 
 def _other_bases_keys(base: str) -> set[str]:

@@ -57,6 +57,12 @@ class Settings(Options):
     steps: Steps | dict[str, Steps] | None = Field(
         None, description="Length in steps of every phase, or of phases by name."
     )
+    label_smoothing: float = Field(
+        0.0, ge=0, lt=1, description="Share of each label that is spread over all classes."
+    )
+    sampler: Literal["shuffle", "balanced"] = Field(
+        "shuffle", description="balanced draws every class equally often, with replacement."
+    )
     precision: Literal["fp32", "tf32", "bf16"] = Field(
         "tf32", description="Arithmetic of convolutions and matrix products; tf32 is fp32 on a CPU."
     )

@@ -6,12 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...models import Learner, Phase
+from ...models import Learner, Phase, TaskData, features_of, infer
 from ...optimizers import RULES, BufferCopy, Derivatives, ParameterSpace, twice_differentiable, unit
 from ...optimizers.closure import call_closure
+from ...utils.data.scenario import union
+from ...utils.modes import kept_modes
 from ...utils.seeding import private_randomness
+from ..training.feed import Feed, vector_samples
 from ..training.observers import Observer, View
 from ..training.plan import CPU, PlannedPhase
+from ..training.step import prepare
 from .resuming import changed_by_resuming
 from .trials import Breach, Changes, Pairs, describe, differences, snapshot, tiny_config, trial
 
@@ -24,12 +28,17 @@ class _LossTest(Observer):
 
     def phase_started(self, view: View, phase: Phase, plan: PlannedPhase) -> None:
         parameters = [p for group in phase.enter(view.learner) for p in group["params"]]
-        buffers, rows = BufferCopy(phase.model).save(), view.progress.current.rows
-        assert rows is not None
+        train = view.scenario.train[: plan.task + 1]
+        data = TaskData(train[-1], union(train))
+        with torch.no_grad(), kept_modes(view.learner):
+            view.learner.eval()
+            rows = view.progress.current.rows
+            vectors = phase.features and vector_samples(*phase.features(data))
+        samples = vectors or data.select(torch.as_tensor(rows))
+        feed = Feed(phase, samples, data, ("check",))
         with torch.no_grad():
-            batch = phase.prepare(
-                next(view.scenario.train[0].source.select(rows).training_batches(8))
-            )
+            batch = prepare(phase, feed.transform, next(feed.steps(0)))
+        buffers = BufferCopy(phase.model).save()
 
         def loss() -> Tensor:
             buffers.restore()
@@ -52,7 +61,7 @@ def _loss_repeats(loss: Callable[[], Tensor], parameters: list[Tensor], learner:
             "several times a step: it must keep no counter, and draw only from torch's stream."
         )
     if changed := differences(before, snapshot(learner)):
-        raise Breach(f"the loss changes {changed[0]}. Do that in `constants` or `after_task`.")
+        raise Breach(f"the loss changes {changed[0]}. Do that in a step hook or `after_task`.")
 
 
 def _hessian_is_finite(
@@ -62,8 +71,25 @@ def _hessian_is_finite(
     if not derivatives.hessian_product(unit(derivatives.gradient)).isfinite().all():
         raise Breach(
             "the gradient or Hessian product is not finite, so FLAD and GAM would fail. The usual "
-            "cause is a norm or square root at zero: see row_norms in models/podnet.py."
+            "cause is a norm or square root at zero: see flad.row_norms."
         )
+
+
+class _Predictions(Observer):
+    """Looks at the network as evaluation and `predict` will use it."""
+
+    def task_finished(self, view: View, record: dict[str, Any]) -> None:
+        learner, samples = view.learner, union(view.scenario.test[: view.learner.task.index + 1])
+        logits, features = infer(learner.network, samples)
+        if logits.shape[1] != learner.task.total:
+            raise Breach(
+                f"After task {learner.task.index} the network gives {logits.shape[1]} logits for "
+                f"{learner.task.total} classes. Set its `class_outputs`, or override `classify`."
+            )
+        if parts := learner.feature_parts():
+            joined = torch.cat([features_of(part, samples) for part in parts], 1)
+            if joined.shape != features.shape or not joined.allclose(features, 1e-3, 1e-4):
+                raise Breach("The outputs of `feature_parts`, joined, are not its features.")
 
 
 class Contract:
@@ -78,6 +104,7 @@ class Contract:
             "frozen parts stay frozen": lambda: self._run(Changes(frozen=True), "sam"),
             "every optimizer trains it": self._every_optimizer,
             "resume is exact": self._resume,
+            "it gives one score for each class": lambda: self._run(_Predictions()),
         }
 
     def _run(self, observer: Observer, optimizer: str = "sgd", **changes: Any) -> None:

@@ -1,5 +1,6 @@
 """Tiny runs on the offline digits, and what the checks of learners and rules share."""
 
+import re
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...convs import BACKBONES
 from ...models import LEARNERS, Learner, Phase
 from ...models.core.state import learner_state
 from ...optimizers import RULES
@@ -82,6 +84,10 @@ class Changes(Observer):
         for name, module in learner.named_modules(remove_duplicate=False):
             if not module.training:
                 self._fixed |= {n for n, _ in module.named_buffers(name, recurse=False)}
+        if phase.has_hooks:  # They may keep whatever they like outside the phase's model.
+            inside = {*phase.model.parameters(), *phase.model.buffers()}
+            held = learner.state_dict(keep_vars=True)
+            self._fixed = {name for name in self._fixed if held.get(name) in inside}
         self._before = snapshot(learner)
 
     def epoch_finished(self, view: View, phase: Phase, epoch: int, loss: float) -> None:
@@ -97,11 +103,13 @@ class Changes(Observer):
 
 
 def tiny_config(learner: str, rule: str, overrides: Pairs, **changes: Any) -> Config:
-    backbone = LEARNERS[learner].default_backbone.replace("resnet32", "resnet8")
+    backbone = re.sub(r"resnet\d+$", "resnet8", LEARNERS[learner].default_backbone)
+    backbone = backbone if backbone in BACKBONES else LEARNERS[learner].default_backbone
     brief = {"inner_steps": 2} if "inner_steps" in RULES[rule].model_fields else {}
-    section = {"name": rule, "lr": 0.01} | brief
+    moving = {"momentum": 0.9, "base": "sgd"} if RULES[rule].follows_momentum else {}
+    section = {"name": rule, "lr": 0.01} | brief | moving
     chosen = {"model_name": learner, "convnet_type": backbone, "optimizer": section}
-    return load_config(_TINY_RUN | chosen | changes, overrides)
+    return load_config(_TINY_RUN | chosen | LEARNERS[learner].trial_keys | changes, overrides)
 
 
 class _NoCheckpoints(Checkpoints):

@@ -23,6 +23,9 @@ class PhaseProgress:
     processor_seconds: float | None = 0.0
     #: In a sweep, a checksum of the state that the phase began with, under which it is shared.
     start: str | None = None
+    #: As `loss_sum` and `last_loss`, for each named term of the loss.
+    term_sums: dict[str, float] = field(default_factory=dict)
+    last_terms: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass

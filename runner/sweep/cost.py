@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from tqdm import tqdm
 
 from ...convs.kernels import NATIVE
-from ...models import Learner, Phase
+from ...models import Learner, Phase, Schedule
 from ...optimizers import Rule
 from ...optimizers.periodic import Periodic
 from ...optimizers.rule import Plain
@@ -124,6 +124,9 @@ class CostModel:
         sharp = self._pace(config, rule, plan) if any(p.sharp_epochs for p in plan) else 0
         for phase, (fixed, gradient) in zip(plan, self._operations[key], strict=True):
             schedule = phase.schedule
+            if phase.fit:
+                costs.append(phase.images * fixed * plain)
+                continue
             images = (
                 schedule.steps * schedule.batch_size
                 if schedule.steps
@@ -165,13 +168,33 @@ class CostModel:
         )
         if key not in self._paces:
             learner, phase, _ = next(rehearse(config, sketch))
+            phase = phase if _works_without_data(phase) else _plain_phase(learner, phase)
             longest = max(phase_pixel_passes(p, rule, sketch.framing) for p in plan)
             self._paces[key] = _time(config, rule, learner, phase, sketch.framing, longest)
         return self._paces[key]
 
 
+def _works_without_data(phase: Phase) -> bool:
+    needs_data = phase.compute or phase.features or phase.has_hooks
+    return not needs_data and phase.relative_cost is None
+
+
+def _plain_phase(learner: Learner, phase: Phase) -> Phase:
+    """Return cross-entropy on the learner's network, frozen as far as `phase` freezes it."""
+    size = learner.options.batch_size if phase.compute else phase.schedule.batch_size
+    frozen = phase.frozen if phase.model is learner.network else ()
+    return Phase(phase.name, Schedule(1, 1e-4, 0.0, size), learner.network, frozen=frozen)
+
+
 def _count(learner: Learner, phase: Phase, framing: Framing) -> tuple[float, float]:
     """Count the operations per image of a phase's constants, and of one gradient."""
+    if phase.compute or phase.features:  # Nearly all their work is one pass over the images.
+        with FlopCounterMode(display=False) as counter, torch.no_grad():
+            learner.network.eval()(torch.rand(1, framing.channels, framing.height, framing.width))
+        return counter.get_total_flops() / max(1, phase.schedule.epochs), 1
+    if not _works_without_data(phase):
+        gradient = _count(learner, _plain_phase(learner, phase), framing)[1]
+        return 0, gradient * (phase.relative_cost or 1)
     phase.enter(learner)
     images = torch.rand(2, framing.channels, framing.height, framing.width)
     with FlopCounterMode(display=False) as counter:

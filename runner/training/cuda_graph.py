@@ -27,6 +27,7 @@ class _Captured(NamedTuple):
     loss: Tensor
     #: What one replay adds to the optimizer's counts.
     work: Tally
+    terms: dict[str, Tensor]
 
     def replay(self, raw: RawBatch) -> Tensor:
         for target, source in zip(self.inputs, raw, strict=True):
@@ -58,14 +59,19 @@ class GraphedStep:
     def in_use(self) -> bool:
         return any(self._graphs.values())
 
+    @property
+    def terms(self) -> dict[str, Tensor]:
+        return self._step.terms
+
     def __call__(self, raw: RawBatch) -> Tensor:
         optimizer = self._step.optimizer
-        if not optimizer.replayable:
-            self._explain("follows a rule that is not marked replayable")
+        if self._step.obstacle or not optimizer.replayable:
+            self._explain(self._step.obstacle or "follows a rule that is not marked replayable")
             return self._step(raw)
         kind = (len(raw.labels), optimizer.next_kind())
         if captured := self._graphs.get(kind):
             optimizer.tally = optimizer.tally.plus(captured.work)
+            self._step.terms = captured.terms
             return captured.replay(raw)
         if kind in self._graphs or len(self._graphs) >= MAX_GRAPHS:
             return self._step(raw)
@@ -101,7 +107,7 @@ class GraphedStep:
         state = [*weights, *model.buffers(), *step.optimizer.state_tensors()]
         before, cpu_random = [tensor.clone() for tensor in state], torch.get_rng_state()
         counted = step.optimizer.tally
-        loss, waits = self._watched_step(raw)
+        (loss, waits), terms = self._watched_step(raw), step.terms
         expected, tally = [tensor.clone() for tensor in state], step.optimizer.tally
         work = Tally(*(after - start for after, start in zip(tally, counted, strict=True)))
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
@@ -117,7 +123,7 @@ class GraphedStep:
             )
             # Thread-local, so that a data loader may go on pinning memory meanwhile.
             with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
-                captured = _Captured(graph, inputs, step(inputs), work)
+                captured = _Captured(graph, inputs, step(inputs), work, step.terms)
             captured.replay(raw)
             for part in (slice(len(weights)), slice(len(weights), None)):
                 _require_agreement(before[part], expected[part], state[part])
@@ -130,7 +136,7 @@ class GraphedStep:
             # A capture that fails as it ends leaves its own stream current.
             torch.cuda.set_stream(stream)
             copy_all(state, expected)
-            step.optimizer.tally = tally
+            step.optimizer.tally, step.terms = tally, terms
         return loss, captured
 
     def _watched_step(self, raw: RawBatch) -> tuple[Tensor, bool]:

@@ -22,7 +22,10 @@ def nearest_mean_scores(features: Tensor, class_means: Tensor) -> Tensor:
 
 def class_scores(learner: Learner, samples: Samples) -> dict[str, Tensor]:
     """Return the head's and the nearest mean's scores, under their prefixes in the results."""
-    logits, features = infer(learner.network, samples)
+    return scores_from(learner, *infer(learner.network, samples))
+
+
+def scores_from(learner: Learner, logits: Tensor, features: Tensor) -> dict[str, Tensor]:
     if not torch.isfinite(logits).all():
         raise FladError(f"The network's outputs are not finite after task {learner.task.index}.")
     if learner.class_means is None:

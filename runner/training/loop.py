@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...analysis.metrics import hits, percent
 from ...models import Learner, Phase, TaskData
 from ...models.core.state import begin_task, place_attributes, structure
 from ...optimizers import NoSecondDerivative, RuleOptimizer, WeightAverage, refresh_statistics
@@ -17,7 +18,7 @@ from ...utils.data import Samples
 from ...utils.data.samples import RawBatch
 from ...utils.data.scenario import Scenario, union
 from ...utils.errors import FladError, InputError
-from ...utils.modes import undisturbed
+from ...utils.modes import kept_modes, undisturbed
 from ...utils.seeding import seed_globally
 from ..config import Config
 from ..store.checkpoints import Checkpoints
@@ -26,9 +27,12 @@ from .averaged import share_memory
 from .compilation import phase_pixel_passes, should_compile
 from .cuda_graph import GraphedStep
 from .curvature import require_hessian_products
-from .evaluation import accuracy, evaluate
+from .evaluation import evaluate, scores_from
+from .feature_cache import FeatureCache
+from .feed import Feed, HookedBatch, vector_samples
 from .observers import Observer, View
 from .plan import PlannedPhase
+from .record import phase_record
 from .sharing import SharedPhases
 from .signals import StopRequest
 from .step import Step
@@ -55,7 +59,7 @@ class Trainer:
     def __post_init__(self) -> None:
         self._learners = [self.learner, *([self.average] if self.average else [])]
         self._view = View(self._learners[-1], self.scenario, self.progress)
-        self._clock = time.perf_counter()
+        self._clock, self._cache = time.perf_counter(), FeatureCache()
 
     def train(self) -> None:
         progress, learner = self.progress, self.learner
@@ -69,7 +73,7 @@ class Trainer:
             declared = zip(*(each.phases() for each in self._learners), strict=True)
             for phase, *averaged in list(declared)[progress.phase :]:
                 try:
-                    self._run_phase(phase, data, *averaged)
+                    (self._fit if phase.compute else self._run_phase)(phase, data, *averaged)
                 except NoSecondDerivative as error:
                     raise InputError(f"Phase {phase.name} has no Hessian: {error}.") from None
             for each in self._learners:
@@ -84,26 +88,58 @@ class Trainer:
                 )
             self._finish_task()
 
-    def _run_phase(self, phase: Phase, data: TaskData, averaged: Phase | None = None) -> None:
+    def _fit(self, phase: Phase, data: TaskData, averaged: Phase | None = None) -> None:
+        """Run a phase that takes no step."""
+        _, plan = self._planned(phase, len(data.new))
+        started, worked = self._synchronised_time(), time.process_time()
+        for each in filter(None, [phase, averaged]):
+            self._call("fit", each.compute, data)
+        current = self.progress.current
+        current.seconds = self._synchronised_time() - started
+        current.processor_seconds = time.process_time() - worked
+        self._finish_phase(phase_record(plan, current), phase, averaged)
+
+    def _planned(self, phase: Phase, images: int) -> tuple[int, PlannedPhase]:
         progress = self.progress
-        if progress.current.rows is None:
-            samples = self._call("samples", phase.samples or self.learner.training_samples, data)
-            progress.current.rows = samples.rows
-            if self.average and averaged:
-                self._call("samples", averaged.samples or self.average.training_samples, data)
-        samples = data.select(progress.current.rows)
         index = next(i for i, p in enumerate(self.plan) if p.task == progress.task) + progress.phase
-        plan = replace(self.plan[index], images=len(samples))
-        if not samples or plan.name != phase.name:
+        plan = replace(self.plan[index], images=images)
+        if not images or plan.name != phase.name:
             raise InputError(
                 f"Phase {phase.name} of task {plan.task} has no images, or was not planned."
             )
+        return index, plan
+
+    def _samples(self, phase: Phase, data: TaskData, averaged: Phase | None) -> Samples:
+        current = self.progress.current
+        if phase.features:
+            if averaged:
+                self._call("samples", averaged.features, data)
+            return vector_samples(*self._call("samples", phase.features, data))
+        if current.rows is None:
+            samples = self._call("samples", phase.samples or self.learner.training_samples, data)
+            current.rows = samples.rows
+            if self.average and averaged:
+                self._call("samples", averaged.samples or self.average.training_samples, data)
+        return data.select(current.rows)
+
+    def _run_phase(self, phase: Phase, data: TaskData, averaged: Phase | None = None) -> None:
+        progress, samples = self.progress, self._samples(phase, data, averaged)
+        index, plan = self._planned(phase, len(samples))
         phase = replace(phase, schedule=plan.schedule)
         self._observed = replace(averaged or phase, schedule=plan.schedule)
+        self._stepping = [phase, *([self._observed] if averaged else [])]
         self._notify(lambda observer: observer.phase_started(self._view, self._observed, plan))
 
+        def redraw(epoch: int) -> Samples:
+            with kept_modes(self.learner):
+                return vector_samples(*self._call(f"samples {epoch}", phase.features, data))
+
         def train() -> dict[str, Any]:
-            return self._train_phase(phase, plan, samples)
+            balanced = self.config.settings.sampler == "balanced"
+            feed = Feed(
+                phase, samples, data, self._name(), balanced, redraw if phase.redraw else None
+            )
+            return self._train_phase(feed, plan)
 
         if self.shared:
             phase.enter(self.learner)  # A phase that is loaded leaves the same gradient flags.
@@ -113,13 +149,18 @@ class Trainer:
         if record["shared"]:
             progress.run_steps += plan.steps
             progress.task_steps += plan.steps
+        self._finish_phase(record, phase, averaged)
+
+    def _finish_phase(self, record: dict[str, Any], phase: Phase, averaged: Phase | None) -> None:
+        progress = self.progress
         for after in filter(None, [phase.after, averaged.after if averaged else None]):
             self._call("after phase", after)
         progress.phases.append(record)
         progress.phase, progress.current = progress.phase + 1, PhaseProgress()
 
-    def _train_phase(self, phase: Phase, plan: PlannedPhase, samples: Samples) -> dict[str, Any]:
-        current, schedule, choice = self.progress.current, phase.schedule, self.config.optimizer
+    def _train_phase(self, feed: Feed, plan: PlannedPhase) -> dict[str, Any]:
+        phase, current, choice = feed.phase, self.progress.current, self.config.optimizer
+        schedule = phase.schedule
         optimizer = choice.build(phase.model, phase.enter(self.learner), schedule)
         if self.average and choice.options.average_decay is not None:
             self._observed.enter(self.average)
@@ -134,83 +175,69 @@ class Trainer:
                 optimizer.tally = Tally(plan.sharp_steps_before(current.step), *done)
         pixels = phase_pixel_passes(plan, choice.rule, self.scenario.layout.framing)
         compiled = should_compile(self.config.settings.compile, phase.model, pixels, self.device)
-        eager = self._make_step(phase, optimizer, samples, compiled)
+        eager = self._make_step(feed, optimizer, compiled)
         graphed = self.device.type == "cuda" and self.config.machine.cuda_graph
         step = GraphedStep(eager) if graphed else eager
-        batches = samples.stream(
-            schedule.batch_size,
-            self._name("batches"),
-            current.step,
-            plan.steps,
-            bool(schedule.steps),
-        )
+        batches = feed.steps(current.step)
         for epoch in range(schedule.epochs):
-            end = schedule.first_step(epoch + 1, len(samples))
+            end = feed.starts[epoch + 1]
             if current.step < end:
-                _set_rates(optimizer, schedule.factor(epoch))
+                _set_rates(optimizer, schedule.warmed_factor(epoch))
                 optimizer.sharp = epoch in plan.sharp_epochs
                 optimizer.scale_rho(choice.rho_factor(epoch))
                 self._train_epoch(step, batches, end, optimizer)
                 self._finish_epoch(self._observed, epoch + 1, optimizer)
         displaced = choice.rule.follows_momentum and schedule.epochs - 1 in plan.sharp_epochs
-        refreshed = self._refresh_statistics(eager, samples) if displaced else 0
+        refreshed = self._refresh_statistics(eager, feed) if displaced else 0
         self.learner.zero_grad(set_to_none=True)
-        return {
-            "task": plan.task,
-            "name": plan.name,
+        return phase_record(plan, current) | {
             "optimizer": choice.options.name if plan.sharp_epochs else choice.options.base,
-            "epochs": schedule.epochs,
-            "sharp_epochs": len(plan.sharp_epochs),
-            "images": len(samples),
-            "steps": plan.steps,
             "forward_passes": optimizer.tally.gradients + refreshed,
             "backward_passes": optimizer.tally.gradients,
             "hessian_products": optimizer.tally.hessian_products,
-            "final_loss": current.last_loss,
-            "seconds": round(current.seconds, 3),
-            "processor_seconds": current.processor_seconds and round(current.processor_seconds, 3),
             "compiled": compiled,
             "cuda_graph": isinstance(step, GraphedStep) and step.in_use,
-            "shared": False,
         }
 
-    def _make_step(
-        self, phase: Phase, optimizer: RuleOptimizer, samples: Samples, compiled: bool
-    ) -> Step:
-        current, size = self.progress.current, phase.schedule.batch_size
-        spare = samples.stream(size, self._name("fresh"), current.fresh_batches, full_batches=True)
+    def _make_step(self, feed: Feed, optimizer: RuleOptimizer, compiled: bool) -> Step:
+        current, settings = self.progress.current, self.config.settings
+        spare = feed.spare("fresh", lambda: current.step, current.fresh_batches)
 
         def fresh() -> RawBatch:
             current.fresh_batches += 1
             return next(spare)
 
-        bf16 = self.config.settings.precision == "bf16"
-        return Step(phase, optimizer, self.scenario.transform, bf16, compiled, fresh)
+        return Step(
+            feed.phase,
+            optimizer,
+            feed.transform,
+            settings.precision == "bf16",
+            compiled,
+            fresh,
+            self.config.optimizer.options.clip_norm,
+            settings.label_smoothing,
+        )
 
-    def _refresh_statistics(self, step: Step, samples: Samples) -> int:
+    def _refresh_statistics(self, step: Step, feed: Feed) -> int:
         """Fit BatchNorm to the weights in one epoch of forward passes, and return their number."""
-        size = step.phase.schedule.batch_size
-        count = math.ceil(len(samples) / size)
-        steps = [step]
-        if self.average:
-            steps.append(step.for_phase(self._observed))
-        passes = 0
-        for each in steps:
+        count, passes = math.ceil(len(feed.samples) / step.phase.schedule.batch_size), 0
+        for each in map(step.for_phase, self._stepping):
             self._seed("refresh")
             # Full batches, so that each has the same weight in the mean.
-            batches = samples.stream(size, self._name("refresh"), 0, count, full_batches=True)
+            batches = feed.spare("refresh", lambda: feed.starts[-1] - 1, 0, count)
             passes += refresh_statistics(each.phase.model, batches, each.forward)
         return passes
 
     def _train_epoch(
         self,
-        step: Callable[[RawBatch], Tensor],
+        step: Step | GraphedStep,
         batches: Iterator[RawBatch],
         end: int,
         optimizer: RuleOptimizer,
     ) -> None:
         progress, current = self.progress, self.progress.current
         total = torch.tensor(current.loss_sum, dtype=torch.float64, device=self.device)
+        terms = {name: total.new_tensor(value) for name, value in current.term_sums.items()}
         started, worked = time.perf_counter(), time.process_time()
         while current.step < end:
             if watching := [o for o in self.observers if o.wants_step(self._view)]:
@@ -221,6 +248,12 @@ class Trainer:
             raw = next(batches)
             self._seed("step", current.step)
             total.add_(step(raw), alpha=len(raw.labels))
+            for name, term in step.terms.items():
+                if name not in terms:
+                    terms[name] = torch.zeros_like(total)
+                terms[name].add_(term.reshape(()), alpha=len(raw.labels))
+            if isinstance(raw, HookedBatch):
+                self._after_step(raw)
             current.loss_count += len(raw.labels)
             current.step += 1
             progress.run_steps += 1
@@ -228,11 +261,19 @@ class Trainer:
             if self.stop.number:
                 break
         current.loss_sum = float(total)
+        current.term_sums = {name: float(term) for name, term in terms.items()}
         current.seconds += time.perf_counter() - started
         if current.processor_seconds is not None:
             current.processor_seconds += time.process_time() - worked
         if current.step < end and math.isfinite(current.loss_sum):
             self._save(optimizer)
+
+    def _after_step(self, raw: HookedBatch) -> None:
+        for phase in self._stepping:
+            if phase.after_step:
+                self._seed("after step", self.progress.current.step)
+                with torch.no_grad(), kept_modes(phase.model):
+                    phase.after_step(raw.context)
 
     def _finish_epoch(self, phase: Phase, epoch: int, optimizer: RuleOptimizer) -> None:
         current = self.progress.current
@@ -242,18 +283,22 @@ class Trainer:
                 f"The loss is not finite in task {self.progress.task}, phase {phase.name}, "
                 f"epoch {epoch}. Try a lower learning rate, or a smaller rho or gamma."
             )
-        current.loss_sum, current.loss_count = 0.0, 0
+        current.last_terms = {
+            n: total / current.loss_count for n, total in current.term_sums.items()
+        }
+        current.loss_sum, current.loss_count, current.term_sums = 0.0, 0, {}
         self._notify(lambda observer: observer.epoch_finished(self._view, phase, epoch, loss))
         if self.stop.number or self.checkpoints.due():
             self._save(optimizer)
 
     def _finish_task(self) -> None:
         progress, seen = self.progress, self.progress.task + 1
-        record = evaluate(self._view.learner, self.scenario.test[:seen])
+        learner, tests = self._view.learner, self.scenario.test[:seen]
+        record = evaluate(learner, tests, scores_from(learner, *self._cache.infer(learner, tests)))
         if self.scenario.validation:
-            record["val_top1"] = accuracy(
-                self._view.learner.network, union(self.scenario.validation[:seen])
-            )
+            held_out = self.scenario.validation[:seen]
+            logits, _ = self._cache.infer(learner, held_out)
+            record["val_top1"] = percent(hits(logits, union(held_out).labels.to(logits.device)))
         progress.tasks.append(record)
         self._notify(lambda observer: observer.task_finished(self._view, record))
         progress.task, progress.phase, progress.task_steps = seen, 0, 0
@@ -267,7 +312,7 @@ class Trainer:
         self.checkpoints.save(self.learner, self.progress, self.average)
         self.stop.check()
 
-    def _call(self, purpose: str, hook: Callable[..., Any], *arguments: Any) -> Any:
+    def _call(self, purpose: str, hook: Any, *arguments: Any) -> Any:
         """Run a learner's hook from a state that does not depend on how it was reached."""
         self._seed(purpose)
         for each in self._learners:

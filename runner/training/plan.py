@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from ...analysis.learners import matching_parameters
+from ...analysis.learners import matching_parameters, measurable_phase
 from ...convs import Backbone, BackboneSpec, FrozenBackbone, LinearHead, create_backbone
 from ...convs.pretrained import PREFIX
 from ...models import Learner, Network, Phase, Schedule
@@ -34,6 +34,8 @@ class PlannedPhase:
     images: int
     #: Plain cross-entropy on a new, ordinary network: the same for any learner.
     ordinary_start: bool
+    #: Whether it computes its result directly, and takes no step.
+    fit: bool = False
 
     def passes(self, rule: Passes) -> Passes:
         """Estimate the work of the whole phase."""
@@ -142,16 +144,20 @@ def rehearse(config: Config, sketch: Outline) -> Iterator[tuple[Learner, Phase, 
             pair = f"{config.settings.model_name} with {config.settings.convnet_type}"
             raise InputError(f"{pair}: {error}") from None
         for phase in phases if task.index >= sketch.first_task else ():
-            _check_parameters(learner, phase)
+            _check_phase(learner, phase)
             images = phase.expected_images or learner.expected_images(
                 sketch.task_images[: task.index + 1]
             )
             yield learner, phase, images
         if config.settings.track_flatness:
             matching_parameters(learner, config.settings.track_flatness.parameters)
+            if config.settings.track_flatness.loss == "learner":
+                measurable_phase(learner)
 
 
-def _check_parameters(learner: Learner, phase: Phase) -> None:
+def _check_phase(learner: Learner, phase: Phase) -> None:
+    if phase.compute:
+        return
     trained = {p for group in phase.parameter_groups() for p in group["params"]}
     if not trained or not trained <= {*phase.model.parameters()} & {*learner.parameters()}:
         raise InputError(
@@ -171,11 +177,15 @@ def declared_phases(config: Config, sketch: Outline) -> list[PlannedPhase]:
             and type(phase.model.head) is LinearHead
             and phase.train_mode
             and not (phase.loss or phase.frozen or phase.groups or phase.gradient_masks)
-            and not (phase.constants or phase.samples)
+            and not (phase.constants or phase.samples or phase.features or phase.has_hooks)
+            and not (phase.augmentations or phase.model.class_outputs)
             and type(phase.model.backbone).__module__.startswith("flad.convs.")
         )
+        fit = phase.compute is not None
         phases.append(
-            PlannedPhase(learner.task.index, phase.name, phase.schedule, range(0), images, ordinary)
+            PlannedPhase(
+                learner.task.index, phase.name, phase.schedule, range(0), images, ordinary, fit
+            )
         )
     return phases
 
@@ -183,7 +193,7 @@ def declared_phases(config: Config, sketch: Outline) -> list[PlannedPhase]:
 def schedule_phases(config: Config, declared: list[PlannedPhase]) -> list[PlannedPhase]:
     """Apply `steps`, `epoch_scale` and the optimizer's settings."""
     steps, apply_to = config.settings.steps, config.optimizer.options.apply_to
-    names = {phase.name for phase in declared}
+    names = {phase.name for phase in declared if not phase.fit}
     # A run of one task, or an extension, does not meet all of its learner's phases.
     lenient = {"initial", *config.learner.cflat_phases}
     if config.machine.continues:
@@ -192,12 +202,15 @@ def schedule_phases(config: Config, declared: list[PlannedPhase]) -> list[Planne
     for key, chosen in (("steps", steps), ("optimizer.apply_to", apply_to)):
         for name in set(chosen) - names - lenient if isinstance(chosen, list | dict) else ():
             hint = suggestion(name, names) or f"It has: {', '.join(sorted(names))}."
-            raise InputError(f"{key}: this run has no phase {name!r}. {hint}")
+            raise InputError(f"{key}: this run has no phase {name!r} that trains. {hint}")
     planned = []
     for phase in declared:
+        if phase.fit:
+            planned.append(phase)
+            continue
         count = steps.get(phase.name) if isinstance(steps, dict) else steps
         schedule = replace(phase.schedule, steps=count or phase.schedule.steps)
-        schedule = config.optimizer.adjust(schedule.scaled(config.settings.epoch_scale))
+        schedule = config.optimizer.adjust(schedule).scaled(config.settings.epoch_scale)
         sharp = config.optimizer.sharp_epochs(phase.task, phase.name, schedule.epochs)
         planned.append(replace(phase, schedule=schedule, sharp_epochs=sharp))
     return planned
@@ -210,11 +223,13 @@ def plan_run(config: Config, data_dir: Path) -> list[PlannedPhase]:
 
 def plan_warnings(config: Config, plan: list[PlannedPhase]) -> list[str]:
     options, warnings = config.optimizer.options, list(config.notes)
-    applied = [phase for phase in plan if config.optimizer.applies(phase.task, phase.name)]
-    if not applied and not config.optimizer.is_plain:
-        warnings.append(
-            f"optimizer.apply_to leaves {options.name} no phase: all use {options.base}."
-        )
+    trained = [phase for phase in plan if not phase.fit]
+    applied = [phase for phase in trained if config.optimizer.applies(phase.task, phase.name)]
+    if not config.optimizer.is_plain:
+        warnings += _idle_rule(config, plan, trained, applied)
+    for phase in trained:
+        if phase.schedule.warmup >= phase.schedule.epochs:
+            warnings.append(f"optimizer.warmup_epochs takes up the whole of phase {phase.name}.")
     for phase in applied if 0 < options.transition < 1 else ():
         if len(phase.sharp_epochs) in (0, phase.schedule.epochs):
             idle = options.base if phase.sharp_epochs else options.name
@@ -225,6 +240,25 @@ def plan_warnings(config: Config, plan: list[PlannedPhase]) -> list[str]:
     if options.base != "sgd" and any(phase.schedule.lr >= 0.1 for phase in plan):
         warnings.append(f"A rate of 0.1 suits SGD, but rarely {options.base}: see optimizer.lr.")
     return list(dict.fromkeys(warnings + _timm_warnings(config)))
+
+
+def _idle_rule(
+    config: Config,
+    plan: list[PlannedPhase],
+    trained: list[PlannedPhase],
+    applied: list[PlannedPhase],
+) -> list[str]:
+    """Say why the rule has nothing to act on, in all tasks or in the later ones."""
+    options, learner = config.optimizer.options, config.settings.model_name
+    if not trained:
+        return [f"{options.name} has nothing to act on: {learner} takes no gradient step here."]
+    if not applied:
+        return [f"optimizer.apply_to leaves {options.name} no phase: all use {options.base}."]
+    if (last := trained[-1].task) < plan[-1].task:
+        return [
+            f"{options.name} acts up to task {last} only: later, {learner} takes no gradient step."
+        ]
+    return []
 
 
 def _timm_warnings(config: Config) -> list[str]:

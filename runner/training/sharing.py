@@ -14,7 +14,7 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
-from ...models import Learner
+from ...models import Learner, Schedule
 from ...models.core.state import learner_state, place_attributes
 from ...optimizers import Rule
 from ...utils.errors import InputError
@@ -39,7 +39,7 @@ def phase_keys(config: Config, plan: list[PlannedPhase]) -> list[str]:
         sharp = (
             [rule, list(phase.sharp_epochs)] if phase.sharp_epochs else optimizer.base_settings()
         )
-        history.append([asdict(phase.schedule), sharp])
+        history.append([_described(phase.schedule), sharp])
         learners = ("model_name", "recipe", *type(config.options).model_fields)
         keys.append(
             digest(
@@ -47,6 +47,14 @@ def phase_keys(config: Config, plan: list[PlannedPhase]) -> list[str]:
             )
         )
     return keys
+
+
+def _described(schedule: Schedule) -> dict[str, Any]:
+    """Leave out what release 0.1 lacked while it is unused, so that its phases keep their names."""
+    fields = asdict(schedule)
+    unused = [name for name in ("min_lr", "drop_last", "warmup") if not fields[name]]
+    kind = {} if type(schedule) is Schedule else {"kind": type(schedule).__qualname__}
+    return without(fields, *unused) | kind
 
 
 def phase_contexts(

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ....models import ExemplarLearner, Learner, MemoryOptions, Phase
+from ....models import ExemplarLearner, Learner, MemoryOptions, Phase, ReservoirLearner
 from ....utils.data import Task
 from ....utils.logs import log
 from ..devices import device_name
@@ -56,6 +56,8 @@ def _policy(learner: Learner) -> str:
     options = learner.options
     if learner.reads_old_data:
         return "all earlier images"
+    if isinstance(learner, ReservoirLearner):
+        return f"a reservoir of {options.buffer_size} images (buffer_size)"
     if not isinstance(options, MemoryOptions):
         return "no exemplars"
     if options.fixed_memory:

@@ -53,6 +53,8 @@ class Console(Observer):
         if due:
             self._last_line = time.monotonic()
         line = f"{self._title}, epoch {epoch}/{phase.schedule.epochs}: loss {loss:.4f}"
+        if terms := view.progress.current.last_terms:
+            line += f" ({', '.join(f'{name} {value:.4f}' for name, value in terms.items())})"
         log.log(logging.INFO if due else logging.DEBUG, "%s, %s", line, self._time_left(view))
 
     def task_finished(self, view: View, record: dict[str, Any]) -> None:

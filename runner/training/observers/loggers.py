@@ -16,9 +16,9 @@ class Logger(Observer):
         raise NotImplementedError
 
     def epoch_finished(self, view: View, phase: Phase, epoch: int, loss: float) -> None:
-        self.write(
-            {"train/loss": loss, "train/task": view.learner.task.index}, view.progress.run_steps
-        )
+        terms = {f"terms/{name}": v for name, v in view.progress.current.last_terms.items()}
+        values = {"train/loss": loss, "train/task": view.learner.task.index}
+        self.write(values | terms, view.progress.run_steps)
 
     def task_finished(self, view: View, record: dict[str, Any]) -> None:
         values = {f"test/{key}": value for key, value in record.items() if isinstance(value, float)}

@@ -1,0 +1,85 @@
+"""What a learner can reach within a training step, and what its loss can tell the loop."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ...optimizers import Derivatives, ParameterSpace
+from ...utils.data import Batch
+
+if TYPE_CHECKING:
+    from .phase import TaskData
+
+
+@dataclass
+class StepContext:
+    """The step at hand, as a phase's `before_step` and `after_step` see it."""
+
+    data: "TaskData"
+    #: The batch's training rows, on the CPU. Keep them to get its images back later.
+    rows: Tensor
+    #: Counts from 0, and stays below `epochs`.
+    epoch: int
+    epochs: int
+    #: How many steps of this epoch came before.
+    number: int
+    #: What the phase trains, in the order of a flat direction.
+    parameters: Sequence[Tensor]
+    _load: Callable[[Tensor, bool], Batch]
+    #: The augmented batch. In `after_step` it has the constants from `before_step`.
+    batch: Batch = field(init=False)
+    #: In `after_step`, what the loss gave to `note` in the step's first pass.
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+
+    def augmented(self, rows: Tensor, fixed: bool = False) -> Batch:
+        """Return these training rows, augmented anew, or if `fixed` alike in the whole phase."""
+        return self._load(rows.cpu(), fixed)
+
+    def second_view(self) -> Tensor:
+        """Return the batch's images under another, independent augmentation."""
+        return self.augmented(self.rows).images
+
+    def gradient(self, loss: Callable[[], Tensor]) -> Tensor:
+        """Return the gradient of another loss at the current weights, flat like a direction."""
+        with torch.enable_grad():
+            return Derivatives(loss(), ParameterSpace(self.parameters)).gradient
+
+
+@dataclass
+class Notes:
+    """What one call of a loss told the loop."""
+
+    terms: dict[str, Tensor] = field(default_factory=dict)
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+
+
+_listener: ContextVar[Notes | None] = ContextVar("notes", default=None)
+
+
+@contextmanager
+def taking_notes(notes: Notes | None) -> Iterator[None]:
+    token = _listener.set(notes)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def named_sum(**terms: Tensor) -> Tensor:
+    """Return the sum of a loss's terms. The log and the loggers also show each under its name."""
+    if notes := _listener.get():
+        notes.terms |= {name: term.detach() for name, term in terms.items()}
+    return reduce(operator.add, terms.values())
+
+
+def note(**outputs: Tensor) -> None:
+    """Hand tensors with one row per image from the loss to `after_step`."""
+    if notes := _listener.get():
+        notes.outputs |= {name: output.detach() for name, output in outputs.items()}

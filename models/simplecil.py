@@ -1,0 +1,59 @@
+"""SimpleCIL."""
+
+from pydantic import Field
+from torch import nn
+
+from ..convs import Backbone
+from . import (
+    Learner,
+    LearnerOptions,
+    Phase,
+    PrototypeHead,
+    Rate,
+    Schedule,
+    TaskData,
+    Weight,
+    features_of,
+    register_learner,
+)
+
+
+@register_learner("simplecil")
+class SimpleCIL(Learner):
+    """Prototypes on a frozen backbone: argmax_c cos(f, μ_c) (Zhou et al., IJCV 2024).
+
+    Without pretrained weights, the backbone first learns task 0 by cross-entropy on a cosine head.
+    """
+
+    class Options(LearnerOptions):
+        init_epoch: int = Field(200, ge=0, description="Epochs of the first task; 0 skips them.")
+        init_lr: Rate = Field(0.01, description="Their first learning rate, on a cosine schedule.")
+        min_lr: Weight | None = Field(0.0, description="The rate at which it ends; null is 1e-8.")
+        init_weight_decay: Weight = Field(5e-4, description="Weight decay of the first task.")
+
+    default_backbone = "cosine_resnet32"
+    ignored_keys = (*Learner.ignored_keys, "weight_decay", "init_lr_decay")
+    listed_under = "a frozen backbone"
+
+    def new_head(self, features: int) -> nn.Module:
+        return PrototypeHead(features, self.task.total)
+
+    def phases(self) -> list[Phase]:
+        options, prototypes = self.options, Phase.fit("prototypes", self.imprint)
+        if self.task.index or not options.init_epoch:
+            return [prototypes]
+        schedule = Schedule(
+            options.init_epoch,
+            options.init_lr,
+            options.init_weight_decay,
+            options.batch_size,
+            "cosine",
+            min_lr=1e-8 if options.min_lr is None else options.min_lr,
+        )
+        return [Phase("initial", schedule, self.network), prototypes]
+
+    def imprint(self, data: TaskData) -> None:
+        self.network.head.imprint(features_of(self.network.backbone, data.new), data.new.labels)
+
+    def feature_parts(self) -> list[Backbone]:
+        return [self.network.backbone]

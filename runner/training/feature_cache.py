@@ -1,0 +1,43 @@
+"""Test features that are computed once for each part of a backbone that has stopped changing."""
+
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from ...convs import Backbone
+from ...models import Learner, infer
+from ...models.core.network import features_of
+from ...utils.data import Samples
+from ...utils.data.scenario import union
+
+
+class FeatureCache:
+    """Holds each part's features of each task's test set, for as long as its weights stay."""
+
+    def __init__(self) -> None:
+        self._parts: WeakKeyDictionary[Backbone, tuple[list[float], dict[Samples, Tensor]]]
+        self._parts = WeakKeyDictionary()
+
+    @torch.no_grad()
+    def infer(self, learner: Learner, tests: list[Samples]) -> tuple[Tensor, Tensor]:
+        """Return the network's logits and features on these sets together."""
+        if not (parts := learner.feature_parts()):
+            return infer(learner.network, union(tests))
+        features = torch.cat([self._features(part, tests) for part in parts], 1)
+        scores = map(learner.network.eval().classify, features.split(1024))
+        return torch.cat(list(scores)), features
+
+    def _features(self, part: Backbone, tests: list[Samples]) -> Tensor:
+        mark = _checksums(part)
+        if part not in self._parts or self._parts[part][0] != mark:
+            self._parts[part] = mark, {}
+        kept = self._parts[part][1]
+        # Set by set, so that a resumed run forms the same batches and rounds alike.
+        kept |= {test: features_of(part, test) for test in tests if len(test) and test not in kept}
+        return torch.cat([kept[test] for test in tests if len(test)])
+
+
+def _checksums(part: Backbone) -> list[float]:
+    tensors = (tensor.double() for tensor in (*part.parameters(), *part.buffers()))
+    return [float(total) for tensor in tensors for total in (tensor.sum(), tensor.norm())]

@@ -1,0 +1,133 @@
+"""The batches of a phase: images or feature vectors, each with its place in the phase."""
+
+import itertools
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ...models import Phase, StepContext, TaskData
+from ...utils.data import Batch, Samples
+from ...utils.data.samples import RawBatch, Request, Source
+from ...utils.data.transform import DRAWS, Transform
+from ...utils.errors import InputError
+from ...utils.seeding import generator
+
+
+class HookedBatch(RawBatch):
+    """A batch of a phase that has step hooks."""
+
+    context: StepContext
+
+
+class _Unchanged(Transform):
+    def forward(self, pixels: Tensor, draws: Tensor | None = None) -> Tensor:
+        return pixels
+
+
+class _Vectors(Source):
+    """Feature vectors in the place of images."""
+
+    def __init__(self, vectors: Tensor, labels: Tensor) -> None:
+        self._vectors, self._targets = vectors, labels.to(vectors.device)
+        self.labels, self.transform = labels.cpu(), _Unchanged([0.0], [1.0])
+        self.device = self.request_device = vectors.device
+
+    def fetch(self, requests: Iterable[Request]) -> Iterator[RawBatch]:
+        return (RawBatch(self._vectors[rows], self._targets[rows], None) for rows, _ in requests)
+
+
+def vector_samples(vectors: Tensor, labels: Tensor) -> Samples:
+    if len(vectors) != len(labels):
+        raise InputError(
+            f"A phase's features are {len(vectors)} vectors with {len(labels)} labels."
+        )
+    return _Vectors(vectors, labels).select(torch.arange(len(labels)))
+
+
+@dataclass
+class Feed:
+    """Serves one phase. A batch depends on `name` and on its position alone."""
+
+    phase: Phase
+    samples: Samples
+    data: TaskData
+    name: tuple[int | str, ...]
+    balanced: bool = False
+    #: Gives a later epoch's samples, if the phase draws its features anew for each.
+    redraw: Callable[[int], Samples] | None = None
+
+    def __post_init__(self) -> None:
+        schedule, added = self.phase.schedule, self.phase.augmentations
+        transform = self.data.new.source.transform
+        self._image_transform = transform.with_augmentations(added) if added else transform
+        self.transform = (
+            self.samples.source.transform if self.phase.features else self._image_transform
+        )
+        #: The number of each epoch's first step, and then of all steps.
+        self.starts = [
+            schedule.first_step(e, len(self.samples)) for e in range(schedule.epochs + 1)
+        ]
+        self._parameters = [p for group in self.phase.parameter_groups() for p in group["params"]]
+        self._fixed: dict[bytes, Batch] = {}
+
+    def steps(self, start: int) -> Iterator[RawBatch]:
+        """Yield the batch of each step, from number `start` on."""
+        schedule = self.phase.schedule
+        full = bool(schedule.steps) or schedule.drop_last
+        if not self.redraw:
+            stop = self.starts[-1]
+            yield from self._batches(self.samples, "batches", start, stop, full, range(start, stop))
+            return
+        for epoch, (first, stop) in enumerate(itertools.pairwise(self.starts)):
+            if (first := max(first, start)) < stop:
+                samples = self.redraw(epoch) if epoch else self.samples
+                yield from self._batches(samples, "batches", first, stop, full, range(first, stop))
+
+    def spare(
+        self, purpose: str, step: Callable[[], int], start: int = 0, stop: int | None = None
+    ) -> Iterator[RawBatch]:
+        """Yield full batches from another stream. Hooks take each for a batch of step `step()`."""
+        return self._batches(self.samples, purpose, start, stop, True, iter(step, None))
+
+    def _batches(
+        self,
+        samples: Samples,
+        purpose: str,
+        start: int,
+        stop: int | None,
+        full: bool,
+        steps: Iterable[int],
+    ) -> Iterator[RawBatch]:
+        size, seed = self.phase.schedule.batch_size, (*self.name, purpose)
+        requests = samples.requests(size, seed, start, stop, full, self.balanced)
+        if not self.phase.has_hooks:
+            return samples.source.fetch(requests)
+        wanted, fetched = itertools.tee(requests)
+        return map(self._hooked, samples.source.fetch(fetched), wanted, steps)
+
+    def _hooked(self, raw: RawBatch, request: Request, step: int) -> HookedBatch:
+        epochs, batch = self.phase.schedule.epochs, HookedBatch(*raw)
+        epoch = bisect_right(self.starts, step) - 1
+        place = epoch, epochs, step - self.starts[epoch]
+        batch.context = StepContext(
+            self.data, request[0].cpu(), *place, self._parameters, self._augmented
+        )
+        return batch
+
+    def _augmented(self, rows: Tensor, fixed: bool) -> Batch:
+        if not fixed:
+            return self._load(rows, None)
+        if (key := rows.numpy().tobytes()) not in self._fixed:
+            self._fixed[key] = self._load(rows, generator(*self.name, "fixed", *rows.tolist()))
+        return self._fixed[key]
+
+    def _load(self, rows: Tensor, random: torch.Generator | None) -> Batch:
+        source, draws = (
+            self.data.select(rows).source,
+            torch.rand(len(rows), DRAWS, generator=random),
+        )
+        (raw,) = source.fetch([(rows.to(source.request_device), draws.to(source.request_device))])
+        return Batch(self._image_transform(raw.pixels, raw.draws), raw.labels)
