@@ -8,10 +8,14 @@ import pytest
 import torch
 from helpers import interrupted, learner_of, tiny, train, write_images
 from PIL import Image
+from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from torchvision.models import resnet
 
 import flad
 from flad.convs import BACKBONES, BackboneSpec, CosineHead, LinearHead, create_backbone
+from flad.convs.resnet import AttentiveBottleneck, Bottleneck
 from flad.runner.config import load_config
 from flad.runner.training.plan import plan_warnings
 
@@ -26,6 +30,44 @@ def test_parameter_counts_are_pycils():
     assert count(create_backbone("cosine_resnet18", BackboneSpec(3, 224, 224))) == 11_176_512
     assert list(map(count, create_backbone("memo_resnet32").split())) == [112_016, 351_488]
     assert list(map(count, create_backbone("memo_resnet18").split())) == [2_782_784, 8_393_728]
+
+
+def test_the_deeper_resnets_have_pycils_parameter_counts():
+    counts = {
+        "resnet18_cbam": 11_168_832,
+        "resnet34": 21_276_992,
+        "resnet34_cbam": 21_276_992,
+        "resnet50": 23_500_352,
+        "resnet50_cbam": 26_016_864,
+    }
+    with torch.device("meta"):
+        assert {name: count(create_backbone(name)) for name in counts} == counts
+
+
+@pytest.mark.parametrize(("inputs", "stride"), [(8, 1), (16, 2), (32, 1)])
+def test_a_bottleneck_is_torchvisions(inputs, stride):
+    shortcut = nn.Sequential(nn.Conv2d(inputs, 32, 1, stride, bias=False), nn.BatchNorm2d(32))
+    theirs = resnet.Bottleneck(inputs, 8, stride, None if inputs == 32 else shortcut)
+    ours, x = Bottleneck(inputs, 32), torch.randn(3, inputs, 6, 6)
+    vector_to_parameters(parameters_to_vector(theirs.parameters()), ours.parameters())
+    torch.testing.assert_close(ours(x), theirs(x))
+
+
+def test_attention_follows_its_formula_and_has_exact_hessian_products():
+    block, x = AttentiveBottleneck(16, 32).double(), torch.randn(2, 16, 4, 4).double()
+    y = block.third(block.second(block.first(x)))
+    down, up = (block.channels[i].weight.flatten(1) for i in (0, 2))
+    pooled = torch.stack([y.flatten(2).mean(2), y.flatten(2).max(2).values])
+    y = y * ((pooled @ down.T).relu() @ up.T).sum(0).sigmoid()[..., None, None]
+    planes = torch.cat([y.mean(1, keepdim=True), y.max(1, keepdim=True).values], 1)
+    y = y * F.conv2d(planes, block.places.weight, padding=3).sigmoid()
+    torch.testing.assert_close(block(x), (y + block.shortcut(x)).relu())
+
+    def loss(*weights):
+        named = dict(zip(dict(block.named_parameters()), weights, strict=True))
+        return torch.func.functional_call(block, named, x).square().mean()
+
+    assert torch.autograd.gradgradcheck(loss, tuple(block.parameters()), fast_mode=True)
 
 
 @pytest.mark.parametrize("name", sorted(BACKBONES))
