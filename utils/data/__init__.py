@@ -1,11 +1,13 @@
 """Data sets, and how they become the batches of a task."""
 
+from .augmentations import AUGMENTATIONS, register_augmentation
 from .dataset import DATASETS, Dataset, Shape, Split, register_dataset
 from .samples import Batch, Samples
 from .sets import arrays, cifar, domains, folder, imagenet, mnist  # noqa: F401 (they register)
 from .tasks import Task, TaskOptions
 
 __all__ = [
+    "AUGMENTATIONS",
     "DATASETS",
     "Batch",
     "Dataset",
@@ -14,5 +16,6 @@ __all__ = [
     "Split",
     "Task",
     "TaskOptions",
+    "register_augmentation",
     "register_dataset",
 ]

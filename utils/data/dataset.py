@@ -1,13 +1,15 @@
 """What a data set declares, and the table of data sets."""
 
 from pathlib import Path
-from typing import ClassVar, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 import numpy as np
-from pydantic import Field, PositiveFloat
+from pydantic import AfterValidator, Field, PositiveFloat
 
+from ..errors import InputError
 from ..options import Options
 from ..registry import Registry
+from .augmentations import augmentation_names
 from .image_files import Framing, ImageFiles
 
 Part = Literal["train", "test"]
@@ -30,6 +32,13 @@ class Split(NamedTuple):
     labels: np.ndarray
 
 
+def _known_augmentations(names: list[str]) -> list[str]:
+    try:
+        return augmentation_names(names)
+    except InputError as error:  # Whoever parses the options names the key.
+        raise ValueError(str(error).removeprefix("augmentations: ")) from None
+
+
 class Dataset(Options):
     """A source of labelled images. Its fields are config keys; `root` is the data folder."""
 
@@ -47,6 +56,9 @@ class Dataset(Options):
     )
     flip: bool = Field(False, description="Mirror half of the training images.")
     brightness: float = Field(0.0, ge=0, le=1, description="Scale brightness by up to ± this.")
+    augmentations: Annotated[list[str], AfterValidator(_known_augmentations)] = Field(
+        [], description="Applied next, in order: autoaugment, randaugment, cutout or a plugin's."
+    )
 
     def shape(self, root: Path) -> Shape:
         raise NotImplementedError
@@ -73,6 +85,14 @@ class Dataset(Options):
         """Return the images as task `domain` shows them."""
         raise NotImplementedError
 
+    def named_augmentations(self) -> list[str]:
+        """Return `augmentations`. A subclass's own key of that name is its own business."""
+        return self.augmentations if _inherits(self, Dataset, "augmentations") else []
+
+
+def _inherits(dataset: Dataset, parent: type[Dataset], key: str) -> bool:
+    return type(dataset).model_fields[key].description == parent.model_fields[key].description
+
 
 class Resizable(Dataset):
     """A data set whose images the network can see at another size than they have."""
@@ -83,9 +103,7 @@ class Resizable(Dataset):
 
     def side(self, native: int) -> int:
         """Return the side in use. A subclass's own `image_size` key is its own business."""
-        field = type(self).model_fields["image_size"]
-        inherited = field.description == Resizable.model_fields["image_size"].description
-        return (inherited and self.image_size) or native
+        return (_inherits(self, Resizable, "image_size") and self.image_size) or native
 
     def framing(self, root: Path) -> Framing:
         native = super().framing(root)

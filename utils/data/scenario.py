@@ -97,6 +97,7 @@ class Scenario:
             min(framing.height, framing.width) // 8 if padding is None else padding,
             dataset.flip,
             dataset.brightness,
+            dataset.named_augmentations(),
         )
 
         def by_task(part: Assigned) -> list[Samples]:

@@ -1,10 +1,13 @@
 """Augmentation and normalisation of a whole batch, on its device."""
 
+import copy
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from .augmentations import augment, augmentation_names
 
 #: Uniform numbers per training image: crop row, crop column, flip, brightness.
 DRAWS = 4
@@ -13,7 +16,8 @@ DRAWS = 4
 class Transform(nn.Module):
     """Turns uint8 pixels (n, height, width, channels) into the network's input.
 
-    It draws no random numbers: the same pixels and `draws` give the same batch on any device.
+    The same pixels and `draws` give the same image, in any batch and on any device. With `draws` it
+    crops, flips, scales the brightness and applies the named `augmentations`, in that order.
     """
 
     scale: Tensor
@@ -28,11 +32,27 @@ class Transform(nn.Module):
         crop_padding: int = 0,
         flip: bool = False,
         brightness: float = 0.0,
+        augmentations: Sequence[str] = (),
     ) -> None:
         super().__init__()
         self.crop_padding, self.flip, self.brightness = crop_padding, flip, brightness
         self.register_buffer("scale", 1 / (255 * torch.tensor(std)))
         self.register_buffer("shift", -torch.tensor(mean) / torch.tensor(std))
+        self._use(augmentation_names(augmentations))
+
+    def with_augmentations(self, names: Sequence[str]) -> "Transform":
+        """Return a transform that ends with these augmentations, or this one if it has them all."""
+        added = augmentation_names(names)
+        if set(added) <= set(self.augmentations):
+            return self
+        twin = copy.copy(self)
+        twin._use([name for name in self.augmentations if name not in added] + added)
+        return twin
+
+    def _use(self, names: list[str]) -> None:
+        self.augmentations = tuple(names)
+        if names:
+            self.on_host = True
 
     def forward(self, pixels: Tensor, draws: Tensor | None = None) -> Tensor:
         if draws is not None and (self.crop_padding or self.flip):
@@ -42,6 +62,8 @@ class Transform(nn.Module):
             factor = 1 + self.brightness * (2 * draws[:, 3] - 1)
             # Rounded down and clipped, as an 8-bit image would be.
             values = values.mul_(factor.view(-1, 1, 1, 1)).floor_().clamp_max_(255)
+        if draws is not None and self.augmentations:
+            values = augment(values.byte(), draws, self.augmentations).to(values.dtype)
         return values.mul_(self.scale).add_(self.shift).permute(0, 3, 1, 2)
 
     def _crop_and_flip(self, pixels: Tensor, draws: Tensor) -> Tensor:

@@ -104,3 +104,17 @@ class CIFAR100(CIFAR10):
 
     def shape(self, root: Path) -> Shape:
         return Shape(100, 3, 32, 32, 50_000)
+
+
+@register_dataset("cifar10_aa")
+class AutoAugmentedCIFAR10(CIFAR10):
+    """CIFAR-10, with AutoAugment and Cutout as well."""
+
+    defaults = {"augmentations": ["autoaugment", "cutout"]}
+
+
+@register_dataset("cifar100_aa")
+class AutoAugmentedCIFAR100(CIFAR100):
+    """CIFAR-100, with AutoAugment and Cutout as well."""
+
+    defaults = AutoAugmentedCIFAR10.defaults

@@ -1,0 +1,154 @@
+"""Named augmentations: what they compute, and the random streams that they draw from."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same_run, final_state, tiny, train, with_stops
+from PIL import Image
+from torchvision import transforms
+
+import flad
+from flad import InputError
+from flad.runner.config import load_config
+from flad.utils.data import AUGMENTATIONS, register_augmentation
+from flad.utils.data.transform import DRAWS, Transform
+
+PIXELS = torch.tensor(np.random.default_rng(0).integers(1, 256, (24, 32, 32, 3), np.uint8))
+STRONG = ["autoaugment", "cutout"]
+
+
+@pytest.fixture(autouse=True)
+def _forget_augmentations():
+    before = dict(AUGMENTATIONS)
+    yield
+    AUGMENTATIONS.clear(), AUGMENTATIONS.update(before)
+
+
+def augmented(names, pixels, draws):
+    images = Transform([0.0], [1.0], augmentations=names)(pixels, draws)
+    return (images * 255).round().byte().permute(0, 2, 3, 1)
+
+
+def drawing_from_every_stream(image):
+    image.paste(
+        (random.randrange(256), np.random.randint(256), int(torch.randint(256, ()))), (0, 0, 1, 1)
+    )
+    return image
+
+
+@pytest.mark.parametrize("name", ["autoaugment", "randaugment", "cutout", "own"])
+def test_an_image_depends_on_its_own_draws_alone(name):
+    register_augmentation("own")(drawing_from_every_stream)
+    pixels, draws = PIXELS.clone(), torch.rand(24, DRAWS)
+    whole = augmented([name], pixels, draws)
+    random.seed(1), np.random.seed(1), torch.manual_seed(1)
+    assert torch.equal(
+        augmented([name], pixels[5:9].flip(0), draws[5:9].flip(0)), whole[5:9].flip(0)
+    )
+    assert random.random() == random.Random(1).random()
+    assert np.random.rand() == np.random.RandomState(1).rand()
+    assert torch.rand(()) == torch.rand((), generator=torch.Generator().manual_seed(1))
+    assert (augmented([name], pixels, torch.rand(24, DRAWS)) != whole).flatten(1).any(1).sum() > 15
+    assert torch.equal(augmented([name], pixels, None), PIXELS) and torch.equal(pixels, PIXELS)
+
+
+def test_each_augmentation_has_a_stream_of_its_own():
+    seen = []
+    for name in "ab":
+        register_augmentation(name)(lambda image: seen.append(float(torch.rand(()))) or image)
+    draws = torch.rand(1, DRAWS)
+    augmented(["a", "b"], PIXELS[:1], draws), augmented(["b"], PIXELS[:1], draws)
+    assert seen[0] != seen[1] == seen[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "theirs"),
+    [
+        (
+            "autoaugment",
+            transforms.AutoAugment(transforms.AutoAugmentPolicy.CIFAR10, fill=[128] * 3),
+        ),
+        ("randaugment", transforms.RandAugment(2, 9, fill=[128] * 3)),
+    ],
+)
+def test_the_policies_are_torchvisions_after_crop_flip_and_brightness(name, theirs):
+    states, draws = [], torch.rand(24, DRAWS)
+    ours = AUGMENTATIONS[name]
+    AUGMENTATIONS[name] = lambda image: states.append(torch.get_rng_state()) or ours(image)
+    plain = Transform([0.0], [1.0], 4, True, 0.25)
+    before, after = (
+        (t(PIXELS, draws) * 255).round().byte().permute(0, 2, 3, 1).numpy()
+        for t in (plain, plain.with_augmentations([name]))
+    )
+    for state, image, found in zip(states, before, after, strict=True):
+        torch.set_rng_state(state)
+        assert np.array_equal(theirs(Image.fromarray(image)), found)
+
+
+def test_cutout_blackens_16_pixels_a_side_around_any_pixel():
+    white = torch.full((600, 32, 32, 1), 255, dtype=torch.uint8)
+    holes = augmented(["cutout"], white, torch.rand(600, DRAWS))[..., 0] == 0
+    rows, columns = holes.any(2), holes.any(1)
+    assert torch.equal(holes, rows[:, :, None] & columns[:, None, :])
+    expected = {tuple(range(max(0, centre - 8), min(32, centre + 8))) for centre in range(32)}
+    for lines in (rows, columns):
+        assert {tuple(line.nonzero().flatten().tolist()) for line in lines} == expected
+
+
+def test_adding_augmentations_leaves_the_first_transform_alone():
+    plain = Transform([0.5], [0.2], 4, True)
+    strong, draws = plain.with_augmentations(STRONG), torch.rand(24, DRAWS)
+    assert (plain.on_host, plain.augmentations, strong.on_host) == (False, (), True)
+    assert strong.with_augmentations(["cutout"]) is strong
+    completed = plain.with_augmentations(["cutout"]).with_augmentations(STRONG)
+    expected = Transform([0.5], [0.2], 4, True, augmentations=STRONG)(PIXELS, draws)
+    assert torch.equal(completed(PIXELS, draws), expected)
+    assert expected.stride() == plain(PIXELS, draws).stride()
+
+
+def test_pycils_data_set_names_and_wrong_names():
+    for name in ("cifar10", "cifar100"):
+        usual, strong = (load_config(tiny(dataset=n)).dataset for n in (name, f"{name}_aa"))
+        assert strong.model_dump() == usual.model_dump() | {"augmentations": STRONG}
+    assert load_config(tiny(augmentations=["AutoAugment"])).dataset.augmentations == STRONG[:1]
+    with pytest.raises(InputError, match=r"^augmentations: unknown name 'cutuot'.*cutout"):
+        load_config(tiny(augmentations=["cutuot"]))
+    with pytest.raises(InputError, match=r"^augmentations: 'cutout' appears twice"):
+        load_config(tiny(augmentations=["cutout", "Cutout"]))
+
+
+@pytest.mark.parametrize(
+    "wrong", [transforms.ToTensor(), transforms.Resize(8), transforms.Grayscale()]
+)
+def test_an_augmentation_must_keep_the_size_and_mode(wrong):
+    register_augmentation("wrong")(wrong)
+    with pytest.raises(InputError, match="wrong must return a Pillow image of 32×32 in mode RGB"):
+        augmented(["wrong"], PIXELS, torch.rand(24, DRAWS))
+
+
+def test_a_plugins_augmentation_trains_and_resumes_exactly():
+    Path("turn.py").write_text(
+        "from flad.utils.data import register_augmentation\n"
+        "from torchvision import transforms\n"
+        "register_augmentation('turn')(transforms.RandomRotation(20))\n"
+    )
+    config = tiny(convnet_type="mlp", hidden_sizes=[8], max_classes=4, plugins=["turn.py"])
+    plain = train(config)
+    config["augmentations"] = ["turn", *STRONG]
+    whole, (resumed, stops) = train(config, "whole"), with_stops(config, 3)
+    assert stops
+    assert_same_run(whole, resumed)
+    with pytest.raises(AssertionError):
+        torch.testing.assert_close(final_state(plain["folder"]), final_state(whole["folder"]))
+
+
+def test_a_data_set_keeps_its_own_key_of_that_name():
+    @flad.register_dataset("older")
+    class Older(flad.utils.data.DATASETS["digits"]):
+        augmentations: list[str] = ["mine"]
+
+    dataset = load_config(tiny(dataset="older", augmentations=["ours"])).dataset
+    assert (dataset.augmentations, dataset.named_augmentations()) == (["ours"], [])
