@@ -125,7 +125,7 @@ class FOSTER(ExemplarLearner):
     def counted_samples(self, data: TaskData) -> Samples:
         """Return the usual samples, and count each class's images for the class weights."""
         self.class_counts = data.new.labels.bincount(minlength=self.task.total).float()
-        self.class_counts[: self.task.known] += self.options.quota(self.task.known)
+        self.class_counts[: self.task.known] += self.exemplar_quota(self.task.known)
         return self.training_samples(data)
 
     def boosting_loss(self, batch: Batch) -> Tensor:

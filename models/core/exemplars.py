@@ -83,6 +83,14 @@ class ExemplarLearner(Learner):
             raise InputError(f"{key}: too small to keep one exemplar of every class.")
         super().before_task()
 
+    def exemplar_quota(self, lists: int) -> int:
+        """Return how many exemplars each list may hold, when so many share the memory."""
+        return self.options.quota(lists)
+
+    def describe_memory(self) -> str | None:
+        """Say what is stored or read of earlier tasks, if the memory's keys do not tell it all."""
+        return None
+
     def memory(self, data: TaskData) -> Samples:
         return data.select(torch.cat(self.exemplars)) if self.exemplars else data.new[:0]
 
@@ -100,11 +108,15 @@ class ExemplarLearner(Learner):
         return samples[torch.cat(self._choose(samples, infer(self.network, samples)[1], quota))]
 
     def remember(self, data: TaskData) -> None:
+        self.renew_exemplars(data)
+
+    def renew_exemplars(self, data: TaskData, lengths: Sequence[int] = ()) -> None:
         """Shorten the old lists, herd this task's classes, and average each class's exemplars.
 
         A known class that gets more images is herded from those and its exemplars together.
+        `lengths` gives each of this task's classes a quota of its own.
         """
-        quota = self.options.quota(self._lists_after_task())
+        quota = self.exemplar_quota(self._lists_after_task())
         self.exemplars = [rows[:quota].cpu() for rows in self.exemplars]
         candidates = data.new + self.memory(data)
         features = infer(self.network, candidates)[1]
@@ -113,7 +125,9 @@ class ExemplarLearner(Learner):
         if self.task.revisited:
             taught = torch.isin(candidates.labels, data.new.labels)
         pool = positions[taught]
-        chosen = [pool[order] for order in self._choose(candidates[pool], features[pool], quota)]
+        orders = self._choose(candidates[pool], features[pool], max(lengths, default=quota))
+        limits = lengths or [quota] * len(orders)
+        chosen = [pool[order[:limit]] for order, limit in zip(orders, limits, strict=True)]
         for picked in (candidates[order] for order in chosen):
             if self.task.revisited and (label := int(picked.labels[0])) < self.task.known:
                 self.exemplars[label] = picked.rows

@@ -1,0 +1,165 @@
+"""BEEF."""
+
+import copy
+from typing import Any
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..convs import Backbone
+from ..convs.fused_head import FusedHead
+from . import (
+    Batch,
+    Branches,
+    Epochs,
+    ExemplarLearner,
+    InputError,
+    MemoryOptions,
+    Phase,
+    Rate,
+    Samples,
+    Schedule,
+    StepContext,
+    TaskData,
+    Weight,
+    named_sum,
+    register_learner,
+)
+from .core.lookahead import having_seen
+
+
+@register_learner("beefiso")
+class BEEF(ExemplarLearner):
+    """Energy-based expansion by one backbone a task, then fusion (Wang et al., ICLR 2023).
+
+    Expansion: L = CE(u, ỹ) + λ·CE(v(x̃), forward entry of y), where ỹ is an old image's task or a
+    new one's class, and x̃ is a made-up image. Fusion: L = CE(z, y). `FusedHead` has u, v and z.
+    """
+
+    class Options(MemoryOptions):
+        defaults = {"fixed_memory": True}
+
+        init_epochs: Epochs = Field(200, description="Epochs of the first task.")
+        init_lr: Rate = Field(0.1, description="Its first learning rate; every schedule is cosine.")
+        init_weight_decay: Weight = Field(5e-4, description="Weight decay of the first task.")
+        expansion_epochs: Epochs = Field(170, description="Epochs of expansion.")
+        lr: Rate = Field(0.1, description="Its first learning rate.")
+        fusion_epochs: Epochs = Field(60, description="Epochs of fusion.")
+        fusion_lrate: Rate = Field(0.05, description="Its first learning rate.")
+        weight_decay: Weight = Field(5e-4, description="Weight decay of expansion and fusion.")
+        energy_weight: Weight = Field(0.01, description="Weight λ of the energy loss.")
+        logits_alignment: Rate = Field(
+            1.7, description="Expansion divides old tasks' logits by it."
+        )
+        reduce_batch_size: bool = Field(False, description="Shrink batches as backbones are added.")
+        mask_own_entry: bool = Field(False, description="The energy loss hides only an image's ỹ.")
+        keep_old_biases: bool = Field(False, description="Keep earlier heads' biases and β.")
+        freeze_statistics: bool = Field(False, description="Run frozen backbones in eval mode.")
+
+    ignored_keys = ("T", "is_compress")
+    ignored_by_extend = ("task_sizes",)
+
+    @classmethod
+    def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if values.get("is_compress"):
+            raise InputError("is_compress: must be false. PyCIL's BEEF has no compression either.")
+        return values
+
+    def new_head(self, features: int) -> nn.Module:
+        return FusedHead(features, [], self.task.total)
+
+    def before_task(self) -> None:
+        super().before_task()
+        if self.task.index == 0:
+            self.network.backbone = Branches(nn.Identity(), [self.network.backbone])
+            self.task_sizes: list[int] = []
+        self.task_sizes += [self.task.new] if self.task.new else []
+
+    def grow(self) -> None:
+        old, task = self.feature_parts(), self.task
+        self.network.backbone = Branches(nn.Identity(), [*old, copy.deepcopy(old[0])])
+        # More images of a known class teach nothing unless that class has an entry of its own.
+        groups = [1] * task.known if task.revisited else self.task_sizes
+        self.network.head = self.network.head.grown(groups, task.new, self.options.keep_old_biases)
+
+    def feature_parts(self) -> list[Backbone]:
+        return list(self.network.backbone.get_submodule("branches").children())  # type: ignore[arg-type]
+
+    def phases(self) -> list[Phase]:
+        options, head, index = self.options, self.network.head, self.task.index
+        branches, size = self.feature_parts(), options.batch_size
+        for count in range(2, index + 1) if options.reduce_batch_size else ():
+            size = max(1, size * count // (count + 1))
+
+        def expansion(name: str, epochs: int, lr: float, weight_decay: float) -> Phase:
+            return Phase(
+                name,
+                Schedule(epochs, lr, weight_decay, size, "cosine"),
+                self.network,
+                self.expansion_loss,
+                frozen=branches[: index if options.freeze_statistics else min(index, 1)],
+                groups=[{"params": [*branches[-1].parameters(), *head.linear.parameters()]}],
+                before_step=self.made_up_images,
+                whole_batch=True,
+                relative_cost=(11 + 2 * max(index, 1)) / (3 * index + 1 if index else 3),
+            )
+
+        if index == 0:
+            first = options.init_epochs, options.init_lr, options.init_weight_decay
+            return [expansion("initial", *first)]
+        decay = options.weight_decay
+        fusion = Phase(
+            "fusion",
+            Schedule(options.fusion_epochs, options.fusion_lrate, decay, size, "cosine"),
+            self.network,
+            lambda batch: F.cross_entropy(head(batch.constants), batch.labels),
+            lambda batch: self.network.backbone(batch.images),
+            self.balanced_samples,
+            expected_images=self.task.total * self.exemplar_quota(self.task.known),
+            frozen=branches if options.freeze_statistics else branches[:1],
+            groups=[{"params": [head.alpha, head.beta]}],
+        )
+        return [expansion("expansion", options.expansion_epochs, options.lr, decay), fusion]
+
+    def outputs(self, images: Tensor) -> tuple[Tensor, ...]:
+        """Return u and the forward entries."""
+        head = self.network.head
+        both = head.linear(self.feature_parts()[-1](images))
+        return both.split([head.groups + head.new, self.task.total], 1)
+
+    def made_up_images(self, step: StepContext) -> Tensor:
+        """Return x̃: the batch upside down, after three noisy steps from the forward entries."""
+        *older, newest = self.feature_parts()
+        images = step.batch.images.flip(2, 3)
+        with having_seen(newest, step.batch.images), torch.enable_grad():
+            for _ in range(3):
+                own, forward = self.outputs(images.requires_grad_())
+                shares = forward.logsumexp(1) - torch.cat([own, forward], 1).logsumexp(1)
+                (slope,) = torch.autograd.grad(shares.logsumexp(0), images)
+                images = images.detach() - 0.01 * slope + 0.001 * torch.randn_like(images)
+        for branch in older:
+            if branch.training:  # The loss never reads it, but its statistics drift as in PyCIL.
+                branch(step.batch.images), branch(images)
+        return images
+
+    def expansion_loss(self, batch: Batch) -> Tensor:
+        head, options = self.network.head, self.options
+        entries = head.entries[batch.labels]
+        old, new = self.outputs(batch.images)[0].split([head.groups, head.new], 1)
+        learned = F.cross_entropy(torch.cat([old / options.logits_alignment, new], 1), entries)
+        own, forward = self.outputs(batch.constants)
+        hidden = entries[:, None] == torch.arange(own.shape[1], device=own.device)
+        if options.mask_own_entry:
+            own = own.masked_fill(hidden, -1e9)
+        else:
+            own = own.masked_fill(hidden.any(0), 1e-9)
+        energy = F.cross_entropy(torch.cat([own, forward], 1), own.shape[1] + batch.labels)
+        return named_sum(classification=learned, energy=options.energy_weight * energy)
+
+    def balanced_samples(self, data: TaskData) -> Samples:
+        """Return the exemplars, and as many random images of each new class as an old one has."""
+        quota = self.exemplar_quota(self.task.known)
+        drawn = [rows[torch.randperm(len(rows))[:quota]] for rows in data.new.positions_by_class()]
+        return data.new[torch.cat(drawn)] + self.memory(data)
