@@ -1,11 +1,10 @@
 import gc
 import os
 import signal
-from unittest.mock import Mock
 
 import pytest
 import torch
-from helpers import CAN_COMPILE
+from helpers import CAN_COMPILE, without_plots
 
 from flad.convs import BACKBONES
 from flad.models import LEARNERS
@@ -29,9 +28,8 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def _no_plot_of_each_run(request, monkeypatch):
-    """Drawing takes longer than a tiny run trains."""
-    for name in () if "plots" in request.keywords else ("accuracy_figure", "save_figure"):
-        monkeypatch.setattr(f"flad.runner.run.{name}", Mock())
+    if "plots" not in request.keywords:
+        without_plots(monkeypatch.setattr)
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ import shutil
 import signal
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import torch
 from PIL import Image
 
 from flad.models import LEARNERS
+from flad.runner import run
 from flad.runner.commands import main
 from flad.runner.config import load_config
 from flad.runner.config.plugins import load_learners
@@ -56,6 +58,12 @@ def train(config, output="runs", observers=(), **launch):
     settings = Launch(Path(output), quiet=True, observers=observers, **launch)
     (results,) = run_seeds(load_config(config), settings)
     return results
+
+
+def without_plots(setattr=setattr):
+    """Drawing takes longer than a tiny run trains."""
+    for name in ("accuracy_figure", "save_figure"):
+        setattr(run, name, Mock())
 
 
 def learner_of(results, task=None):

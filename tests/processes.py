@@ -11,9 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from unittest.mock import Mock
 
-from helpers import ROOT, tiny
+from helpers import ROOT, tiny, without_plots
 
-from flad.runner import run
 from flad.runner.commands import main
 from flad.runner.store.code import parts
 from flad.runner.sweep import jobs
@@ -25,11 +24,6 @@ jobs.PRELOADED.append("warm")
 def small(learner="replay", **changes):
     """Three tasks on a network of a few hundred weights, with two epochs of two steps in most."""
     return tiny(learner, convnet_type="mlp", hidden_sizes=[8]) | changes
-
-
-def without_plots(setattr=setattr):
-    for name in ("accuracy_figure", "save_figure"):
-        setattr(run, name, Mock())
 
 
 def marked_copy():

@@ -15,7 +15,16 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from flad import LinearHead, Network, Phase, Rule, Schedule, StagedBackbone, register_optimizer
+from flad import (
+    LinearHead,
+    Network,
+    Phase,
+    Rule,
+    Schedule,
+    StagedBackbone,
+    named_sum,
+    register_optimizer,
+)
 from flad.convs.layers import ConvNorm
 from flad.optimizers import create_optimizer
 from flad.runner.training import cuda_graph
@@ -152,3 +161,24 @@ def test_a_failed_capture_restores_the_stream_and_is_kept_alive(monkeypatch, cap
     gc.collect()
     assert graphed.in_use and all(graph() for graph in Graph.made)
     assert caplog.text.count("runs eagerly: it was invalidated") == 1
+
+
+def test_a_replayed_step_reports_its_own_terms_and_one_with_hooks_stays_eager(caplog):
+    network = Network(StagedBackbone(nn.Identity(), [ConvNorm(1, 3, 3)], 3), LinearHead(3, 2))
+
+    def loss(batch):
+        logits = network(batch.images).logits
+        return named_sum(fit=(logits - 1).square().mean(), size=logits.abs().mean())
+
+    caplog.set_level("INFO")
+    for hook in (None, Mock()):
+        phase = Phase("main", Schedule(1, 0.1, 0, 4), network, loss, after_step=hook)
+        network.zero_grad()
+        optimizer = create_optimizer("sam", network, lr=0.1)
+        graphed = cuda_graph.GraphedStep(Step(phase, optimizer, Transform([0.5], [0.25])))
+        for size in (4, 4, 3, 4, 3, 4, 3):
+            pixels = torch.randint(256, (size, 4, 4, 1), dtype=torch.uint8)
+            total = graphed(RawBatch(pixels, torch.zeros(size).long(), None))
+            torch.testing.assert_close(graphed.terms["fit"] + graphed.terms["size"], total)
+        assert graphed.in_use == (hook is None)
+    assert "where its step runs the learner's step hooks" in caplog.text

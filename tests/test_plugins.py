@@ -168,11 +168,14 @@ def test_a_frozen_backbone_runs_once_a_step():
 def test_tensorboard_holds_the_results():
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    results = train(tiny(loggers=["tensorboard"]))
+    results = train(tiny("icarl", loggers=["tensorboard"]))
     events = EventAccumulator(f"{results['folder']}/tensorboard").Reload()
     assert [e.value for e in events.Scalars("test/top1")] == pytest.approx(results["top1"])
     assert events.Scalars("train/loss")[-1].value == pytest.approx(
         results["phases"][-1]["final_loss"]
+    )
+    assert events.Scalars("terms/distillation")[-1].value == pytest.approx(
+        results["phases"][-1]["final_terms"]["distillation"]
     )
 
 

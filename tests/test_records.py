@@ -6,8 +6,8 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
-from helpers import cli, edit_source, train, write_config
-from processes import small, without_plots
+from helpers import cli, edit_source, train, without_plots, write_config
+from processes import small
 
 from flad import InputError
 from flad.runner.store.records import read_records, save_records

@@ -47,10 +47,10 @@ class Registry(dict[str, Part], Generic[Part]):
                 # Running a notebook cell again redefines the same object.
                 if letters(other) != letters(name) or _origin(taken) == _origin(part):
                     continue
-                if other in self._reserved or _is_built_in(part) == _is_built_in(taken):
+                if other in self._reserved or is_built_in(part) == is_built_in(taken):
                     owner = getattr(inspect.getmodule(taken), "__file__", _origin(taken))
                     raise InputError(f"{self.key}: the name {name!r} is already taken by {owner}.")
-                if _is_built_in(part):
+                if is_built_in(part):
                     return part
                 del self[other]
             self[name] = part
@@ -62,7 +62,7 @@ class Registry(dict[str, Part], Generic[Part]):
         return canonical_name(self.key, name, self)
 
 
-def _is_built_in(part: Any) -> bool:
+def is_built_in(part: Any) -> bool:
     return bool(part.__module__.startswith("flad."))
 
 

@@ -89,7 +89,7 @@ class Learner(nn.Module):
 
     def constants(self, batch: Batch) -> Any:
         """Compute what cannot change within a step. By default, the teacher's logits, if any."""
-        return self.teacher(batch.images).logits if self.distils else None
+        return self.teacher(batch.images).logits if self.distils else batch.constants
 
     def loss(self, batch: Batch) -> Tensor:
         """Return the loss of a later task. By default, cross-entropy over all classes."""

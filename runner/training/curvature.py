@@ -2,10 +2,11 @@
 
 import torch
 
-from ...convs import Backbone
+from ...convs import BACKBONES, Backbone
 from ...optimizers import Derivatives, NoSecondDerivative, ParameterSpace, twice_differentiable
 from ...utils.data.image_files import Framing
 from ...utils.errors import InputError
+from ...utils.registry import is_built_in
 from ...utils.seeding import private_randomness
 from ..config import Config
 from .plan import PlannedPhase, new_learner
@@ -18,17 +19,23 @@ def require_hessian_products(
     in_steps = config.optimizer.rule.passes.hessian_products and any(p.sharp_epochs for p in plan)
     if not in_steps and not config.settings.track_flatness:
         return
+    if _is_built_in(config.settings.convnet_type):
+        return
     with private_randomness(device):
         backbone = new_learner(config, framing, pretrained=False).new_backbone()
         try:
-            if not type(backbone).__module__.endswith((".convs.resnet", ".convs.mlp")):
-                _try_product(backbone.to(device), framing, device)
+            _try_product(backbone.to(device), framing, device)
         except NoSecondDerivative as error:
             user = config.optimizer.options.name if in_steps else "track_flatness"
             raise InputError(
                 f"{user} takes Hessian products, which {config.settings.convnet_type} does not "
                 f"have: {error}. Choose another backbone, or a rule without them, such as sam."
             ) from None
+
+
+def _is_built_in(name: str) -> bool:
+    """The toolbox's own backbones are tested for this. Those of timm and of users are not."""
+    return name in BACKBONES and is_built_in(BACKBONES[name])
 
 
 def _try_product(backbone: Backbone, framing: Framing, device: torch.device) -> None:
