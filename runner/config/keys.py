@@ -17,6 +17,8 @@ from .settings import Machine, Settings
 SHORTHAND_KEYS = ("cflat", "rho", "lamb")
 #: General keys that release 0.1 lacked. A learner or data set that has its own keeps it.
 LATER_KEYS = (
+    "accumulate",
+    "processes",
     "image_size",
     "keep_checkpoints",
     "label_noise",

@@ -63,6 +63,14 @@ class Settings(Options):
     sampler: Literal["shuffle", "balanced"] = Field(
         "shuffle", description="balanced draws every class equally often, with replacement."
     )
+    accumulate: int = Field(
+        1, ge=1, description="Take each batch in this many shares, to save memory. It is one step."
+    )
+    processes: int = Field(
+        1,
+        ge=1,
+        description="Cut each batch as this many processes do. With BatchNorm, torchrun sets it.",
+    )
     precision: Literal["fp32", "tf32", "bf16"] = Field(
         "tf32", description="Arithmetic of convolutions and matrix products; tf32 is fp32 on a CPU."
     )

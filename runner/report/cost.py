@@ -29,7 +29,8 @@ def hardware(results: Results) -> str:
     """Name what a run's time depends on."""
     found = results["hardware"]
     threads = f", {found['threads']} thread{'s' * (found['threads'] > 1)}"
-    return found["name"] + threads * (found["device"] == "cpu")
+    processes = f", {found['processes']} processes" if "processes" in found else ""
+    return found["name"] + threads * (found["device"] == "cpu") + processes
 
 
 def machines(groups: Iterable[Group]) -> list[str]:
