@@ -20,6 +20,7 @@ from .hessian import Derivatives, twice_differentiable
 from .optimizer import BASES, RuleOptimizer, create_optimizer
 from .probe import BufferCopy, Probe
 from .rule import RULES, Passes, Rule, register_optimizer
+from .shares import Share
 from .vectors import ParameterSpace, norm, orthogonal, unit
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "Probe",
     "Rule",
     "RuleOptimizer",
+    "Share",
     "WeightAverage",
     "create_optimizer",
     "norm",

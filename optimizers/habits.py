@@ -18,7 +18,8 @@ class Habits:
         """Note the gradients that the step leaves behind, to tell them from the caller's."""
         self._left = {p.grad: p.grad._version for p in parameters if p.grad is not None}
 
-    def before_step(self, parameters: Sequence[Tensor], scaled: bool, plain: bool) -> None:
+    def before_step(self, parameters: Sequence[Tensor], scaled: bool, alone: bool) -> None:
+        """`alone` says that the step takes gradients which no other process will hear of."""
         left, self._left = self._left, {}
         gradients = (p.grad for p in parameters if p.grad is not None)
         if scaled:
@@ -30,12 +31,13 @@ class Habits:
         elif any(left.get(g) != g._version and g.abs().sum() != 0 for g in gradients):
             self._warn(
                 "The gradients of a backward() before step() are dropped, so accumulating or "
-                "clipping them has no effect. Put the whole loss into the closure."
+                "clipping them has no effect. Put the whole loss into the closure, or give "
+                "step() a list of closures to accumulate."
             )
-        if not plain and _one_of_several_processes():
+        if alone and _one_of_several_processes():
             self._warn(
-                "DistributedDataParallel does not average the gradients that a sharpness-aware "
-                "rule takes, so each process follows its own batches and their weights drift apart."
+                "This optimizer was not given a DistributedDataParallel model, so each process "
+                "follows its own batches. To train them as one, create it from the wrapped model."
             )
 
     def _warn(self, message: str) -> None:

@@ -3,20 +3,24 @@
 import copy
 import difflib
 import inspect
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from .averaging import WeightAverage
 from .closure import Closure, call_closure
 from .habits import Habits
 from .hessian import twice_differentiable
 from .memory import Parts, Value, keep, pack, unpack
+from .peers import Peers, Replicas
 from .probe import Probe
 from .rule import RULES, Plain, Rule
+from .shares import Share, SummingProbe, checked_shares
 from .vectors import ParameterSpace
 
 BASES: dict[str, type[torch.optim.Optimizer]] = {
@@ -43,6 +47,7 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     Set `sharp = False` for plain steps, and call `scale_rho` to follow a radius schedule.
     `tally` counts the passes taken, and `average`, if there is one, follows the weights.
+    With `peers`, which a `DistributedDataParallel` model brings, all of them take each step together.
     """
 
     # With this, a GradScaler shows itself by setting `found_inf`.
@@ -59,6 +64,7 @@ class RuleOptimizer(torch.optim.Optimizer):
             raise ValueError(f"{type(rule).__name__} needs a momentum above 0.")
         self.rule, self.model, self.base, self.average = rule, model, base, average
         self.sharp, self.tally, self._habits = True, Tally(), Habits()
+        self.peers: Peers | None = Replicas.of(model)
         super().__init__(base.param_groups, base.defaults)
         self._share_base_state()
         self._space: ParameterSpace | None = None
@@ -91,21 +97,29 @@ class RuleOptimizer(torch.optim.Optimizer):
         """Multiply the rule's radii by `factor` from now on, in place of any earlier factor."""
         self._rho_scale.fill_(factor)
 
-    def step(self, closure: Closure | None = None) -> Tensor:  # type: ignore[override]
+    def step(  # type: ignore[override]
+        self, closure: Closure | Iterable[Closure | Share] | None = None
+    ) -> Tensor:
         """Take one step and return the loss at the weights it started from.
 
-        `closure` returns the scalar loss and does not call backward.
+        `closure` returns the scalar loss and does not call backward. A list of closures, or of
+        (closure, weight) pairs, stands for their weighted mean, and takes the memory of one.
         """
-        if closure is None:
+        if closure is None or isinstance(closure, Tensor):
             raise TypeError("step() needs a closure that returns the loss without backward().")
+        if isinstance(closure, Iterator):
+            closure = list(closure)
         parameters, plain = self._parameters(), isinstance(self.active_rule, Plain)
         overflow = getattr(self, "found_inf", None)
-        self._habits.before_step(parameters, overflow is not None, plain)
+        alone = not self.peers and not (plain and callable(closure))
+        self._habits.before_step(parameters, overflow is not None, alone)
         if overflow:  # A GradScaler asks for this step to be skipped.
-            with torch.enable_grad():
-                return closure().detach()
+            return _local_loss([closure] if callable(closure) else closure)
         self.zero_grad(set_to_none=True)
-        if plain:
+        if self.peers:
+            with self.peers.stepping():
+                loss = self._follow_rule([closure] if callable(closure) else closure)
+        elif plain and callable(closure):
             trainable = [p for p in parameters if p.requires_grad]
             loss = call_closure(closure, trainable)
             torch.autograd.backward(loss, inputs=trainable)
@@ -168,30 +182,31 @@ class RuleOptimizer(torch.optim.Optimizer):
     def _parameters(self) -> list[Tensor]:
         return [p for group in self.param_groups for p in group["params"]]
 
-    def _follow_rule(self, closure: Closure) -> Tensor:
-        space = self._current_space()
-        probe = Probe(
-            closure,
+    def _follow_rule(self, loss: Closure | Iterable[Closure | Share]) -> Tensor:
+        space, rule = self._current_space(), self.active_rule
+        new = partial(Probe, loss) if callable(loss) else partial(SummingProbe, loss, self.peers)
+        probe = new(
             self.model,
             space,
             self._memory,
             self._rho_scale,
-            replay_random=not self.rule.fresh_batches,
+            replay_random=not rule.fresh_batches,
             step=self.tally.rule_steps,
-            base=self.base if self.rule.follows_momentum else None,
+            base=self.base if rule.follows_momentum else None,
         )
         succeeded = False
         try:
-            with twice_differentiable() if self.rule.passes.hessian_products else nullcontext():
-                direction = self.rule.search(probe)
+            with twice_differentiable() if rule.passes.hessian_products else nullcontext():
+                direction = rule.search(probe)
             if probe.loss is None:
-                raise RuntimeError(f"{type(self.rule).__name__} never evaluated the loss.")
+                raise RuntimeError(f"{type(rule).__name__} never evaluated the loss.")
             succeeded = True
         finally:
             probe.restore(succeeded)
         parts = space.scatter(direction)
         keep(self._memory, probe.updates)
-        self.tally = self.tally.plus((1, probe.gradients, probe.hessian_products))
+        followed = not isinstance(rule, Plain)
+        self.tally = self.tally.plus((followed, probe.gradients, probe.hessian_products))
         for p, part, reached in zip(space.parameters, parts, probe.reached, strict=True):
             p.grad = part.to(p.dtype) if reached else None
         return probe.loss
@@ -240,8 +255,16 @@ def create_optimizer(
     chosen = model.parameters() if params is None else params
     average = None
     if (decay := options.pop("average_decay", None)) is not None:
-        average = WeightAverage(copy.deepcopy(model).requires_grad_(False), model, decay)
+        source = model.module if isinstance(model, DistributedDataParallel) else model
+        average = WeightAverage(copy.deepcopy(source).requires_grad_(False), source, decay)
     return RuleOptimizer(rule, model, base_type(chosen, **options), average)
+
+
+def _local_loss(shares: Iterable[Closure | Share]) -> Tensor:
+    with torch.enable_grad():
+        pairs = [(closure().detach(), weight) for closure, weight in checked_shares(shares)]
+    total = sum(weight for _, weight in pairs)
+    return sum((loss * (weight / total) for loss, weight in pairs), torch.zeros(()))
 
 
 def _scale_on(device: torch.device, scale: Tensor) -> Tensor:

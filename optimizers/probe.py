@@ -19,7 +19,7 @@ class RandomState:
     """A snapshot of the CPU's and one GPU's global random streams."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         self._cpu = torch.get_rng_state()
         # The stream cannot be read during graph capture; steps that draw from it are not captured.
         readable = device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
@@ -28,7 +28,21 @@ class RandomState:
     def restore(self) -> None:
         torch.set_rng_state(self._cpu)
         if self._cuda is not None:
-            torch.cuda.set_rng_state(self._cuda, self._device)
+            torch.cuda.set_rng_state(self._cuda, self.device)
+
+
+@contextmanager
+def drawing_from(state: RandomState | None) -> Iterator[None]:
+    """Draw from `state`, if there is one, and then go on from where the streams stood."""
+    if state is None:
+        yield
+        return
+    current = RandomState(state.device)
+    state.restore()
+    try:
+        yield
+    finally:
+        current.restore()
 
 
 class BufferCopy:
@@ -132,35 +146,28 @@ class Probe:
 
     def _differentiate(self, offset: Tensor | None, second_order: bool) -> Derivatives:
         attention = twice_differentiable() if second_order else nullcontext()
+        self._move_to(offset)
         if self.loss is None:
-            if offset is not None:
-                if self._base is None:
-                    raise RuntimeError("A rule's first pass must be at the unperturbed weights.")
-                self._space.write(self.weights + offset)
             with attention:
                 loss = call_closure(self._closure, self._space.parameters)
             self.loss = loss.detach()
             self._buffers_after.save()
         else:
-            self._space.write(self.weights if offset is None else self.weights + offset)
             self._buffers_before.restore()
-            with attention, self._same_random_draws():
+            with attention, drawing_from(self._random):
                 loss = call_closure(self._closure, self._space.parameters)
         self.gradients += 1
         with torch.enable_grad():
             derivatives = Derivatives(loss, self._space, second_order)
-        if not all(self.reached):
-            self.reached = [a or b for a, b in zip(self.reached, derivatives.reached, strict=True)]
+        self._note_reached(derivatives.reached)
         return derivatives
 
-    @contextmanager
-    def _same_random_draws(self) -> Iterator[None]:
-        if self._random is None:
-            yield
-            return
-        current = RandomState(self._space.device)
-        self._random.restore()
-        try:
-            yield
-        finally:
-            current.restore()
+    def _move_to(self, offset: Tensor | None) -> None:
+        if self.loss is None and offset is not None and self._base is None:
+            raise RuntimeError("A rule's first pass must be at the unperturbed weights.")
+        if self.loss is not None or offset is not None:
+            self._space.write(self.weights if offset is None else self.weights + offset)
+
+    def _note_reached(self, reached: list[bool]) -> None:
+        if not all(self.reached):
+            self.reached = [a or b for a, b in zip(self.reached, reached, strict=True)]

@@ -61,6 +61,9 @@ class Plain(Rule):
 
     replayable = True
 
+    def search(self, probe: Probe) -> Tensor:
+        return probe.gradient()
+
 
 RULES: dict[str, type[Rule]] = {"sgd": Plain, "adam": Plain, "adamw": Plain}
 RuleType = TypeVar("RuleType", bound=type[Rule])

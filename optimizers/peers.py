@@ -1,0 +1,95 @@
+"""The processes that take each step together."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from .vectors import copy_all
+
+
+class Peers:
+    """A `torch.distributed` group whose processes hold equal weights and equal random streams."""
+
+    #: Whether their random streams may differ after all. A rule's draws must not.
+    seeds_differ = False
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+
+    @property
+    def group(self) -> Any:
+        return self._group
+
+    def stepping(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def add_up(self, tensor: Tensor) -> None:
+        dist.all_reduce(tensor, group=self.group)
+
+    def share_buffers(self, model: nn.Module) -> None:
+        """Give all the first process's buffers, such as BatchNorm's running statistics."""
+        by_type: dict[torch.dtype, list[Tensor]] = {}
+        for buffer in model.buffers():
+            by_type.setdefault(buffer.dtype, []).append(buffer)
+        for buffers in by_type.values():
+            flat = self._from_first(torch.cat([buffer.flatten() for buffer in buffers]))
+            parts = flat.split([buffer.numel() for buffer in buffers])
+            copy_all(buffers, [part.view_as(b) for part, b in zip(parts, buffers, strict=True)])
+
+    def seed_alike(self, device: torch.device, step: int) -> None:
+        """Start the same random streams in every process."""
+
+    def _from_first(self, tensor: Tensor) -> Tensor:
+        dist.broadcast(tensor, dist.get_global_rank(self.group, 0), self.group)
+        return tensor
+
+
+class Replicas(Peers):
+    """The processes of a `DistributedDataParallel` model, whose own averaging is switched off.
+
+    It averages only what `backward()` leaves in `.grad`, which a rule's passes never do.
+    """
+
+    seeds_differ = True
+
+    def __init__(self, wrapper: DistributedDataParallel) -> None:
+        self.wrapper = wrapper
+        self._seed: int | None = None
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Replicas | None":
+        wrappers = (m for m in model.modules() if isinstance(m, DistributedDataParallel))
+        return next(map(cls, wrappers), None)
+
+    @property
+    def group(self) -> Any:
+        return self.wrapper.process_group
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        wrapper, static = self.wrapper, self.wrapper.static_graph
+        # Either would exchange messages within a pass, which a process without a share misses.
+        wrapper.require_forward_param_sync = wrapper.static_graph = False
+        try:
+            with wrapper.no_sync():
+                yield
+        finally:
+            wrapper.static_graph = static
+
+    def share_buffers(self, model: nn.Module) -> None:
+        if self.wrapper.broadcast_buffers:
+            super().share_buffers(model)
+
+    def seed_alike(self, device: torch.device, step: int) -> None:
+        if self._seed is None:
+            own = torch.tensor(torch.initial_seed() % 2**31, device=device)
+            self._seed = int(self._from_first(own))
+        seed = hash((self._seed, step)) % 2**63
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed)
