@@ -47,7 +47,7 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     Set `sharp = False` for plain steps, and call `scale_rho` to follow a radius schedule.
     `tally` counts the passes taken, and `average`, if there is one, follows the weights.
-    With `peers`, which a `DistributedDataParallel` model brings, all of them take each step together.
+    `peers`, which a `DistributedDataParallel` model brings, take each step together.
     """
 
     # With this, a GradScaler shows itself by setting `found_inf`.

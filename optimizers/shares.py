@@ -1,6 +1,6 @@
 """A batch in shares, taken one after another, by several processes, or both.
 
-With weights aᵢ, the loss is L = Σ aᵢ·Lᵢ / Σ aᵢ. Its gradient and Hessian products are the same sums,
+With weights aᵢ, the loss is Σ aᵢ·Lᵢ / Σ aᵢ. Its gradient and Hessian products are the same sums,
 and a rule sees only those. Adding up whole steps would be another algorithm, m-sharpness.
 """
 

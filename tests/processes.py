@@ -16,7 +16,7 @@ from helpers import ROOT, tiny, without_plots
 from flad.runner.commands import main
 from flad.runner.store.code import parts
 from flad.runner.sweep import jobs
-from flad.runner.sweep.origin import same_imports
+from flad.utils.imports import same_imports
 
 jobs.PRELOADED.append("warm")
 

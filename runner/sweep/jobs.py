@@ -20,12 +20,13 @@ import torch
 from ...utils.config_files import Values
 from ...utils.errors import FladError, explained
 from ...utils.files import write_atomically
+from ...utils.imports import same_imports
 from ...utils.logs import log
 from ..config import Config, resolve
 from ..run import Launch, opened, run_seeds, set_aside
 from ..store.folder import BusyError, RunFolder
 from ..training.signals import Interrupted, deferred
-from .origin import Origin, same_imports
+from .origin import Origin
 from .relay import Relay
 
 #: Imported once, by the process that workers are forked from.

@@ -1,9 +1,5 @@
 """Making a job's process run the code that launched the sweep."""
 
-import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,24 +7,6 @@ from ...utils.errors import FladError
 from ...utils.files import PROJECT_ROOT
 from ..config import Config
 from ..store.fingerprints import Stamp
-
-
-@contextmanager
-def same_imports() -> Iterator[None]:
-    """Have every Python started in this block look for modules where this one does."""
-    paths = [os.path.abspath(path) for path in sys.path]
-    if (PROJECT_ROOT / "flad.py").exists() and PROJECT_ROOT not in map(Path, paths):
-        paths.insert(0, str(PROJECT_ROOT))
-    # Without the safe path, a checkout in the working folder would still come first.
-    wanted = {"PYTHONPATH": os.pathsep.join(paths), "PYTHONSAFEPATH": "1"}
-    before = {name: os.environ[name] for name in wanted if name in os.environ}
-    os.environ.update(wanted)
-    try:
-        yield
-    finally:
-        for name in wanted:
-            del os.environ[name]
-        os.environ.update(before)
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,12 @@ from filelock import FileLock
 
 from ...utils.errors import FladError, InputError
 from ...utils.extras import import_extra
+from ...utils.imports import same_imports
 from ...utils.logs import log
 from ..store.folder import BusyError, RunFolder
 from ..training.signals import STOP_SIGNALS, Interrupted, deferred
 from .definition import SlurmOptions, Sweep
 from .jobs import Job, carry_out_fresh, failure_path, set_up_process
-from .origin import same_imports
 from .relay import Relay
 
 #: Slurm's default limit on an array's size is 1001.
