@@ -9,11 +9,12 @@ import torch
 
 from ..errors import InputError
 from ..files import digest
+from ..logs import warn_of_input
 from .dataset import Dataset, Part, Split
 from .decoding import pixel_checksum
 from .image_files import Framing, ImageFiles
 from .samples import Samples, Source
-from .tasks import Task, TaskOptions, hold_out, with_noisy_labels
+from .tasks import Task, TaskOptions, hold_out, thinned, with_noisy_labels
 from .transform import Transform
 
 STATISTICS_IMAGES = 5000
@@ -136,8 +137,13 @@ def fingerprint(names: list[str], *splits: Split) -> str:
     return digest([names, checksums, [split.labels.tolist() for split in splits]])
 
 
-def load_scenario(dataset: Dataset, options: TaskOptions, seed: int, root: Path) -> ScenarioData:
-    """Read a data set, order its classes by `seed`, and divide it into tasks."""
+def load_scenario(
+    dataset: Dataset, options: TaskOptions, seed: int, root: Path, continued: bool = False
+) -> ScenarioData:
+    """Read a data set, order its classes by `seed`, and divide it into tasks.
+
+    In a `continued` run, none of these tasks is the first.
+    """
     dataset.download(root)
     names = dataset.class_names(root)
     tasks = options.tasks(len(names), dataset.domains())
@@ -148,6 +154,8 @@ def load_scenario(dataset: Dataset, options: TaskOptions, seed: int, root: Path)
     kept = _first_of_each_class(train, layout, options.train_per_class)
     if options.label_noise:
         kept = with_noisy_labels(kept, options.label_noise, seed)
+    # After the noise, which would flood the rare classes with wrong images of the common ones.
+    kept = _long_tailed_or_few_shot(kept, options, 0 if continued else tasks[0].total, seed)
     held = [
         hold_out(len(rows), options.val_fraction, seed, label) if options.val_fraction else rows < 0
         for label, rows in enumerate(kept)
@@ -166,6 +174,16 @@ def load_scenario(dataset: Dataset, options: TaskOptions, seed: int, root: Path)
         validation,
         fingerprint(names, train, test),
     )
+
+
+def _long_tailed_or_few_shot(
+    classes: list[np.ndarray], options: TaskOptions, full_classes: int, seed: int
+) -> list[np.ndarray]:
+    sizes = [len(rows) for rows in classes]
+    if options.shots and max(sizes[full_classes:], default=0) < options.shots:
+        warn_of_input("shots has no effect, because no class after the first task has so many.")
+    limits = options.image_limits(sum(sizes) / len(sizes), len(sizes), full_classes, seed)
+    return thinned(classes, limits, seed)
 
 
 def assign_test(dataset: Dataset, options: TaskOptions, test: Split, layout: Layout) -> Assigned:

@@ -5,9 +5,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
+from typing import Literal
 
 import numpy as np
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, field_validator
 
 from ..errors import InputError, suggestion
 from ..logs import warn_of_input
@@ -62,14 +63,37 @@ class TaskOptions(Options):
     label_noise: float = Field(
         0.0, ge=0, le=1, description="Share of training labels redrawn among the run's classes."
     )
+    imbalance_factor: float = Field(
+        1.0, gt=0, description="A long tail: the rarest class's size over the commonest's, as 0.01."
+    )
+    imbalance_order: Literal["ordered", "shuffled"] = Field(
+        "ordered", description="Whether classes get rarer as they arrive, or `seed` ranks them."
+    )
+    shots: PositiveInt | None = Field(
+        None, description="Few-shot: training images a class in every task after the first."
+    )
+
+    @field_validator("imbalance_factor")
+    @classmethod
+    def _at_most_one(cls, factor: float) -> float:
+        if factor > 1:
+            raise ValueError(f"must be at most 1. For {factor:g} to 1, write {1 / factor:g}.")
+        return factor
 
     def switched_off(self) -> dict[str, str]:
         replaced = ("init_cls", "increment") if self.task_sizes else ()
-        return dict.fromkeys(replaced, "task_sizes gives the size of every task")
+        idle = dict.fromkeys(replaced, "task_sizes gives the size of every task")
+        if self.imbalance_factor == 1:
+            idle["imbalance_order"] = "imbalance_factor is 1"
+        return idle
 
     def tasks(self, available: int, domains: int | None = None) -> list[Task]:
         count = self._class_count(available)
         if domains is not None:
+            if self.shots:
+                raise InputError(
+                    "shots: it limits the classes of later tasks, and these bring none."
+                )
             return _tasks_ending_at([count] * domains)
         if self.task_sizes is not None:
             if sum(self.task_sizes) != count:
@@ -102,6 +126,35 @@ class TaskOptions(Options):
             order = list(range(len(names)))
         return order[:count]
 
+    def image_limits(self, usual: float, classes: int, full_classes: int, seed: int) -> np.ndarray:
+        """Return the most training images that each class keeps, in the order of arrival.
+
+        In a long tail, rank i keeps ⌊usual·ρ^(i/(classes − 1))⌋ (Liu et al., ECCV 2022).
+        All but the first `full_classes` keep at most `shots` (Tao et al., CVPR 2020).
+        """
+        limits = np.full(classes, np.inf)
+        if self.imbalance_factor < 1:
+            shares = self.imbalance_factor ** np.linspace(0, 1, classes)
+            # The margin keeps 100 × 0.29 from being 28.
+            limits = np.floor(usual * shares + 1e-9).clip(1)
+            if self.imbalance_order == "shuffled":
+                np.random.RandomState([seed, *b"long tail"]).shuffle(limits)
+        limits[full_classes:] = limits[full_classes:].clip(max=self.shots or np.inf)
+        return limits
+
+    def expected_images(
+        self, per_class: float, tasks: list[Task], seed: int, first: int = 0
+    ) -> list[int]:
+        """Estimate each task's training images. An extension's own tasks start at `first`."""
+        usual = min(per_class, self.train_per_class or per_class)
+        counts = [task.new + task.revisited for task in tasks[first:]]
+        limits = self.image_limits(usual, sum(counts), 0 if first else counts[0], seed)
+        parts = np.split(limits.clip(max=usual), np.cumsum(counts)[:-1])
+        # A task that brings no class shows those of the first task again.
+        totals = [(part if len(part) else parts[0]).sum() for part in parts]
+        earlier = [usual * (task.new + task.revisited) for task in tasks[:first]]
+        return [max(1, round(total * (1 - self.val_fraction))) for total in earlier + totals]
+
     def _class_count(self, available: int) -> int:
         for position, entry in enumerate(self.class_order or ()):
             if isinstance(entry, int) and not 0 <= entry < available:
@@ -130,6 +183,14 @@ def hold_out(size: int, fraction: float, *seed: int) -> np.ndarray:
     """Mark a seeded share of `size` items: at least one, and never all."""
     count = min(size - 1, max(1, round(size * fraction)))
     return np.random.RandomState(list(seed)).permutation(size) < count
+
+
+def thinned(classes: list[np.ndarray], limits: np.ndarray, seed: int) -> list[np.ndarray]:
+    """Keep a seeded choice of each class's rows. A lower limit keeps a part of the same choice."""
+    return [
+        rows[np.random.RandomState([seed, label, *b"thinning"]).permutation(len(rows)) < limit]
+        for label, (rows, limit) in enumerate(zip(classes, limits, strict=True))
+    ]
 
 
 def with_noisy_labels(classes: list[np.ndarray], share: float, seed: int) -> list[np.ndarray]:
