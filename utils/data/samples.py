@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -75,11 +75,12 @@ class Source:
             for rows, draws in requests:
                 yield RawBatch(self.images.index_select(0, rows), self._device_labels[rows], draws)
             return
+        alone = isinstance(requests, Sized) and len(requests) == 1  # Not worth starting workers.
         loader = data.DataLoader(
             _Decoder(self.images),
             batch_size=None,
             sampler=((r.numpy(), d if d is None else d.numpy()) for r, d in requests),
-            num_workers=self._workers,
+            num_workers=0 if alone else self._workers,
             worker_init_fn=obey_only_the_run,
             pin_memory=self.device.type == "cuda",
             generator=torch.Generator(),  # or it would draw from the global stream
