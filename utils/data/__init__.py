@@ -3,7 +3,7 @@
 from .augmentations import AUGMENTATIONS, register_augmentation
 from .dataset import DATASETS, Dataset, Shape, Split, register_dataset
 from .samples import Batch, Samples
-from .sets import arrays, cifar, domains, folder, imagenet, mnist  # noqa: F401 (they register)
+from .sets import arrays, cifar, domains, folder, imagenet, mnist, pilot  # noqa: F401 (to register)
 from .tasks import Task, TaskOptions
 
 __all__ = [

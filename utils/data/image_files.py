@@ -34,17 +34,25 @@ def quiet_pillow() -> Iterator[None]:
         yield
 
 
-def open_image(file: File, pixel_range: Sequence[float] = ()) -> Image.Image:
+def as_file(pixels: np.ndarray) -> bytes:
+    """Return uint8 pixels (height, width, 3) as the content of a PPM file."""
+    return b"P6 %d %d 255\n" % (pixels.shape[1], pixels.shape[0]) + pixels.tobytes()
+
+
+def open_image(
+    file: File, pixel_range: Sequence[float] = (), as_stored: bool = False
+) -> Image.Image:
     """Decode an image to upright 8-bit RGB, with black behind any transparency.
 
     Its `info` says what was lost: "more_frames", and for over 8 bits the "extremes" of its values.
+    `as_stored` ignores the EXIF orientation and transparency, as torchvision's loader does.
     """
     try:
         source = file if isinstance(file, str) else io.BytesIO(file)
         with quiet_pillow(), Image.open(source, formats=_FORMATS) as stored:
             if stored.width * stored.height > MAX_PIXELS:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
-            image, extremes = _upright(stored), None
+            image, extremes = stored if as_stored else _upright(stored), None
             if image.mode.startswith("I") or image.mode == "F":
                 # Pillow's own conversion clips these at 255, which turns them white.
                 values, white = np.asarray(image), 1.0 if image.mode == "F" else 65535.0
@@ -52,7 +60,7 @@ def open_image(file: File, pixel_range: Sequence[float] = ()) -> Image.Image:
                 extremes = float(values.min()), float(values.max())
             # A phone's JPEG ("MPO") has a preview or a depth map as its second frame.
             more_frames = stored.format != "MPO" and getattr(stored, "is_animated", False)
-            image = _on_black(image)
+            image = image.convert("RGB") if as_stored else _on_black(image)
             image.info = {"extremes": extremes, "more_frames": more_frames}
             return image
     except MemoryError:
@@ -100,9 +108,9 @@ class Framing:
     """How an image of any size becomes height × width.
 
     The centre is cut out after resizing to cover that size, enlarged by `zoom`. With
-    `resized_crop`, training draws a random region instead. With `averaged`, each pixel of a
-    shrunken image is the mean of those it covers. `pixel_range` gives black and white in images of
-    more than 8 bits.
+    `resized_crop`, training draws a random region instead, of at least the share `least_area`. With
+    `averaged`, each pixel of a shrunken image is the mean of those it covers. Resizing is otherwise
+    bilinear, or for the centre `bicubic`. `pixel_range` and `as_stored` are those of `open_image`.
     """
 
     height: int
@@ -112,10 +120,13 @@ class Framing:
     resized_crop: bool = False
     averaged: bool = False
     pixel_range: tuple[float, ...] = ()
+    least_area: float = 0.08
+    bicubic: bool = False
+    as_stored: bool = False
 
     def read(self, file: File, draw: float | None = None) -> tuple[np.ndarray, dict[Any, Any]]:
         """Return a file's framed pixels, and the `info` of `open_image`."""
-        image = open_image(file, self.pixel_range)
+        image = open_image(file, self.pixel_range, self.as_stored)
         try:
             with quiet_pillow():
                 return self.apply(image, draw), image.info
@@ -124,7 +135,7 @@ class Framing:
 
     def apply(self, image: Image.Image, draw: float | None = None) -> np.ndarray:
         if self.resized_crop and draw is not None:
-            region = image.crop(_random_region(*image.size, random.Random(draw)))
+            region = image.crop(_random_region(*image.size, self.least_area, random.Random(draw)))
             image = region.resize((self.width, self.height), Image.Resampling.BILINEAR)
         else:
             scale = self.zoom * max(self.width / image.width, self.height / image.height)
@@ -132,10 +143,9 @@ class Framing:
             if width * height > MAX_PIXELS:
                 raise InputError(f"An image of {image.width}×{image.height} is too elongated.")
             left, top = round((width - self.width) / 2), round((height - self.height) / 2)
+            smooth = Image.Resampling.BICUBIC if self.bicubic else Image.Resampling.BILINEAR
             boxes = self.averaged and scale < 1
-            image = image.resize(
-                (width, height), Image.Resampling.BOX if boxes else Image.Resampling.BILINEAR
-            )
+            image = image.resize((width, height), Image.Resampling.BOX if boxes else smooth)
             image = image.crop((left, top, left + self.width, top + self.height))
         return (
             np.asarray(image) if self.channels == 3 else np.asarray(image.convert("L"))[..., None]
@@ -152,10 +162,12 @@ class Framing:
         return framed
 
 
-def _random_region(width: int, height: int, rng: random.Random) -> tuple[int, int, int, int]:
-    """Draw 8 to 100% of the area at an aspect ratio of 3/4 to 4/3 (Szegedy et al., CVPR 2015)."""
+def _random_region(
+    width: int, height: int, least_area: float, rng: random.Random
+) -> tuple[int, int, int, int]:
+    """Draw a share of the area at an aspect ratio of 3/4 to 4/3 (Szegedy et al., CVPR 2015)."""
     for _ in range(10):
-        area, ratio = width * height * rng.uniform(0.08, 1), (4 / 3) ** rng.uniform(-1, 1)
+        area, ratio = width * height * rng.uniform(least_area, 1), (4 / 3) ** rng.uniform(-1, 1)
         across, down = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
         if 0 < across <= width and 0 < down <= height:
             left, top = rng.randint(0, width - across), rng.randint(0, height - down)

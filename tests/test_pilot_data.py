@@ -1,0 +1,108 @@
+"""PILOT's data sets, against the torchvision transforms that define their preprocessing."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import coloured_images, tiny, write_images
+from PIL import Image
+from torchvision import datasets
+from torchvision import transforms as T
+
+from flad import InputError
+from flad.runner.config import load_config
+from flad.runner.run import load_data
+from flad.runner.training.plan import outline
+from flad.utils.data import DATASETS
+from flad.utils.data.scenario import Scenario
+
+BICUBIC = T.Compose([T.Resize(256, T.InterpolationMode.BICUBIC), T.CenterCrop(224)])
+PICTURES = np.concatenate([coloured_images(label, 3, 32) for label in range(4)])
+SMALL = {"convnet_type": "mlp", "hidden_sizes": [8], "image_size": 14, "max_classes": 4}
+
+
+@pytest.fixture
+def cifar():
+    Path("data/cifar-100-python").mkdir(parents=True)
+    split = {
+        "data": PICTURES.transpose(0, 3, 1, 2).reshape(12, -1),
+        "fine_labels": np.repeat(range(4), 3).tolist(),
+    }
+    meta = {"fine_label_names": [f"c{n}" for n in range(100)]}
+    for name, content in (("train", split), ("test", split), ("meta", meta)):
+        Path("data/cifar-100-python", name).write_bytes(pickle.dumps(content))
+
+
+def config_of(dataset, **changes):
+    return tiny(dataset=dataset, shuffle=False, max_classes=None, num_workers=0) | changes
+
+
+def first_test_batch(config):
+    config = load_config(config)
+    scenario = Scenario(load_data(config, Path("data")), config.dataset, torch.device("cpu"))
+    return next(scenario.test[0].batches()).images
+
+
+def assert_same_pixels(found, pictures):
+    expected = torch.stack([T.ToTensor()(picture) for picture in pictures])
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-6)  # A grey level is 4e-3.
+
+
+@pytest.mark.parametrize(
+    ("variant", "theirs"), [("pilot", BICUBIC), ("coda_prompt", T.Resize(224))]
+)
+def test_cifar224_is_enlarged_only_as_it_is_used(cifar, variant, theirs):
+    config = config_of("cifar224", max_classes=4, preprocessing=variant)
+    assert_same_pixels(first_test_batch(config), [theirs(Image.fromarray(p)) for p in PICTURES[:6]])
+    held = load_data(load_config(config), Path("data")).train.images
+    assert sum(map(len, held.files)) < 1.01 * PICTURES.nbytes
+
+
+@pytest.mark.parametrize(
+    ("variant", "theirs"),
+    [("pilot", BICUBIC), ("coda_prompt", T.Compose([T.Resize(256), T.CenterCrop(224)]))],
+)
+def test_folders_are_read_as_torchvision_reads_them(variant, theirs, caplog):
+    write_images("data/imagenet-r/train", "ab", 2)
+    write_images("data/imagenet-r/test", "ab", 1)
+    noise = np.random.default_rng(0).integers(0, 256, (301, 77, 4), np.uint8)
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    Image.fromarray(noise).save("data/imagenet-r/test/a/0-clear.png")
+    Image.fromarray(noise[..., :3]).save("data/imagenet-r/test/b/turned.jpg", exif=turned)
+    Image.fromarray(noise[..., 0].T).save("data/imagenet-r/test/b/grey.jpg")
+    expected = [image for image, _ in datasets.ImageFolder("data/imagenet-r/test", theirs)]
+    assert_same_pixels(first_test_batch(config_of("imagenetr", preprocessing=variant)), expected)
+    assert "only 2 of the 200 classes" in caplog.text
+
+
+@pytest.mark.parametrize(("variant", "least"), [("pilot", 0.05), ("coda_prompt", 0.08)])
+def test_training_crops_cover_the_published_areas(variant, least):
+    framing = DATASETS["cifar224"](preprocessing=variant, image_size=4).framing(Path())
+    image, areas = Image.new("RGB", (200, 200)), []
+    image.crop = lambda b: (
+        areas.append((b[2] - b[0]) * (b[3] - b[1]) / 200**2) or Image.new("RGB", (4, 4))
+    )
+    for draw in range(1000):
+        framing.apply(image, draw / 1000)
+    assert min(areas) == pytest.approx(least, abs=0.004) and max(areas) > 0.95
+
+
+@pytest.mark.parametrize(
+    ("name", "folder", "classes"),
+    [
+        ("imagenetr", "imagenet-r", 200),
+        ("imageneta", "imagenet-a", 200),
+        ("cub", "cub", 200),
+        ("objectnet", "objectnet", 200),
+        ("omnibenchmark", "omnibenchmark", 300),
+        ("vtab", "vtab-cil/vtab", 50),
+    ],
+)
+def test_a_missing_folder_can_be_planned_for_and_is_named(name, folder, classes):
+    config = load_config(config_of(name))
+    assert outline(config, Path("data")).tasks[-1].total == classes
+    with pytest.raises(InputError, match=rf"train/CLASS/\* and test/CLASS/\* in data/{folder}\."):
+        load_data(config, Path("data"))

@@ -1,0 +1,160 @@
+"""The data sets of LAMDA-PILOT (Sun et al., 2023), with its preprocessing for a pretrained ViT."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from pydantic import Field
+
+from ...errors import InputError
+from ...logs import warn_of_input
+from ..dataset import Part, Resizable, Shape, Split, register_dataset
+from ..decoding import pixel_checksum
+from ..image_files import Framing, ImageFiles, as_file
+from .cifar import CIFAR100
+from .folder import DataPath, ImageFolders
+from .layouts import Listing, list_splits
+
+
+class PilotImages(Resizable):
+    """A random resized crop and a flip, or else the centre; pixels from 0 to 1, unnormalised."""
+
+    defaults = {
+        "mean": [0.0, 0.0, 0.0],
+        "std": [1.0, 1.0, 1.0],
+        "crop_padding": 0,
+        "flip": True,
+        "brightness": 0.0,
+    }
+
+    def framing(self, root: Path) -> Framing:
+        side = self.side(224)
+        return Framing(side, side, zoom=256 / 224, resized_crop=True, least_area=0.05, bicubic=True)
+
+
+class WithCodaVariant(PilotImages):
+    """One of the two data sets that PILOT frames differently for CODA-Prompt."""
+
+    coda_zoom: ClassVar[float]
+
+    preprocessing: Literal["pilot", "coda_prompt"] = Field(
+        "pilot", description="Crop and resize as PILOT does for most methods, or for CODA-Prompt."
+    )
+
+    def framing(self, root: Path) -> Framing:
+        usual = super().framing(root)
+        if self.preprocessing == "pilot":
+            return usual
+        return replace(usual, zoom=self.coda_zoom, least_area=0.08, bicubic=False)
+
+
+@register_dataset("cifar224")
+class CIFAR224(WithCodaVariant, CIFAR100):
+    """CIFAR-100, enlarged to 224×224 batch by batch, as in PILOT."""
+
+    coda_zoom: ClassVar[float] = 1.0
+
+    def shape(self, root: Path) -> Shape:
+        return super().shape(root)._replace(height=self.side(224), width=self.side(224))
+
+    def load(self, root: Path, part: Part) -> Split:
+        pixels, labels = super().load(root, part)
+        assert not isinstance(pixels, ImageFiles)
+        files = [as_file(image) for image in pixels]
+        return Split(ImageFiles(files, self.framing(root), pixel_checksum(pixels)), labels)
+
+
+class PilotFolders(PilotImages, ImageFolders):
+    """A split that PILOT's authors made, and give out as an archive of train/ and test/."""
+
+    folder: ClassVar[str]
+    classes: ClassVar[int]
+    #: Roughly, for planning.
+    images_per_class: ClassVar[int]
+
+    data_path: DataPath | None = Field(
+        None, description="Holds train/ and test/; null is PILOT's folder in the data folder."
+    )
+
+    def shape(self, root: Path) -> Shape:
+        present = len(list((self._folder(root) / "train").glob("[!._]*/")))
+        if present > self.classes:
+            raise InputError(f"{self._folder(root)} has {present} classes, not {self.classes}.")
+        side, classes = self.side(224), present or self.classes
+        return Shape(classes, 3, side, side, classes * self.images_per_class)
+
+    def framing(self, root: Path) -> Framing:
+        return replace(super().framing(root), as_stored=True)
+
+    def fits_memory(self, root: Path) -> bool:
+        return False
+
+    def download(self, root: Path) -> None:
+        folder = self._folder(root)
+        if not all((folder / part).is_dir() for part in ("train", "test")):
+            raise self._missing(folder)
+
+    def listing(self, root: Path) -> Listing:
+        self.download(root)
+        if (listing := list_splits(folder := self._folder(root))) is None:
+            raise self._missing(folder)
+        if (found := len(listing["train"])) < self.classes:
+            warn_of_input(f"{folder} has only {found} of the {self.classes} classes.")
+        # torchvision's order, which matters to a method that votes over each test batch.
+        return {
+            part: {name: sorted(files) for name, files in classes.items()}
+            for part, classes in listing.items()
+        }
+
+    def _folder(self, root: Path) -> Path:
+        return Path(self.data_path) if self.data_path else root / self.folder
+
+    def _missing(self, folder: Path) -> InputError:
+        return InputError(
+            f"Expected train/CLASS/* and test/CLASS/* in {folder}. This data set is not "
+            "downloaded for you: unpack there the archive that the README of "
+            "github.com/LAMDA-CL/LAMDA-PILOT links to, or set data_path."
+        )
+
+
+@register_dataset("imagenetr")
+class ImageNetR(WithCodaVariant, PilotFolders):
+    """PILOT's split of ImageNet-R: renditions of 200 ImageNet classes."""
+
+    folder, classes, images_per_class = "imagenet-r", 200, 120
+    coda_zoom: ClassVar[float] = 256 / 224
+
+
+@register_dataset("imageneta")
+class ImageNetA(PilotFolders):
+    """PILOT's split of ImageNet-A: hard photographs of 200 ImageNet classes."""
+
+    folder, classes, images_per_class = "imagenet-a", 200, 30
+
+
+@register_dataset("cub")
+class CUB(PilotFolders):
+    """PILOT's split of CUB-200: 200 species of birds."""
+
+    folder, classes, images_per_class = "cub", 200, 47
+
+
+@register_dataset("objectnet")
+class ObjectNet(PilotFolders):
+    """PILOT's 200 classes of ObjectNet: household objects in unusual poses."""
+
+    folder, classes, images_per_class = "objectnet", 200, 130
+
+
+@register_dataset("omnibenchmark")
+class OmniBenchmark(PilotFolders):
+    """PILOT's 300 classes of OmniBenchmark, from many realms."""
+
+    folder, classes, images_per_class = "omnibenchmark", 300, 300
+
+
+@register_dataset("vtab")
+class VTAB(PilotFolders):
+    """PILOT's 50 classes of VTAB, from five domains."""
+
+    folder, classes, images_per_class = "vtab-cil/vtab", 50, 36
