@@ -73,6 +73,7 @@ class FeTrIL(Learner):
         svm: bool = Field(False, description="Also fit a linear SVM, and report it as svm_top1.")
 
     ignored_keys = (*Learner.ignored_keys, "T")
+    trial_keys = {"epochs": 200, "strong_augmentation": False}
     listed_under = "a frozen backbone"
 
     statistics: ClassStatistics

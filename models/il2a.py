@@ -52,6 +52,7 @@ class IL2A(PrototypeLearner):
         ratio: Weight = Field(2.5, description="ρ, which scales the old classes' covariances.")
 
     default_backbone = "resnet18"
+    trial_keys = {"lambda_fkd": 0.1}
     full_covariances = True
 
     def before_task(self) -> None:

@@ -38,6 +38,7 @@ class PASS(PrototypeLearner):
     Options = EnlargedBatchOptions
 
     default_backbone = "resnet18"
+    trial_keys = {"lambda_fkd": 0.1}
 
     def before_task(self) -> None:
         super().before_task()

@@ -28,7 +28,12 @@ class SSRE(PrototypeLearner):
 
     default_backbone = "resnet18_rep"
     ignored_keys = (*PrototypeLearner.ignored_keys, "mode", "threshold")
-    trial_keys = {"convnet_type": "resnet8_rep", "init_batch_size": 16}
+    trial_keys = {
+        "convnet_type": "resnet8_rep",
+        "init_batch_size": 16,
+        "lambda_fkd": 0.01,
+        "strongly_augmented_tasks": [],
+    }
 
     def adapted_layers(self) -> list[AdaptedConvNorm]:
         layers = [m for m in self.network.backbone.modules() if isinstance(m, AdaptedConvNorm)]
