@@ -98,6 +98,12 @@ def test_cutout_blackens_16_pixels_a_side_around_any_pixel():
         assert {tuple(line.nonzero().flatten().tolist()) for line in lines} == expected
 
 
+def test_a_flip_without_a_crop_mirrors_by_the_third_draw():
+    draws = torch.tensor([[0.9, 0.9, 0.4, 0.9], [0.1, 0.1, 0.6, 0.1]])
+    flip = Transform([0.5], [0.2], flip=True)
+    assert torch.equal(flip(PIXELS[:2], draws), flip(torch.stack([PIXELS[0].flip(1), PIXELS[1]])))
+
+
 def test_adding_augmentations_leaves_the_first_transform_alone():
     plain = Transform([0.5], [0.2], 4, True)
     strong, draws = plain.with_augmentations(STRONG), torch.rand(24, DRAWS)

@@ -55,8 +55,10 @@ class Transform(nn.Module):
             self.on_host = True
 
     def forward(self, pixels: Tensor, draws: Tensor | None = None) -> Tensor:
-        if draws is not None and (self.crop_padding or self.flip):
+        if draws is not None and self.crop_padding:
             pixels = self._crop_and_flip(pixels, draws)
+        elif draws is not None and self.flip:
+            pixels = torch.where(draws[:, 2].view(-1, 1, 1, 1) < 0.5, pixels.flip(2), pixels)
         values = pixels.to(self.scale.dtype)
         if draws is not None and self.brightness:
             factor = 1 + self.brightness * (2 * draws[:, 3] - 1)
