@@ -85,13 +85,17 @@ class BEEF(ExemplarLearner):
         self.network.head = self.network.head.grown(groups, task.new, self.options.keep_old_biases)
 
     def feature_parts(self) -> list[Backbone]:
-        return list(self.network.backbone.get_submodule("branches").children())  # type: ignore[arg-type]
+        backbone: Any = self.network.backbone
+        return list(backbone.branches)
 
     def phases(self) -> list[Phase]:
         options, head, index = self.options, self.network.head, self.task.index
         branches, size = self.feature_parts(), options.batch_size
         for count in range(2, index + 1) if options.reduce_batch_size else ():
             size = max(1, size * count // (count + 1))
+
+        # In thirds of a backbone's step: two batches, the making of one, and the older backbones.
+        work, plain = (11 + 2 * index, 1 + 3 * index) if index else (13, 3)
 
         def expansion(name: str, epochs: int, lr: float, weight_decay: float) -> Phase:
             return Phase(
@@ -103,7 +107,7 @@ class BEEF(ExemplarLearner):
                 groups=[{"params": [*branches[-1].parameters(), *head.linear.parameters()]}],
                 before_step=self.made_up_images,
                 whole_batch=True,
-                relative_cost=(11 + 2 * max(index, 1)) / (3 * index + 1 if index else 3),
+                relative_cost=work / plain,
             )
 
         if index == 0:
@@ -152,10 +156,11 @@ class BEEF(ExemplarLearner):
         own, forward = self.outputs(batch.constants)
         hidden = entries[:, None] == torch.arange(own.shape[1], device=own.device)
         if options.mask_own_entry:
-            own = own.masked_fill(hidden, -1e9)
+            own = own.masked_fill(hidden, -torch.inf)
         else:
             own = own.masked_fill(hidden.any(0), 1e-9)
-        energy = F.cross_entropy(torch.cat([own, forward], 1), own.shape[1] + batch.labels)
+        scores = torch.cat([own, forward], 1).log_softmax(1)  # Label smoothing must not reach it.
+        energy = F.nll_loss(scores, own.shape[1] + batch.labels)
         return named_sum(classification=learned, energy=options.energy_weight * energy)
 
     def balanced_samples(self, data: TaskData) -> Samples:

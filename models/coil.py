@@ -68,9 +68,12 @@ class COIL(ExemplarLearner):
     ignored_by_extend = ("period",)
 
     def describe_memory(self) -> str | None:
-        if self.options.centres_from_exemplars:
+        options = self.options
+        if options.centres_from_exemplars:
             return None
-        return "exemplars, and all earlier images once in each task (see centres_from_exemplars)"
+        each = f"{options.memory_per_class} images a class"
+        kept = each if options.fixed_memory else f"{options.memory_size} images"
+        return f"{kept}, and one look at all earlier images in each task (centres_from_exemplars)"
 
     def new_head(self, features: int) -> nn.Module:
         return ScaledCosineHead(features, self.task.total)

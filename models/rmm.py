@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field
@@ -35,7 +35,6 @@ class RateOptions(MemoryOptions):
     rank_in_eval_mode: bool = Field(
         False, description="Rank the first task's classes without moving BatchNorm's statistics."
     )
-    fixed_memory: Literal[False] = Field(False, description="The rates set the budget.")
 
     def switched_off(self) -> dict[str, str]:
         return super().switched_off() | {"memory_per_class": "the rates set each class's quota"}
@@ -61,6 +60,8 @@ class RMM(ExemplarLearner):
                 "trains an agent on hundreds of whole runs. This toolbox does not search. Give "
                 "m_rate_list and c_rate_list, as exps/rmm-icarl.json and exps/rmm-foster.json do."
             )
+        if values.get("fixed_memory"):
+            raise InputError("fixed_memory: must be false, since RMM's rates set the quotas.")
         return values
 
     def describe_memory(self) -> str:

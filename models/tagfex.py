@@ -101,17 +101,17 @@ class TagFex(ExpandingLearner):
         return 0 if self.task.revisited else self.task.known
 
     def phases(self) -> list[Phase]:
-        later = self.task.index
+        later, branches = self.task.index > 0, self.feature_parts()
         guides = [self.predictor, self.merge, self.merged_head] if later else []
         phase = Phase(
             "main" if later else "initial",
             self.options.main_schedule() if later else self.options.initial_schedule(),
             nn.ModuleList([self.network, self.agnostic, self.projector, *guides]),
             self.loss,
-            frozen=self.feature_parts()[:-1],
+            frozen=branches[:-1],
             before_step=self.both_views,
             whole_batch=True,
-            relative_cost=4 / (later + 1) + (2 / 3 if later else 0),
+            relative_cost=4 / len(branches) + 2 / 3 * later,
         )
         return [phase]
 
