@@ -50,7 +50,7 @@ _PUBLIC = {
     "runner.report.rerun": "rerun",
     "runner.run": "run",
     "runner.sweep.launch": "sweep",
-    "utils.data": "Batch Dataset Samples Shape Split Task register_dataset",
+    "utils.data": "Batch Dataset Samples Shape Split Task register_augmentation register_dataset",
     "utils.errors": "FladError InputError StaleRunError",
 }
 #: Released modules that live elsewhere now: (old package, new package, modules).

@@ -10,7 +10,7 @@ from ..analysis.options import AnalysisOptions, TrackingOptions
 from ..convs import BACKBONES
 from ..models import LEARNERS
 from ..optimizers import BASES, RULES
-from ..utils.data import DATASETS, TaskOptions
+from ..utils.data import AUGMENTATIONS, DATASETS, TaskOptions
 from ..utils.options import default_values
 from .config import without
 from .config.optimizer_choice import OptimizerOptions
@@ -60,6 +60,7 @@ def json_schema() -> dict[str, Any]:
         ("convnet_type", BACKBONES),
     ):
         keys[key]["examples"] = sorted(names)  # not an enum: plugins add names
+    keys["augmentations"]["examples"] = [[name] for name in sorted(AUGMENTATIONS)]
     name = {"type": "string", "examples": sorted(RULES)}
     section = _properties(OptimizerOptions, *RULES.values()) | {"name": name}
     keys["optimizer"] = {"anyOf": [name, {"type": "object", "properties": section}]}

@@ -10,7 +10,7 @@ from flad.convs import BACKBONES
 from flad.models import LEARNERS
 from flad.optimizers import RULES
 from flad.runner.config import plugins
-from flad.utils.data import DATASETS
+from flad.utils.data import AUGMENTATIONS, DATASETS
 
 # Tests run side by side, and exact comparisons need one thread count everywhere.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -44,7 +44,7 @@ def forget():
     plugins.load_learners()
     tables = [
         (table, dict(table))
-        for table in (LEARNERS, RULES, BACKBONES, DATASETS, plugins.loaded_sources)
+        for table in (LEARNERS, RULES, BACKBONES, DATASETS, AUGMENTATIONS, plugins.loaded_sources)
     ]
 
     def restore():

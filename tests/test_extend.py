@@ -131,7 +131,7 @@ def test_every_learner_takes_known_classes_alone_or_with_new_ones(learner):
     assert both["top1"][:2] == [*parent["top1"], known["acc"]]
     # A class of two patterns is too much for one prototype, or for a few steps of the others.
     assert min(both["new_top1"][1:]) >= (100 if learner in ALWAYS_RIGHT else 66)
-    if both["nme_top1"] or learner == "joint":
+    if (both["nme_top1"] and LEARNERS[learner].listed_under == "exemplars") or learner == "joint":
         assert both["old_top1"][2] > 80
 
 

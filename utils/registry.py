@@ -67,4 +67,4 @@ def is_built_in(part: Any) -> bool:
 
 
 def _origin(part: Any) -> str:
-    return f"{part.__module__}.{part.__qualname__}"
+    return f"{part.__module__}.{getattr(part, '__qualname__', type(part).__name__)}"

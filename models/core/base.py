@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ...convs import Backbone, LinearHead
 from ...utils.data import Batch, Samples, Task
 from ...utils.registry import Registry
-from .network import Network, frozen_copy
+from .network import Network, frozen_copy, infer
 from .options import LearnerOptions, StandardOptions
 from .phase import Phase, TaskData
 
@@ -118,6 +118,17 @@ class Learner(nn.Module):
         Evaluation then takes each test image through each of them once, until its weights move.
         """
         return []
+
+    def test_outputs(self, samples: Samples) -> tuple[Tensor, Tensor]:
+        """Return the logits and features that the run's test figures come from.
+
+        Override it only to repeat a reference's way of testing. `predict` and `export` ignore it.
+        """
+        return infer(self.network, samples)
+
+    def extra_results(self) -> dict[str, Any]:
+        """Return what results.json should say of this learner besides its figures."""
+        return {}
 
     @property
     def device(self) -> torch.device:

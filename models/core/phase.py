@@ -133,6 +133,8 @@ class Phase:
     augmentations: Sequence[str] = ()
     #: Whether the loss couples a batch's images, so that the batch cannot be taken in parts.
     whole_batch: bool = False
+    #: Whether the network's batches change their size from step to step, as compiled code cannot.
+    varying_shapes: bool = False
     #: For time estimates, a step's work in plain steps of the learner's network. None counts the
     #: operations of `loss` and `constants`, which must then work without data.
     relative_cost: float | None = None

@@ -16,18 +16,18 @@ def add_commands(commands: Any) -> None:
 
 
 def list_parts(arguments: Arguments) -> None:
-    """List the learners, optimizers, data sets and backbones."""
+    """List the learners, optimizers, data sets, augmentations and backbones."""
     from ...convs import BACKBONES
     from ...models import LEARNERS
     from ...optimizers import RULES
-    from ...utils.data import DATASETS
+    from ...utils.data import AUGMENTATIONS, DATASETS
 
     shared.load_plugins(arguments)
-    tables: dict[str, Mapping[str, type]] = {
+    tables: dict[str, Mapping[str, Any]] = {
         f"model_name, with {need}": {n: c for n, c in LEARNERS.items() if c.listed_under == need}
         for need in sorted({learner.listed_under for learner in LEARNERS.values()})
     }
-    tables |= {"optimizer": RULES, "dataset": DATASETS}
+    tables |= {"optimizer": RULES, "dataset": DATASETS, "augmentations": AUGMENTATIONS}
     for key, parts in tables.items():
         print(f"{key}:")
         print_table(

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ...utils.files import write_atomically
+from ...utils.imports import same_imports
 from ...utils.logs import log
 from ...utils.plotting import new_figure, png_bytes
 from ..config import Config, resolve
@@ -90,11 +91,9 @@ def _ask_server(request: tuple[Any, ...]) -> int:
 @cache
 def _server() -> "subprocess.Popen[str]":
     """Start a process that has imported torch and trained nothing. It ends with this one."""
-    program = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
-    home = Path(str(sys.modules["flad"].__file__)).parent
-    root = home.parent if (home / "__init__.py").exists() else home
-    command = [sys.executable, "-c", program, str(root), *sys.path]
-    server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    command = [sys.executable, "-c", f"from {__name__} import serve; serve()"]
+    with same_imports():
+        server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     atexit.register(server.__exit__, None, None, None)
     return server
 

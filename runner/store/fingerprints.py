@@ -117,7 +117,10 @@ def _live_code(usage: Usage) -> dict[str, Any]:
         plugin = module.startswith("flad_plugin_") and users_file(module) not in usage.files
         # A plugin that another config loaded is not among this one's files.
         if not module.startswith(_NO_OWN_CODE) or (plugin and not _loaded_twin(module, usage)):
-            found[f"class {getattr(part, '__qualname__', type(part).__name__)}"] = part
+            label = f"class {getattr(part, '__qualname__', type(part).__name__)}"
+            # Two augmentations may both be a Compose, or a lambda.
+            shared = not isinstance(part, type) and found.get(label, part) is not part
+            found[f"{label} {len(found)}" if shared else label] = part
     for file in (file for part in sorted(usage.parts) for file in parts.files_of(part)):
         name = "flad." + file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
         if loaded := sys.modules.get(name):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...convs import Backbone
-from ...models import Learner, infer
+from ...models import Learner
 from ...models.core.network import features_of
 from ...utils.data import Samples
 from ...utils.data.scenario import union
@@ -23,7 +23,7 @@ class FeatureCache:
     def infer(self, learner: Learner, tests: list[Samples]) -> tuple[Tensor, Tensor]:
         """Return the network's logits and features on these sets together."""
         if not (parts := learner.feature_parts()):
-            return infer(learner.network, union(tests))
+            return learner.test_outputs(union(tests))
         features = torch.cat([self._features(part, tests) for part in parts], 1)
         scores = map(learner.network.eval().classify, features.split(1024))
         return torch.cat(list(scores)), features

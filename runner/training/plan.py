@@ -17,6 +17,7 @@ from ...utils.data.image_files import Framing
 from ...utils.data.scenario import Layout
 from ...utils.errors import InputError, suggestion
 from ...utils.files import read_json
+from ...utils.modes import undisturbed
 from ...utils.seeding import private_randomness
 from ..config import Config
 
@@ -36,6 +37,10 @@ class PlannedPhase:
     ordinary_start: bool
     #: Whether it computes its result directly, and takes no step.
     fit: bool = False
+    #: Whether its loss needs each batch in one piece.
+    whole_batch: bool = False
+    #: Whether BatchNorm trains in it, so that cutting a batch changes the result.
+    batch_statistics: bool = False
 
     def passes(self, rule: Passes) -> Passes:
         """Estimate the work of the whole phase."""
@@ -126,9 +131,7 @@ def outline(config: Config, data_dir: Path) -> Outline:
             raise InputError(
                 f"{key}: must have one value, or one for each of {framing.channels} channels."
             )
-    per_class = min(shape.train_size / shape.classes, split.train_per_class or shape.train_size)
-    classes = [task.new + task.revisited or task.total for task in tasks]
-    images = [max(1, round(per_class * (1 - split.val_fraction) * count)) for count in classes]
+    images = split.expected_images(shape.train_size / shape.classes, tasks, config.seed, first)
     return Outline(tasks, framing, images, first)
 
 
@@ -178,16 +181,22 @@ def declared_phases(config: Config, sketch: Outline) -> list[PlannedPhase]:
             and phase.train_mode
             and not (phase.loss or phase.frozen or phase.groups or phase.gradient_masks)
             and not (phase.constants or phase.samples or phase.features or phase.has_hooks)
-            and not (phase.augmentations or phase.model.class_outputs)
+            and not (phase.augmentations or phase.model.class_outputs or phase.whole_batch)
             and type(phase.model.backbone).__module__.startswith("flad.convs.")
         )
-        fit = phase.compute is not None
+        kind = phase.compute is not None, phase.whole_batch, _has_batch_statistics(learner, phase)
         phases.append(
             PlannedPhase(
-                learner.task.index, phase.name, phase.schedule, range(0), images, ordinary, fit
+                learner.task.index, phase.name, phase.schedule, range(0), images, ordinary, *kind
             )
         )
     return phases
+
+
+def _has_batch_statistics(learner: Learner, phase: Phase) -> bool:
+    with undisturbed(learner):
+        phase.enter(learner)
+        return any(m.training and hasattr(m, "running_var") for m in phase.model.modules())
 
 
 def schedule_phases(config: Config, declared: list[PlannedPhase]) -> list[PlannedPhase]:
@@ -208,6 +217,12 @@ def schedule_phases(config: Config, declared: list[PlannedPhase]) -> list[Planne
         if phase.fit:
             planned.append(phase)
             continue
+        if phase.whole_batch and config.settings.accumulate > 1:
+            raise InputError(
+                f"accumulate: the loss of {config.settings.model_name}'s phase {phase.name} "
+                "couples the images of a batch, so it cannot be taken in shares. Leave the key "
+                "out, and lower batch_size if memory is short."
+            )
         count = steps.get(phase.name) if isinstance(steps, dict) else steps
         schedule = replace(phase.schedule, steps=count or phase.schedule.steps)
         schedule = config.optimizer.adjust(schedule).scaled(config.settings.epoch_scale)

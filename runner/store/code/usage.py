@@ -9,7 +9,7 @@ from ....convs import BACKBONES
 from ....convs.pretrained import PREFIX, TimmBackbone
 from ....models import LEARNERS
 from ....optimizers import BASES, RULES
-from ....utils.data import DATASETS
+from ....utils.data import AUGMENTATIONS, DATASETS
 from ...config.plugins import load_learners
 from . import parts
 from .imports import imported_modules, package_of, project_file, users_file
@@ -45,6 +45,8 @@ def chosen(values: Mapping[str, Any], learner: bool = True, rule: bool = True) -
         (values["dataset"], DATASETS),
         (values["convnet_type"], BACKBONES),
     ]
+    if isinstance(listed := values.get("augmentations"), list):  # It may be a plugin's own key.
+        names += [(name, AUGMENTATIONS) for name in map(str, listed) if name in AUGMENTATIONS]
     found: dict[str, Any] = {}
     for name, registry in names:
         known = TimmBackbone if name.startswith(PREFIX) else registry.get(name)  # type: ignore[attr-defined]
@@ -81,8 +83,9 @@ class Usage:
         modules = [
             m for key, listed in _SWITCHED.items() if settings.get(key) for m in listed.split()
         ]
-        if rule and settings["name"] not in BASES:
-            modules.append("flad.optimizers.probe")
+        in_shares = any(settings.get(key, 1) != 1 for key in ("accumulate", "processes"))
+        if in_shares or (rule and settings["name"] not in BASES):
+            modules += ["flad.optimizers.probe", *["flad.optimizers.shares"] * in_shares]
         if any(getattr(part, "follows_momentum", False) for part in classes):
             modules.append("flad.optimizers.averaging")
         self.add_modules(modules)
