@@ -15,18 +15,22 @@ from ..models import Learner
 from ..models.core.state import restore_learner
 from ..utils.data.scenario import Scenario, ScenarioData, load_scenario
 from ..utils.extras import import_extra
-from ..utils.files import user_path, write_json
+from ..utils.files import digest, user_path, write_json
 from ..utils.logs import to_console, to_file
 from ..utils.plotting import save_figure
+from ..utils.team import team
 from .config import Config, load_config, without
 from .config.labels import distinguish
 from .extension import inherited_state, load_extension, save_memory
-from .store.checkpoints import DamagedFileError
+from .store.checkpoints import Checkpoints, DamagedFileError
+from .store.fingerprints import Stamp
 from .store.folder import RunFolder, folder_name
 from .store.progress import Progress
 from .store.results import summarise
 from .store.warning_file import collected_warnings
+from .training.agreement import copied_from_first, require_alike
 from .training.devices import choose_device, configured, environment
+from .training.joining import joined
 from .training.loop import Trainer
 from .training.observers import Observer, View
 from .training.observers.accuracy import EpochAccuracy, StepAccuracy
@@ -36,8 +40,16 @@ from .training.observers.flatness import Flatness, Snapshots
 from .training.observers.health import Health
 from .training.observers.loggers import LOGGERS
 from .training.plan import PlannedPhase, new_learner, plan_run, plan_warnings
-from .training.sharing import RunState, SharedPhases, Sharing, phase_contexts, phase_keys
+from .training.sharing import (
+    RunState,
+    SharedPhases,
+    Sharing,
+    TeamPhases,
+    phase_contexts,
+    phase_keys,
+)
 from .training.signals import STOP_SIGNALS, StopRequest, deferred
+from .training.split import for_processes
 
 log = logging.getLogger("flad")
 Results = dict[str, Any]
@@ -83,15 +95,20 @@ def run(
 
 
 def run_seeds(config: Config, launch: Launch) -> list[Results]:
-    with to_console(launch.quiet):
+    with to_console(launch.quiet), ExitStack() as stack:
+        stack.enter_context(joined())
+        if len(set(team().gather(digest([config.identity(), config.settings.model_dump()])))) > 1:
+            stack.close()  # A script has given each process a run of its own.
         plan = plan_run(config, launch.data_dir)
+        config = for_processes(config, plan, team().size)
         for name in config.machine.loggers:
             import_extra(name, name)
         configs = [config.for_seed(seed) for seed in config.seeds]
         if launch.fresh and len(configs) > 1:
-            set_aside([locate(each, launch)[0] for each in configs])
+            set_aside([locate(each, launch)[0] for each in configs if team().first])
             launch = replace(launch, fresh=False)
-        return [_run_seed(each, plan, launch) for each in configs]
+        require_alike({"the config": digest(config.identity()), "seed": config.seeds})
+        return [(_run_seed if team().first else _assist)(each, plan, launch) for each in configs]
 
 
 def load_data(config: Config, data_dir: Path) -> ScenarioData:
@@ -149,7 +166,7 @@ def opened(config: Config, launch: Launch) -> Iterator[tuple[RunFolder, Scenario
 
 def _run_seed(config: Config, plan: list[PlannedPhase], launch: Launch) -> Results:
     with opened(config, launch) as (folder, data, stale):
-        if folder.finished:
+        if team().from_first(folder.finished):
             log.info("Already finished: %s (--fresh runs it again)", folder.path)
         else:
             with to_file(folder.path / "train.log"):
@@ -165,14 +182,25 @@ def _run_seed(config: Config, plan: list[PlannedPhase], launch: Launch) -> Resul
         results = folder.read("results.json")
         if note := classifier_note(results):
             log.info(note)
-        return results | {"folder": str(folder.path), "stale": stale}
+        return team().from_first(results | {"folder": str(folder.path), "stale": stale})
+
+
+def _assist(config: Config, plan: list[PlannedPhase], launch: Launch) -> Results:
+    """Train along with the first process, which alone reads and writes the run's folder."""
+    finished = team().from_first()
+    if not finished:
+        data = load_data(config, launch.data_dir)
+        with deferred(launch.stop_signals) as stop:
+            _train(config, plan, data, None, replace(launch, quiet=True), stop)
+        stop.check()
+    return team().from_first()
 
 
 def _train(
     config: Config,
     plan: list[PlannedPhase],
     data: ScenarioData,
-    folder: RunFolder,
+    folder: RunFolder | None,
     launch: Launch,
     stop: StopRequest,
 ) -> None:
@@ -181,7 +209,7 @@ def _train(
     log.info(
         "%s: %s, recipe %s, seed %d", title, settings.convnet_type, settings.recipe, config.seed
     )
-    log.info("Folder: %s", folder.path)
+    log.info("Folder: %s", folder and folder.path)
     for warning in plan_warnings(config, plan):
         log.warning(warning)
     device = choose_device(machine.device)
@@ -189,36 +217,35 @@ def _train(
         stack.enter_context(
             configured(device, settings.precision, machine.threads, machine.deterministic)
         )
-        checkpoints = folder.checkpoints(
-            machine.checkpoint_seconds, machine.keep_checkpoints == "all"
-        )
-        own = checkpoints.newest()
-        saved = own or (inherited_state(config) if machine.continues else None)
-        progress = saved[1] if saved else Progress()
-        current = _record_environment(folder, device, progress, len(data.layout.tasks))
-        state = saved[0] if saved else None
+        if team().size > 1:
+            require_alike(_facts(config, data, device))
+        keep_all = machine.keep_checkpoints == "all"
+        checkpoints = folder and folder.checkpoints(machine.checkpoint_seconds, keep_all)
+        state, progress, current = None, Progress(), dict[str, Any]()
+        if folder and checkpoints:
+            state, progress = _restored(config, checkpoints)
+            current = _record_environment(folder, device, progress, len(data.layout.tasks))
+        state, position = copied_from_first((state, progress.to_data()))
+        progress = progress if folder else Progress.from_data(position)
         learner, average = _learner(config, data, state, progress, device), None
         if config.optimizer.options.average_decay is not None:
             average = _learner(
                 config, data, state and state.get("average", state), progress, device
             )
-        if own:
-            log.info("Resuming at task %d, phase %d, step %d.", *progress.position)
-        elif saved:
-            log.info("Extending %s from task %d on.", machine.continues, progress.task)
         scenario = Scenario(data, config.dataset, device, machine.num_workers)
         view = View(average or learner, scenario, progress)
         observers = [
             stack.enter_context(closing(o))
             for o in _observers(config, plan, view, folder, launch, device)
         ]
-        shared = None
+        shared: SharedPhases | None = None
         watched = average or any(observer.needs_every_phase for observer in observers)
-        if launch.sharing and not watched:
+        if launch.sharing and checkpoints and not watched:
             contexts, former = phase_contexts(config, plan, data.fingerprint, current)
             here = RunState(learner, progress, plan, config.optimizer.rule, checkpoints)
             keys = phase_keys(config, plan)
             shared = SharedPhases(launch.sharing, keys, contexts, stop, former, here)
+        together = team().size > 1 and team().from_first(shared is not None)
         Trainer(
             config,
             plan,
@@ -229,26 +256,60 @@ def _train(
             checkpoints,
             stop,
             observers,
-            shared,
+            TeamPhases(shared, learner, progress) if together else shared,
             average,
         ).train()
+        if folder:
+            _finish(config, data, folder, learner, view, observers, current)
+        team().from_first()  # Until the results are written, no process may heed a signal.
 
-        results = summarise(config, data.layout, progress)
-        for observer in observers:
-            results |= observer.results(view)
-        exact = current["hardware"]["device"] == "cpu" and settings.precision == "tf32"
-        results |= current | {"precision": "fp32" if exact else settings.precision}
-        save_memory(folder.path / "memory.pt", config, learner, data)
-        caption = f"{distinguish([config.values()])[0]} on {settings.dataset}"
-        save_figure(accuracy_figure(results, caption), folder.path / "accuracy.png")
-        # Written last: its presence is what marks a run as finished.
-        write_json(
-            folder.path / "results.json", results | {"stale": folder.read("run.json")["mixed"]}
-        )
-        checkpoints.drop_recent()
-        for leftover in folder.path.rglob(".*.partial"):
-            leftover.unlink()
-        log.debug("Finished.")
+
+def _facts(config: Config, data: ScenarioData, device: torch.device) -> dict[str, Any]:
+    """Return what all processes of a run must have in common."""
+    found, settings = environment(device), config.settings
+    return {
+        "train_seed": settings.train_seed,
+        "the data": data.fingerprint,
+        **{f"the version of {name}": version for name, version in found["versions"].items()},
+        **{f"the revision of {name}": code for name, code in Stamp.of(config).code.items()},
+        "the device": found["hardware"]["name"],
+        "threads": found["hardware"]["threads"] if device.type == "cpu" else None,
+    }
+
+
+def _restored(config: Config, checkpoints: Checkpoints) -> tuple[dict[str, Any] | None, Progress]:
+    """Return the learner's state that the run goes on from, if any, and its position."""
+    if saved := checkpoints.newest():
+        log.info("Resuming at task %d, phase %d, step %d.", *saved[1].position)
+    elif config.machine.continues:
+        saved = inherited_state(config)
+        log.info("Extending %s from task %d on.", config.machine.continues, saved[1].task)
+    return saved or (None, Progress())
+
+
+def _finish(
+    config: Config,
+    data: ScenarioData,
+    folder: RunFolder,
+    learner: Learner,
+    view: View,
+    observers: list[Observer],
+    current: dict[str, Any],
+) -> None:
+    settings, results = config.settings, summarise(config, data.layout, view.progress)
+    for observer in observers:
+        results |= observer.results(view)
+    exact = current["hardware"]["device"] == "cpu" and settings.precision == "tf32"
+    results |= current | {"precision": "fp32" if exact else settings.precision}
+    save_memory(folder.path / "memory.pt", config, learner, data)
+    caption = f"{distinguish([config.values()])[0]} on {settings.dataset}"
+    save_figure(accuracy_figure(results, caption), folder.path / "accuracy.png")
+    # Written last: its presence is what marks a run as finished.
+    write_json(folder.path / "results.json", results | {"stale": folder.read("run.json")["mixed"]})
+    folder.checkpoints().drop_recent()
+    for leftover in folder.path.rglob(".*.partial"):
+        leftover.unlink()
+    log.debug("Finished.")
 
 
 def _learner(
@@ -279,7 +340,8 @@ def _record_environment(
     if current not in earlier:
         if earlier and _rounding(current) not in map(_rounding, earlier):
             log.warning(
-                "The hardware, thread count or versions have changed, so rounding will too."
+                "The hardware, the number of threads or processes, or versions have changed, so "
+                "rounding will too."
             )
         folder.update(environments=[*earlier, current])
     return current
@@ -294,7 +356,7 @@ def _observers(
     config: Config,
     plan: list[PlannedPhase],
     view: View,
-    folder: RunFolder,
+    folder: RunFolder | None,
     launch: Launch,
     device: torch.device,
 ) -> list[Observer]:
@@ -302,12 +364,14 @@ def _observers(
     if settings.eval_every:
         observers.append(EpochAccuracy(settings.eval_every))
     if settings.step_eval:
-        observers.append(StepAccuracy(settings.step_eval, config.train_seed, folder.path))
+        observers.append(
+            StepAccuracy(settings.step_eval, config.train_seed, folder and folder.path)
+        )
     if settings.track_flatness:
         observers.append(Flatness(settings.track_flatness))
-    if settings.snapshot_every:
+    if folder and settings.snapshot_every:
         observers.append(Snapshots(settings.snapshot_every, folder.path / "snapshots"))
-    observers += [
-        LOGGERS[name](folder.path, config.values(), view) for name in config.machine.loggers
-    ]
+    if folder:
+        loggers = (LOGGERS[name] for name in config.machine.loggers)
+        observers += [logger(folder.path, config.values(), view) for logger in loggers]
     return [*observers, Console(config, plan, view, launch.quiet), Briefing(view, device), Health()]

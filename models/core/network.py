@@ -1,7 +1,8 @@
 """A backbone with a head, and ways to read one."""
 
 import copy
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from ...convs import Backbone, LinearHead
 from ...utils.data import Batch, Samples, Task
+from ...utils.team import ALONE, team, working_in
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -69,11 +71,25 @@ def frozen_copy(module: Module) -> Module:
 
 @torch.no_grad()
 def infer(network: nn.Module, samples: Samples) -> tuple[Tensor, Tensor]:
-    """Return the logits and features of un-augmented images, leaving the network in eval mode."""
+    """Return the logits and features of un-augmented images, leaving the network in eval mode.
+
+    Several processes take some of the batches each, and all get the whole result.
+    """
     network.eval()
     # Feature maps outgrow a CPU's cache in a large batch; a network without them gains from one.
     has_maps = any(isinstance(module, nn.Conv2d) for module in network.modules())
-    outputs = [network(batch.images)[:2] for batch in samples.batches(None if has_maps else 2048)]
+    size, members = samples.source.evaluation_batch if has_maps else 2048, team()
+    if members.size == 1 or not samples:
+        return _joined(network(batch.images)[:2] for batch in samples.batches(size))
+    numbers = members.own(math.ceil(len(samples) / size))
+    own = samples[numbers.start * size : numbers.stop * size]
+    with working_in(ALONE):
+        found = [tensor.cpu() for tensor in infer(network, own)] if own else []
+    logits, features = _joined(filter(None, members.gather(found)))
+    return logits.to(samples.source.device), features.to(samples.source.device)
+
+
+def _joined(outputs: Iterable[Sequence[Tensor]]) -> tuple[Tensor, Tensor]:
     logits, features = zip(*outputs, strict=True)
     return torch.cat(logits), torch.cat(features)
 

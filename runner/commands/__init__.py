@@ -39,7 +39,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return code
     except FladError as error:
-        print(error if error.exit_code > 128 else f"Error: {error}", file=sys.stderr)
+        if not hasattr(error, "already_shown"):  # by another process of the run
+            print(error if error.exit_code > 128 else f"Error: {error}", file=sys.stderr)
         return error.exit_code
     except KeyboardInterrupt:
         print("Stopped. The same command goes on from the last checkpoint.", file=sys.stderr)

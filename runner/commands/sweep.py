@@ -58,13 +58,17 @@ def add_commands(commands: Any) -> None:
 
 def sweep(arguments: Arguments) -> int:
     """Run every combination in a sweep file."""
+    from ..sweep.cluster import on_cluster
     from ..sweep.definition import load_sweep
     from ..sweep.done import recorded
     from ..sweep.launch import write_configs
 
     overrides = shared.overrides(arguments)
     if arguments.write_configs or arguments.dry_run or arguments.estimate:
-        cells = load_sweep(arguments.config, overrides).only(arguments.only)
+        definition = load_sweep(arguments.config, overrides)
+        if arguments.executor != "local":
+            definition = on_cluster(definition, arguments.data_dir)
+        cells = definition.only(arguments.only)
         elsewhere = recorded(cells, arguments.done, arguments.data_dir)
         cells = [cell for cell in cells if cell.folder not in elsewhere]
         if not cells:

@@ -36,37 +36,46 @@ def run(arguments: Arguments) -> None:
     """Train, resume or report a config."""
     from ..config import load_config
     from ..run import run_seeds
+    from ..training.joining import joined
 
     flags: list[tuple[str, Any]] = [("cflat", True), ("recipe", "cflat")] if arguments.cflat else []
     flags += [
         (key, vars(arguments)[key]) for key in ("rho", "lamb") if vars(arguments)[key] is not None
     ]
-    config = load_config(
-        arguments.config, flags + shared.overrides(arguments), arguments.trust_plugins
-    )
-    if arguments.dry_run:
-        _print_plan(config, shared.launch(arguments))
-    else:
-        _print_summary(run_seeds(config, shared.launch(arguments)))
+    with joined() as members:
+        config = load_config(
+            arguments.config, flags + shared.overrides(arguments), arguments.trust_plugins
+        )
+        results = [] if arguments.dry_run else run_seeds(config, shared.launch(arguments))
+        if members.first and arguments.dry_run:
+            _print_plan(config, shared.launch(arguments), members.size)
+    if members.first:
+        _print_summary(results)
 
 
 def extend(arguments: Arguments) -> None:
     """Teach a finished run new classes, or more images of known ones."""
-    results = flad.extend(
-        arguments.run,
-        arguments.data_path,
-        shared.overrides(arguments),
-        **shared.folders(arguments),
-        **shared.code(arguments),
-    )
-    _print_summary(results if isinstance(results, list) else [results])
+    from ..training.joining import joined
+
+    with joined() as members:
+        results = flad.extend(
+            arguments.run,
+            arguments.data_path,
+            shared.overrides(arguments),
+            **shared.folders(arguments),
+            **shared.code(arguments),
+        )
+    if members.first:
+        _print_summary(results if isinstance(results, list) else [results])
 
 
-def _print_plan(config: "Config", launch: "Launch") -> None:
+def _print_plan(config: "Config", launch: "Launch", processes: int) -> None:
     from ..store.folder import folder_name
     from ..training.plan import plan_run, plan_warnings
+    from ..training.split import for_processes
 
     plan, name = plan_run(config, launch.data_dir), config.optimizer.options.name
+    config = for_processes(config, plan, processes)
     print(json.dumps(config.values(), indent=2), end="\n\n")
     rows: list[list[object]] = [
         [

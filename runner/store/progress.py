@@ -26,6 +26,8 @@ class PhaseProgress:
     #: As `loss_sum` and `last_loss`, for each named term of the loss.
     term_sums: dict[str, float] = field(default_factory=dict)
     last_terms: dict[str, float] = field(default_factory=dict)
+    #: Whether a trial has shown that the loss may be taken in shares. None if there was none.
+    additive: bool | None = None
 
 
 @dataclass

@@ -24,14 +24,19 @@ MAX_RUNS = 100_000
 class SlurmOptions(Options):
     partition: str | None = Field(None, description="The partition; null is the cluster's default.")
     minutes: int = Field(240, ge=2, description="Time limit of a job, which then requeues itself.")
-    gpus: int = Field(1, ge=0, description="GPUs per job; a run uses one.")
-    cpus: int = Field(4, ge=1, description="Cores per job.")
-    memory_gb: int | None = Field(None, ge=1, description="Memory per job.")
+    nodes: int = Field(1, ge=1, description="Machines per run.")
+    gpus: int = Field(1, ge=0, description="GPUs per machine; a run has a process on each.")
+    cpus: int = Field(4, ge=1, description="Cores per process.")
+    memory_gb: int | None = Field(None, ge=1, description="Memory per machine.")
     parallel: int = Field(64, ge=1, description="Most jobs at a time.")
     max_requeues: int = Field(50, ge=0, description="How often a job may run out of time.")
     sbatch: dict[str, str | int | bool] = Field(
         {}, description="More sbatch options, such as account."
     )
+
+    @property
+    def processes(self) -> int:
+        return self.nodes * max(1, self.gpus)
 
 
 class Override(Options):

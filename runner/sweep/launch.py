@@ -15,8 +15,10 @@ from ..run import Launch, locate
 from ..store.records import save_records
 from ..store.warning_file import collected_warnings
 from ..training.devices import device_warning
+from ..training.joining import launched_processes
 from ..training.plan import PlannedPhase
 from ..training.sharing import Sharing
+from .cluster import on_cluster
 from .cost import first_users, planned, shareable_keys
 from .definition import Cell, load_sweep
 from .done import recorded
@@ -64,10 +66,17 @@ def sweep(
         raise InputError("--jobs: must be at least 1.")
     if executor not in EXECUTORS:
         raise InputError(f"executor: must be one of {', '.join(EXECUTORS)}, not {executor!r}.")
+    if launched_processes() > 1:
+        raise InputError(
+            "A sweep starts its own processes, so start it without torchrun. On Slurm, "
+            "slurm.gpus and slurm.nodes give each of its runs several."
+        )
     if redo_stale and allow_stale:
         raise InputError("--redo-stale repeats the runs that --allow-stale accepts. Choose one.")
     with to_console(quiet), collected_warnings() as shown:
         definition, data = load_sweep(config, as_pairs(overrides)), user_path(data_dir).resolve()
+        if executor != "local":
+            definition = on_cluster(definition, data)
         folder = (user_path(output) / definition.name).resolve()
         launch = Launch(folder, data, fresh, allow_stale, True, redo_stale=redo_stale)
         cells = definition.only([only] if isinstance(only, str) else only)

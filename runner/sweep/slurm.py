@@ -1,5 +1,6 @@
 """Running a sweep as Slurm job arrays, through submitit."""
 
+import os
 import re
 import shutil
 import signal
@@ -35,9 +36,16 @@ _TOO_LARGE, _TOO_MANY = "Invalid job array specification", "SubmitJob"
 class _Requeueable:
     """A job that saves on Slurm's warning, and then lets submitit requeue it."""
 
+    #: Jobs that an earlier release has queued lack the attribute.
+    _several = False
+
+    def __init__(self, options: SlurmOptions) -> None:
+        self._several = options.processes > 1
+
     def __call__(self, job: Job) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # submitit would ignore it until training.
         set_up_process()
+        rank = _stand_in_for_torchrun() if self._several else 0
         # --fresh has been carried out on submission; a requeued job must resume.
         launch = replace(
             job.launch, fresh=False, quiet=False, stop_signals=(*STOP_SIGNALS, signal.SIGUSR2)
@@ -48,7 +56,8 @@ class _Requeueable:
         except BusyError as error:
             sys.exit(f"Error: {error}")
         except Interrupted as stop:
-            if RunFolder(job.path).finished:
+            # Slurm may end a whole job when one process fails, before the first has requeued it.
+            if rank or RunFolder(job.path).finished:
                 return
             if stop.number == signal.SIGUSR2:
                 signal.raise_signal(signal.SIGUSR2)  # to submitit's handler, now restored
@@ -56,6 +65,17 @@ class _Requeueable:
 
     def checkpoint(self, job: Job) -> Any:
         return import_extra("submitit", "slurm").helpers.DelayedSubmission(self, job)
+
+
+def _stand_in_for_torchrun() -> int:
+    """Give one of a job's processes the variables that torchrun would, and return its rank."""
+    submitit = import_extra("submitit", "slurm")
+    place = submitit.helpers.TorchDistributedEnvironment()
+    if place.local_world_size == place.world_size:
+        place.master_addr = "127.0.0.1"
+    place.export(set_cuda_visible_devices=False, overwrite=True)
+    os.environ["TORCHELASTIC_RUN_ID"] = submitit.JobEnvironment().job_id
+    return place.rank
 
 
 def waves(jobs: list[Job]) -> list[list[Job]]:
@@ -85,7 +105,9 @@ class _Local:
         self._options, self._handles = options, dict[str, Any]()
         submitit = import_extra("submitit", "slurm")
         self._executor = submitit.LocalExecutor(folder, max_num_timeout=options.max_requeues)
-        self._executor.update_parameters(timeout_min=options.minutes)
+        self._executor.update_parameters(
+            timeout_min=options.minutes, tasks_per_node=options.processes
+        )
         if torch.cuda.is_available():
             log.warning("submitit-local hides the GPUs from its jobs: they run on the CPU.")
 
@@ -97,7 +119,7 @@ class _Local:
 
     def submit(self, jobs: list[Job], active: dict[str, Job]) -> dict[str, Job]:
         part = jobs[: max(0, self._options.parallel - len(active))]
-        handles = self._executor.map_array(_Requeueable(), part) if part else []
+        handles = self._executor.map_array(_Requeueable(self._options), part) if part else []
         self._handles |= {handle.job_id: handle for handle in handles}
         return {handle.job_id: job for handle, job in zip(handles, part, strict=True)}
 
@@ -176,6 +198,8 @@ class _Cluster:
             "job_name": "flad",
             "partition": options.partition,
             "time": options.minutes,
+            "nodes": options.nodes if options.nodes > 1 else None,
+            "ntasks_per_node": max(1, options.gpus) if options.processes > 1 else None,
             "gpus_per_node": options.gpus or None,
             "cpus_per_task": options.cpus,
             "mem": options.memory_gb and f"{options.memory_gb}G",
@@ -185,7 +209,7 @@ class _Cluster:
         }
         executor = self._submitit.SlurmExecutor(self._folder, max_num_timeout=options.max_requeues)
         executor.update_parameters(**{k: v for k, v in settings.items() if v is not None})
-        return [handle.job_id for handle in executor.map_array(_Requeueable(), jobs)]
+        return [handle.job_id for handle in executor.map_array(_Requeueable(options), jobs)]
 
 
 class _Tracker:

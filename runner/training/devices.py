@@ -17,6 +17,7 @@ import torch
 from ... import __version__
 from ...utils.errors import FladError, InputError
 from ...utils.seeding import private_randomness
+from ...utils.team import team
 from .float32 import float32_products
 
 VERSION = __version__
@@ -24,12 +25,20 @@ log = logging.getLogger("flad")
 _SLURM_GPUS = ("SLURM_GPUS_ON_NODE", "SLURM_GPUS")
 
 
+def _parsed(setting: str | int | list[str | int]) -> tuple[str, list[int]]:
+    """Return "auto", "cpu" or "cuda", and the numbers of the GPUs that the setting lists."""
+    names = [str(entry).lower() for entry in (setting if isinstance(setting, list) else [setting])]
+    numbers = (name.removeprefix("cuda:") for name in names)
+    listed = [] if names[0] in ("auto", "cuda") else [int(n) for n in numbers if n.isdecimal()]
+    return {"auto": "auto", "cpu": "cpu", "-1": "cpu"}.get(names[0], "cuda"), listed
+
+
 def device_warning(setting: str | int | list[str | int]) -> str | None:
     """Say so if this machine will use its CPU where the user expects a GPU."""
-    name = str(setting[0] if isinstance(setting, list) else setting).lower()
-    if name in ("cpu", "-1") or torch.cuda.is_available():
+    kind, _ = _parsed(setting)
+    if kind == "cpu" or torch.cuda.is_available():
         return None
-    if name != "auto":
+    if kind != "auto":
         return f"No GPU is available, so device {setting!r} is not used: running on the CPU."
     hidden = os.getenv("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if not hidden and any(Path("/dev").glob("nvidia[0-9]*")):
@@ -38,10 +47,17 @@ def device_warning(setting: str | int | list[str | int]) -> str | None:
 
 
 def choose_device(setting: str | int | list[str | int]) -> torch.device:
-    entries = setting if isinstance(setting, list) else [setting]
-    name = str(entries[0]).lower()
-    if name in ("cpu", "-1"):
+    """Return this process's device. A machine's n-th process takes the n-th of the GPUs."""
+    (kind, listed), members = _parsed(setting), team()
+    if kind == "cpu":
         return torch.device("cpu")
+    if len(listed) > 1 and members.size == 1:
+        log.info(
+            "This process takes only the first of the GPUs %s. To use them all, start the run "
+            "with: torchrun --nproc-per-node %d",
+            listed,
+            len(listed),
+        )
     if not torch.cuda.is_available():
         if any(os.getenv(key, "0") != "0" for key in _SLURM_GPUS) or os.getenv("SLURM_JOB_GPUS"):
             raise FladError(
@@ -51,14 +67,17 @@ def choose_device(setting: str | int | list[str | int]) -> torch.device:
         if warning := device_warning(setting):
             log.warning(warning)
         return torch.device("cpu")
-    index = 0 if name in ("auto", "cuda") else int(name.removeprefix("cuda:"))
-    if index >= torch.cuda.device_count():
+    taken = (listed or list(range(members.local_size)))[: members.local_size]
+    if len(set(taken)) < members.local_size:
         raise InputError(
-            f"device: there is no GPU {index}, only {torch.cuda.device_count()} in all."
+            f"device: {members.local_size} processes on this machine need a GPU each, and "
+            f'{setting!r} names {len(set(taken))}. List more, or set it to "auto".'
         )
-    if len(entries) > 1:
-        log.info("A run uses one GPU: taking %d, the first of %s.", index, entries)
-    return torch.device("cuda", index)
+    if max(taken) >= torch.cuda.device_count():
+        raise InputError(
+            f"device: there is no GPU {max(taken)}, only {torch.cuda.device_count()} in all."
+        )
+    return torch.device("cuda", taken[members.local_rank])
 
 
 @contextmanager
@@ -118,5 +137,6 @@ def environment(device: torch.device) -> dict[str, Any]:
             "name": device_name(device),
             "threads": torch.get_num_threads(),
             "system": f"{platform.system()} {platform.machine()}",
-        },
+        }
+        | ({"processes": team().size} if team().size > 1 else {}),
     }

@@ -22,6 +22,16 @@ class HookedBatch(RawBatch):
     context: StepContext
 
 
+class BatchPart(RawBatch):
+    """The images of a batch that one of several processes needs."""
+
+    whole: int
+
+
+def whole_size(raw: RawBatch) -> int:
+    return raw.whole if isinstance(raw, BatchPart) else len(raw.labels)
+
+
 class _Unchanged(Transform):
     def forward(self, pixels: Tensor, draws: Tensor | None = None) -> Tensor:
         return pixels
@@ -58,6 +68,8 @@ class Feed:
     balanced: bool = False
     #: Gives a later epoch's samples, if the phase draws its features anew for each.
     redraw: Callable[[int], Samples] | None = None
+    #: Says which images to load of a batch of some size. A phase with hooks still gets all.
+    part: Callable[[int], slice] | None = None
 
     def __post_init__(self) -> None:
         schedule, added = self.phase.schedule, self.phase.augmentations
@@ -92,6 +104,13 @@ class Feed:
         """Yield full batches from another stream. Hooks take each for a batch of step `step()`."""
         return self._batches(self.samples, purpose, start, stop, True, iter(step, None))
 
+    def trial(self, samples: Samples, step: int) -> RawBatch:
+        """Return all of `samples` as one batch, which hooks take for that of `step`."""
+        request = next(samples.requests(len(samples), (*self.name, "trial")))
+        request = samples.rows.to(request[0].device), request[1]
+        (raw,) = samples.source.fetch([request])
+        return self._hooked(raw, request, step) if self.phase.has_hooks else raw
+
     def _batches(
         self,
         samples: Samples,
@@ -103,10 +122,17 @@ class Feed:
     ) -> Iterator[RawBatch]:
         size, seed = self.phase.schedule.batch_size, (*self.name, purpose)
         requests = samples.requests(size, seed, start, stop, full, self.balanced)
-        if not self.phase.has_hooks:
+        if not (self.phase.has_hooks or self.part):
             return samples.source.fetch(requests)
         wanted, fetched = itertools.tee(requests)
-        return map(self._hooked, samples.source.fetch(fetched), wanted, steps)
+        if self.phase.has_hooks:
+            return map(self._hooked, samples.source.fetch(fetched), wanted, steps)
+        return map(_as_part, samples.source.fetch(map(self._own_part, fetched)), wanted)
+
+    def _own_part(self, request: Request) -> Request:
+        assert self.part
+        (rows, draws), own = request, self.part(len(request[0]))
+        return rows[own], None if draws is None else draws[own]
 
     def _hooked(self, raw: RawBatch, request: Request, step: int) -> HookedBatch:
         epochs, batch = self.phase.schedule.epochs, HookedBatch(*raw)
@@ -131,3 +157,9 @@ class Feed:
         )
         (raw,) = source.fetch([(rows.to(source.request_device), draws.to(source.request_device))])
         return Batch(self._image_transform(raw.pixels, raw.draws), raw.labels)
+
+
+def _as_part(raw: RawBatch, request: Request) -> BatchPart:
+    batch = BatchPart(*raw)
+    batch.whole = len(request[0])
+    return batch

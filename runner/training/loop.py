@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,27 +15,34 @@ from ...models import Learner, Phase, TaskData
 from ...models.core.state import begin_task, place_attributes, structure
 from ...optimizers import NoSecondDerivative, RuleOptimizer, WeightAverage, refresh_statistics
 from ...optimizers.optimizer import Tally
+from ...optimizers.peers import Peers
 from ...utils.data import Samples
 from ...utils.data.samples import RawBatch
 from ...utils.data.scenario import Scenario, union
 from ...utils.errors import FladError, InputError
+from ...utils.logs import log
 from ...utils.modes import kept_modes, undisturbed
 from ...utils.seeding import seed_globally
+from ...utils.team import team
 from ..config import Config
 from ..store.checkpoints import Checkpoints
 from ..store.progress import PhaseProgress, Progress
+from .additivity import shares_add_up
+from .agreement import keep_alike
 from .averaged import share_memory
 from .compilation import phase_pixel_passes, should_compile
 from .cuda_graph import GraphedStep
 from .curvature import require_hessian_products
 from .evaluation import evaluate, scores_from
 from .feature_cache import FeatureCache
-from .feed import Feed, HookedBatch, vector_samples
+from .feed import Feed, HookedBatch, vector_samples, whole_size
 from .observers import Observer, View
 from .plan import PlannedPhase
 from .record import phase_record
-from .sharing import SharedPhases
+from .sharing import SharedPhases, TeamPhases
 from .signals import StopRequest
+from .split import Split, share_count
+from .split_step import SplitStep
 from .step import Step
 
 
@@ -48,10 +56,11 @@ class Trainer:
     learner: Learner
     progress: Progress
     device: torch.device
-    checkpoints: Checkpoints
+    #: Of several processes, only the first has them.
+    checkpoints: Checkpoints | None
     stop: StopRequest
     observers: Sequence[Observer] = ()
-    shared: SharedPhases | None = None
+    shared: SharedPhases | TeamPhases | None = None
     #: A twin that grows and is post-processed like the learner, but whose weights only follow the
     #: learner's as a running average. It is the one that is evaluated.
     average: Learner | None = None
@@ -68,6 +77,7 @@ class Trainer:
             for each in () if progress.within_task else self._learners:
                 self._seed("grow")
                 begin_task(each, task, self.device)
+                keep_alike(each)
             train = self.scenario.train[: task.index + 1]
             data, modules = TaskData(train[-1], union(train)), structure(learner)
             declared = zip(*(each.phases() for each in self._learners), strict=True)
@@ -96,7 +106,7 @@ class Trainer:
             self._call("fit", each.compute, data)
         current = self.progress.current
         current.seconds = self._synchronised_time() - started
-        current.processor_seconds = time.process_time() - worked
+        current.processor_seconds = sum(team().gather(time.process_time() - worked))
         self._finish_phase(phase_record(plan, current), phase, averaged)
 
     def _planned(self, phase: Phase, images: int) -> tuple[int, PlannedPhase]:
@@ -117,7 +127,7 @@ class Trainer:
             return vector_samples(*self._call("samples", phase.features, data))
         if current.rows is None:
             samples = self._call("samples", phase.samples or self.learner.training_samples, data)
-            current.rows = samples.rows
+            current.rows = team().from_first(samples.rows)
             if self.average and averaged:
                 self._call("samples", averaged.samples or self.average.training_samples, data)
         return data.select(current.rows)
@@ -166,6 +176,8 @@ class Trainer:
             self._observed.enter(self.average)
             decay = choice.options.average_decay
             optimizer.average = WeightAverage(self._observed.model, phase.model, decay)
+        if team().size > 1:
+            optimizer.peers = Peers(team().tensor_group(self.device))
         if current.optimizer:
             # The new groups suit this device; the stored ones may not.
             groups = optimizer.state_dict()["param_groups"]
@@ -175,7 +187,7 @@ class Trainer:
                 optimizer.tally = Tally(plan.sharp_steps_before(current.step), *done)
         pixels = phase_pixel_passes(plan, choice.rule, self.scenario.layout.framing)
         compiled = should_compile(self.config.settings.compile, phase.model, pixels, self.device)
-        eager = self._make_step(feed, optimizer, compiled)
+        eager = self._make_step(feed, optimizer, compiled, self._split(feed, plan))
         graphed = self.device.type == "cuda" and self.config.machine.cuda_graph
         step = GraphedStep(eager) if graphed else eager
         batches = feed.steps(current.step)
@@ -186,10 +198,13 @@ class Trainer:
                 optimizer.sharp = epoch in plan.sharp_epochs
                 optimizer.scale_rho(choice.rho_factor(epoch))
                 self._train_epoch(step, batches, end, optimizer)
+                if phase.has_hooks:
+                    self._keep_alike()
                 self._finish_epoch(self._observed, epoch + 1, optimizer)
         displaced = choice.rule.follows_momentum and schedule.epochs - 1 in plan.sharp_epochs
         refreshed = self._refresh_statistics(eager, feed) if displaced else 0
         self.learner.zero_grad(set_to_none=True)
+        self._keep_alike()
         return phase_record(plan, current) | {
             "optimizer": choice.options.name if plan.sharp_epochs else choice.options.base,
             "forward_passes": optimizer.tally.gradients + refreshed,
@@ -199,15 +214,37 @@ class Trainer:
             "cuda_graph": isinstance(step, GraphedStep) and step.in_use,
         }
 
-    def _make_step(self, feed: Feed, optimizer: RuleOptimizer, compiled: bool) -> Step:
+    def _split(self, feed: Feed, plan: PlannedPhase) -> Split | None:
+        """Say how the phase's batches are cut. In one piece, they are the first process's."""
+        members, current = team(), self.progress.current
+        if (count := share_count(self.config, members.size)) == 1:
+            return None
+        if current.additive is None:
+            tried = members.first and not plan.whole_batch and shares_add_up(self.learner, feed)
+            current.additive = members.from_first(tried)
+        if current.additive:
+            # BatchNorm cannot normalise a single vector.
+            return Split(count, members, smallest=2 if plan.batch_statistics else 1)
+        if members.size > 1 or not plan.whole_batch:
+            log.warning(
+                "The loss of phase %s is not a mean over single images, so one process takes each "
+                "batch in one piece. The result is right, but saves neither time nor memory.",
+                plan.name,
+            )
+        return Split(1, members) if members.size > 1 else None
+
+    def _make_step(
+        self, feed: Feed, optimizer: RuleOptimizer, compiled: bool, split: Split | None
+    ) -> Step:
         current, settings = self.progress.current, self.config.settings
+        feed.part = split.own_images if split else None
         spare = feed.spare("fresh", lambda: current.step, current.fresh_batches)
 
         def fresh() -> RawBatch:
             current.fresh_batches += 1
             return next(spare)
 
-        return Step(
+        return (partial(SplitStep, split) if split else Step)(
             feed.phase,
             optimizer,
             feed.transform,
@@ -247,24 +284,24 @@ class Trainer:
                 worked += time.process_time() - rested
             raw = next(batches)
             self._seed("step", current.step)
-            total.add_(step(raw), alpha=len(raw.labels))
+            total.add_(step(raw), alpha=(images := whole_size(raw)))
             for name, term in step.terms.items():
                 if name not in terms:
                     terms[name] = torch.zeros_like(total)
-                terms[name].add_(term.reshape(()), alpha=len(raw.labels))
+                terms[name].add_(term.reshape(()), alpha=images)
             if isinstance(raw, HookedBatch):
                 self._after_step(raw)
-            current.loss_count += len(raw.labels)
+            current.loss_count += images
             current.step += 1
             progress.run_steps += 1
             progress.task_steps += 1
-            if self.stop.number:
+            if self.stop.agreed():
                 break
         current.loss_sum = float(total)
         current.term_sums = {name: float(term) for name, term in terms.items()}
         current.seconds += time.perf_counter() - started
         if current.processor_seconds is not None:
-            current.processor_seconds += time.process_time() - worked
+            current.processor_seconds += sum(team().gather(time.process_time() - worked))
         if current.step < end and math.isfinite(current.loss_sum):
             self._save(optimizer)
 
@@ -288,7 +325,7 @@ class Trainer:
         }
         current.loss_sum, current.loss_count, current.term_sums = 0.0, 0, {}
         self._notify(lambda observer: observer.epoch_finished(self._view, phase, epoch, loss))
-        if self.stop.number or self.checkpoints.due():
+        if self.stop.agreed() or team().from_first(self.checkpoints and self.checkpoints.due()):
             self._save(optimizer)
 
     def _finish_task(self) -> None:
@@ -308,8 +345,9 @@ class Trainer:
         """Write a checkpoint, and stop there if a signal has asked to."""
         now = time.perf_counter()
         self.progress.seconds, self._clock = self.progress.seconds + now - self._clock, now
-        self.progress.current.optimizer = optimizer.state_dict() if optimizer else None
-        self.checkpoints.save(self.learner, self.progress, self.average)
+        if self.checkpoints:
+            self.progress.current.optimizer = optimizer.state_dict() if optimizer else None
+            self.checkpoints.save(self.learner, self.progress, self.average)
         self.stop.check()
 
     def _call(self, purpose: str, hook: Any, *arguments: Any) -> Any:
@@ -321,7 +359,12 @@ class Trainer:
             result = hook(*arguments)
         for each in self._learners:
             place_attributes(each, self.device)
+        self._keep_alike()
         return result
+
+    def _keep_alike(self) -> None:
+        for each in self._learners:
+            keep_alike(each)
 
     def _notify(
         self, event: Callable[[Observer], None], observers: Sequence[Observer] | None = None

@@ -1,6 +1,5 @@
 """Training a phase once for all the runs of a sweep that would repeat it."""
 
-import hashlib
 import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,21 +9,22 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-import torch
 from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
 from ...models import Learner, Schedule
-from ...models.core.state import learner_state, place_attributes
+from ...models.core.state import learner_state
 from ...optimizers import Rule
 from ...utils.errors import InputError
 from ...utils.files import digest
+from ...utils.team import ALONE, team, working_in
 from ..config import Config, without
 from ..store.checkpoints import Checkpoints, UnreadableFileError, load_file, save_file
 from ..store.fingerprints import Stamp, format_1_fingerprint
 from ..store.progress import PhaseProgress, Progress
+from .agreement import checksum, copied_from_first, keep_alike, take_state
 from .plan import PlannedPhase
-from .signals import StopRequest
+from .signals import Interrupted, StopRequest
 
 log = logging.getLogger("flad")
 
@@ -78,23 +78,6 @@ def phase_contexts(
     ruled = accumulate((bool(phase.sharp_epochs) for phase in plan), max)
     pairs = [describe(not p.ordinary_start, rule) for p, rule in zip(plan, ruled, strict=True)]
     return [now for now, _ in pairs], [former for _, former in pairs]
-
-
-def _checksum(values: list[Any]) -> str:
-    total = hashlib.sha256()
-
-    def add(value: Any) -> None:
-        if isinstance(value, Tensor):
-            flat = value.detach().cpu().to_dense().contiguous().view(-1)
-            total.update(flat.view(torch.uint8).numpy().data)
-        elif isinstance(value, list | tuple | dict):
-            for item in value.items() if isinstance(value, dict) else value:
-                add(item)
-        else:
-            total.update(repr(value).encode())
-
-    add(values)
-    return total.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -165,9 +148,9 @@ class SharedPhases:
         current = self._run.progress.current if self._run else PhaseProgress()
         if current.step:
             return named(self._contexts[index], current.start) if current.start else None
-        start = current.start = _checksum([rows, *model.state_dict().values()])
+        start = current.start = checksum([rows, *model.state_dict().values()])
         if learner := self._whole_learner(index):
-            current.start = _checksum([start, learner_state(learner)])
+            current.start = checksum([start, learner_state(learner)])
         paths = [named(self._contexts[index], current.start)]
         paths += [named(context, start) for context in self._former[index : index + 1] if context]
         return next(filter(Path.exists, paths), paths[0])
@@ -185,10 +168,7 @@ class SharedPhases:
         if "model" in stored:
             model.load_state_dict(stored["model"])
         elif self._run:
-            learner = self._run.learner
-            learner.load_state_dict(stored["learner"]["modules"])
-            vars(learner).update(stored["learner"]["attributes"])
-            place_attributes(learner, learner.device)
+            take_state(self._run.learner, stored["learner"])
 
     def _carry_on(
         self, path: Path, index: int, model: nn.Module, train: Callable[[], dict[str, Any]]
@@ -231,6 +211,50 @@ class SharedPhases:
             yield
         finally:
             lock.release()
+
+
+@dataclass(frozen=True)
+class TeamPhases:
+    """Shared phases for several processes. Only the first has `shared`, and the others follow."""
+
+    shared: SharedPhases | None
+    learner: Learner
+    progress: Progress
+
+    def train_or_load(
+        self, index: int, model: nn.Module, rows: Tensor, train: Callable[[], dict[str, Any]]
+    ) -> dict[str, Any]:
+        if not self.shared:
+            while (outcome := self._catch_up()) is None:
+                train()
+            if isinstance(outcome, int):
+                raise Interrupted(outcome)
+            return outcome
+        members, trained = team(), False
+
+        def train_together() -> dict[str, Any]:
+            nonlocal trained
+            with working_in(members):
+                trained = True
+                self._catch_up()
+                return train()
+
+        try:
+            with working_in(ALONE):
+                record = self.shared.train_or_load(index, model, rows, train_together)
+        except Interrupted as stop:
+            if not trained:  # It was waiting for another run.
+                self._catch_up(stop.number)
+            raise
+        return self._catch_up(record)
+
+    def _catch_up(self, outcome: dict[str, Any] | int | None = None) -> Any:
+        """Bring all to where the first stands, and pass on its record, its signal or nothing."""
+        keep_alike(self.learner)
+        outcome, progress = copied_from_first((outcome, self.progress.to_data()))
+        if not self.shared:
+            vars(self.progress).update(vars(Progress.from_data(progress)))
+        return outcome
 
 
 def _read(path: Path) -> dict[str, Any] | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ...utils.errors import FladError
+from ...utils.team import team
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -24,9 +25,13 @@ class Interrupted(FladError):
 class StopRequest:
     number: int | None = None
 
+    def agreed(self) -> int:
+        """Return the signal that any process of the run has received, or 0. All must ask."""
+        return team().highest(self.number or 0)
+
     def check(self) -> None:
-        if self.number is not None:
-            raise Interrupted(self.number)
+        if number := self.agreed():
+            raise Interrupted(number)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from ...utils.data import Batch
 from ...utils.data.samples import RawBatch
 from ...utils.data.transform import Transform
 from ...utils.modes import kept_modes
-from .feed import HookedBatch
+from .feed import HookedBatch, whole_size
 from .smoothing import LabelSmoothing
 
 log = logging.getLogger("flad")
@@ -109,7 +109,7 @@ class Step:
 
     def _kernels(self, raw: RawBatch) -> Kernels:
         # The short last batch has another size in every task, and each would need compiling.
-        full = len(raw.labels) == self.phase.schedule.batch_size
+        full = whole_size(raw) == self.phase.schedule.batch_size
         return choose_kernels(self._compiled, raw.pixels.device, recurring_shape=full)
 
     def _prepare(self, raw: RawBatch) -> Batch:
@@ -145,6 +145,11 @@ class Step:
 
 def prepare(phase: Phase, transform: Transform, raw: RawBatch) -> Batch:
     """Return the batch as the phase's loss gets it. Call it without gradients."""
+    return phase.prepare(begin(phase, transform, raw))
+
+
+def begin(phase: Phase, transform: Transform, raw: RawBatch) -> Batch:
+    """Augment the batch, and run the phase's `before_step` on it."""
     batch = Batch(transform(raw.pixels, raw.draws), raw.labels)
     if isinstance(raw, HookedBatch):
         raw.context.batch = batch
@@ -152,4 +157,4 @@ def prepare(phase: Phase, transform: Transform, raw: RawBatch) -> Batch:
             with kept_modes(phase.model):
                 batch = batch._replace(constants=phase.before_step(raw.context))
             raw.context.batch = batch
-    return phase.prepare(batch)
+    return batch

@@ -49,7 +49,7 @@ class StepAccuracy(Observer):
 
     needs_every_phase = True
 
-    def __init__(self, options: StepEvaluation, seed: int, folder: Path) -> None:
+    def __init__(self, options: StepEvaluation, seed: int, folder: Path | None) -> None:
         self._options, self._seed, self._folder = options, seed, folder
 
     def wants_step(self, view: View) -> bool:
@@ -61,6 +61,8 @@ class StepAccuracy(Observer):
 
     def task_finished(self, view: View, record: dict[str, Any]) -> None:
         self._measure(view, final=True)
+        if not self._folder:  # Another process writes.
+            return
         text = io.StringIO()
         rows = [(*row[:-1], int(row[-1])) for row in view.records("curves")]
         csv.writer(text, lineterminator="\n").writerows([Point._fields, *rows])
@@ -68,7 +70,8 @@ class StepAccuracy(Observer):
 
     def results(self, view: View) -> dict[str, Any]:
         points = [Point(*row) for row in view.records("curves")]
-        save_figure(gap_figure({"": [points]}), self._folder / "stability.png")
+        if self._folder:
+            save_figure(gap_figure({"": [points]}), self._folder / "stability.png")
         min_acc, wc_acc = worst_case(points)
         return {"stability": switches(points), "min_acc": min_acc, "wc_acc": wc_acc}
 

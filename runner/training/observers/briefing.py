@@ -7,6 +7,7 @@ import torch
 from ....models import ExemplarLearner, Learner, MemoryOptions, Phase, ReservoirLearner
 from ....utils.data import Task
 from ....utils.logs import log
+from ....utils.team import team
 from ..devices import device_name
 from ..plan import PlannedPhase
 from . import Observer, View
@@ -20,6 +21,8 @@ class Briefing(Observer):
         self._announced = -1
         threads = f", {torch.get_num_threads()} thread(s)" if device.type == "cpu" else ""
         log.info("Device: %s (%s%s)", device, device_name(device), threads)
+        if team().size > 1:
+            log.info("Processes: %d, which share each batch", team().size)
         tasks = view.scenario.layout.tasks
         shown = " | ".join(_classes(view, task, _SHOWN) for task in tasks[:_SHOWN])
         log.info(
