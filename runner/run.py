@@ -297,6 +297,7 @@ def _finish(
     current: dict[str, Any],
 ) -> None:
     settings, results = config.settings, summarise(config, data.layout, view.progress)
+    results |= view.learner.extra_results()
     for observer in observers:
         results |= observer.results(view)
     exact = current["hardware"]["device"] == "cpu" and settings.precision == "tf32"

@@ -31,6 +31,8 @@ from torch.nn import functional as F
 import flad
 from flad.runner.commands import main
 from flad.runner.config import load_config
+from flad.runner.config.plugins import load_plugin
+from flad.runner.contract import Breach, Contract
 from flad.runner.training import watch
 from flad.runner.training.devices import choose_device
 from flad.runner.training.observers import Observer
@@ -43,7 +45,7 @@ from flad.utils.logs import to_console
 from flad.utils.team import Team, working_in
 
 #: Some epochs end on a batch of one image, which leaves the second process without any.
-PLAIN = small("icarl", batch_size=23, max_classes=4)
+PLAIN = small("icarl", hidden_sizes=[32], batch_size=23, max_classes=4)
 NORMED = tiny(**MINI, epochs=170, batch_size=21, max_classes=4, optimizer="flad")
 RULES = {
     "sgd": {"clip_norm": 0.5},
@@ -200,8 +202,8 @@ def test_a_run_of_two_resumes_exactly_shares_phases_and_opens_in_one_process(cap
     assert "phase main is not a mean over" in (folder / "warnings.txt").read_text()
     assert json.loads((folder / "config.json").read_text())["processes"] == 2
     assert train(config, "calm")["folder"] != calm["folder"]
-    code, out, _ = cli(capsys, "report", "calm")
-    assert code == 0 and "processes=2" in out.replace(" ", "=")
+    assert cli(capsys, "report", "calm")[0] == 0
+    assert all(f"processes={n} |" in Path("calm/report.md").read_text() for n in (1, 2))
     assert flad.evaluate(folder)["reproduced"]
     assert cli(capsys, "predict", folder, "own/a")[0] == 0
     measures = ["--set", 'measures=["trace"]', "--set", "probes=2"]
@@ -266,6 +268,18 @@ def test_mistakes_are_named_once_before_any_training():
     for text in ("no_such_key: unknown", "threads is 1 in process 0 and 2 in", "the config is"):
         assert said.count(text) == 1
     assert "start it without torchrun" in said and not list(Path("runs").rglob("*.pt"))
+
+
+def test_check_finds_a_loss_that_couples_its_images_unless_the_phase_says_so():
+    def check(learner):
+        load_plugin("own.py")
+        Contract(learner, [("convnet_type", "mlp")]).checks()[
+            "its loss adds up over shares of a batch"
+        ]()
+
+    check("declared"), check("dropping")
+    with pytest.raises(Breach, match="task 1, phase main, the loss of a batch is not"):
+        check("coupled")
 
 
 def test_accumulation_is_refused_where_a_phase_needs_its_whole_batch():

@@ -12,12 +12,23 @@ from ...optimizers.closure import call_closure
 from ...utils.data.scenario import union
 from ...utils.modes import kept_modes
 from ...utils.seeding import private_randomness
+from ..training.additivity import shares_add_up
 from ..training.feed import Feed, vector_samples
 from ..training.observers import Observer, View
 from ..training.plan import CPU, PlannedPhase
 from ..training.step import prepare
 from .resuming import changed_by_resuming
 from .trials import Breach, Changes, Pairs, describe, differences, snapshot, tiny_config, trial
+
+
+def _feed(view: View, phase: Phase) -> Feed:
+    train = view.scenario.train[: view.learner.task.index + 1]
+    data = TaskData(train[-1], union(train))
+    with torch.no_grad(), kept_modes(view.learner):
+        view.learner.eval()
+        rows = view.progress.current.rows
+        vectors = phase.features and vector_samples(*phase.features(data))
+    return Feed(phase, vectors or data.select(torch.as_tensor(rows)), data, ("check",))
 
 
 class _LossTest(Observer):
@@ -28,14 +39,7 @@ class _LossTest(Observer):
 
     def phase_started(self, view: View, phase: Phase, plan: PlannedPhase) -> None:
         parameters = [p for group in phase.enter(view.learner) for p in group["params"]]
-        train = view.scenario.train[: plan.task + 1]
-        data = TaskData(train[-1], union(train))
-        with torch.no_grad(), kept_modes(view.learner):
-            view.learner.eval()
-            rows = view.progress.current.rows
-            vectors = phase.features and vector_samples(*phase.features(data))
-        samples = vectors or data.select(torch.as_tensor(rows))
-        feed = Feed(phase, samples, data, ("check",))
+        feed = _feed(view, phase)
         with torch.no_grad():
             batch = prepare(phase, feed.transform, next(feed.steps(0)))
         buffers = BufferCopy(phase.model).save()
@@ -92,6 +96,16 @@ class _Predictions(Observer):
                 raise Breach("The outputs of `feature_parts`, joined, are not its features.")
 
 
+class _Shares(Observer):
+    def phase_started(self, view: View, phase: Phase, plan: PlannedPhase) -> None:
+        if not phase.whole_batch and not shares_add_up(view.learner, _feed(view, phase)):
+            raise Breach(
+                f"In task {plan.task}, phase {plan.name}, the loss of a batch is not the weighted "
+                "mean of its parts' losses, which `accumulate` and several processes need. Make it "
+                "a mean over the images, or give the phase whole_batch=True."
+            )
+
+
 class Contract:
     def __init__(self, name: str, overrides: Pairs) -> None:
         self._name, self._overrides = name, overrides
@@ -105,6 +119,7 @@ class Contract:
             "every optimizer trains it": self._every_optimizer,
             "resume is exact": self._resume,
             "it gives one score for each class": lambda: self._run(_Predictions()),
+            "its loss adds up over shares of a batch": lambda: self._run(_Shares()),
         }
 
     def _run(self, observer: Observer, optimizer: str = "sgd", **changes: Any) -> None:

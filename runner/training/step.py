@@ -61,6 +61,8 @@ class Step:
         """Say why no recording of a step can stand for the next one, if that is so."""
         if self.phase.has_hooks:
             return "runs the learner's step hooks"
+        if self.phase.varying_shapes:
+            return "has batches of varying size"
         return "augments images on the CPU" if self._transform.on_host else None
 
     def __call__(self, raw: RawBatch) -> Tensor:
@@ -110,7 +112,8 @@ class Step:
     def _kernels(self, raw: RawBatch) -> Kernels:
         # The short last batch has another size in every task, and each would need compiling.
         full = whole_size(raw) == self.phase.schedule.batch_size
-        return choose_kernels(self._compiled, raw.pixels.device, recurring_shape=full)
+        recurring = full and not self.phase.varying_shapes
+        return choose_kernels(self._compiled, raw.pixels.device, recurring_shape=recurring)
 
     def _prepare(self, raw: RawBatch) -> Batch:
         with torch.no_grad(), self._autocast(raw):

@@ -38,12 +38,14 @@ class Briefing(Observer):
     def task_finished(self, view: View, record: dict[str, Any]) -> None:
         learner = view.learner
         if isinstance(learner, ExemplarLearner) and learner.exemplars:
+            sizes = [*map(len, learner.exemplars)]
+            key = "memory_per_class" if learner.options.fixed_memory else "memory_size"
             log.info(
-                "Memory after task %d: %d images, up to %d a class (%s)",
+                "Memory after task %d: %d images, up to %d a class%s",
                 learner.task.index,
-                sum(map(len, learner.exemplars)),
-                learner.options.quota(len(learner.exemplars)),
-                "memory_per_class" if learner.options.fixed_memory else "memory_size",
+                sum(sizes),
+                max(learner.exemplar_quota(len(sizes)), *sizes),
+                "" if learner.describe_memory() else f" ({key})",
             )
 
 
@@ -61,6 +63,8 @@ def _policy(learner: Learner) -> str:
         return "all earlier images"
     if isinstance(learner, ReservoirLearner):
         return f"a reservoir of {options.buffer_size} images (buffer_size)"
+    if isinstance(learner, ExemplarLearner) and (own := learner.describe_memory()):
+        return own
     if not isinstance(options, MemoryOptions):
         return "no exemplars"
     if options.fixed_memory:
