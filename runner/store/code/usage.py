@@ -85,7 +85,7 @@ class Usage:
         ]
         in_shares = any(settings.get(key, 1) != 1 for key in ("accumulate", "processes"))
         if in_shares or (rule and settings["name"] not in BASES):
-            modules += ["flad.optimizers.probe", *["flad.optimizers.shares"] * in_shares]
+            modules.append("flad.optimizers.probe")
         if any(getattr(part, "follows_momentum", False) for part in classes):
             modules.append("flad.optimizers.averaging")
         self.add_modules(modules)
