@@ -1,6 +1,6 @@
 """Backbones and heads."""
 
-from . import mlp, pretrained, resnet  # noqa: F401 (they register)
+from . import mlp, pretrained, rep_resnet, resnet, vit  # noqa: F401 (they register)
 from .backbone import (
     BACKBONES,
     Backbone,
@@ -10,6 +10,7 @@ from .backbone import (
     register_backbone,
 )
 from .heads import CosineHead, LinearHead
+from .weights import load_file_into
 
 __all__ = [
     "BACKBONES",
@@ -35,4 +36,8 @@ def create_backbone(name: str, spec: BackboneSpec | None = None) -> Backbone:
     spec = spec or BackboneSpec()
     if name.startswith(pretrained.PREFIX):
         return pretrained.TimmBackbone(name.removeprefix(pretrained.PREFIX), spec)
-    return BACKBONES[BACKBONES.resolve(name)](spec)
+    backbone = BACKBONES[BACKBONES.resolve(name)](spec)
+    if spec.pretrained and spec.weights:
+        is_timm = isinstance(backbone, pretrained.TimmBackbone)
+        load_file_into(backbone.get_submodule("model" if is_timm else ""), name, spec.weights)
+    return backbone

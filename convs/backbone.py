@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor, nn
 
 from ..utils.errors import InputError
 from ..utils.registry import Registry
+
+if TYPE_CHECKING:
+    from .weights import Weights
 
 Stem = Literal["auto", "3x3", "3x3_pooled", "7x7"]
 
@@ -26,6 +29,9 @@ class BackboneSpec:
     hidden_sizes: tuple[int, ...] = (400, 400)
     pretrained: bool = True
     timm_resize: Literal["bilinear", "published"] = "bilinear"
+    timm_normalize: bool = True
+    #: The weights that `pretrained` loads, in place of the published ones.
+    weights: "Weights | None" = None
 
 
 class Backbone(nn.Module):

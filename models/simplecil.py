@@ -1,12 +1,15 @@
 """SimpleCIL."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from pydantic import Field
 from torch import nn
 
 from ..convs import Backbone
 from . import (
-    Learner,
     LearnerOptions,
+    Network,
     Phase,
     PrototypeHead,
     Rate,
@@ -16,24 +19,57 @@ from . import (
     features_of,
     register_learner,
 )
+from .core.pretrained import COSINE_SCALE, PretrainedLearner
 
 
 @register_learner("simplecil")
-class SimpleCIL(Learner):
+class SimpleCIL(PretrainedLearner):
     """Prototypes on a frozen backbone: argmax_c cos(f, μ_c) (Zhou et al., IJCV 2024).
 
     Without pretrained weights, the backbone first learns task 0 by cross-entropy on a cosine head.
     """
 
     class Options(LearnerOptions):
-        init_epoch: int = Field(200, ge=0, description="Epochs of the first task; 0 skips them.")
+        init_epoch: int = Field(
+            200, ge=0, description="Epochs of the first task; 0 by default with pretrained weights."
+        )
         init_lr: Rate = Field(0.01, description="Their first learning rate, on a cosine schedule.")
         min_lr: Weight | None = Field(0.0, description="The rate at which it ends; null is 1e-8.")
         init_weight_decay: Weight = Field(5e-4, description="Weight decay of the first task.")
 
+        def switched_off(self) -> dict[str, str]:
+            unused = () if self.init_epoch else type(self).model_fields.keys() - {"init_epoch"}
+            return dict.fromkeys(unused, "init_epoch is 0")
+
     default_backbone = "cosine_resnet32"
-    ignored_keys = (*Learner.ignored_keys, "weight_decay", "init_lr_decay")
+    ignored_keys = (
+        *PretrainedLearner.ignored_keys,
+        *("weight_decay", "init_lr_decay", "tuned_epoch", "vpt_type", "prompt_token_num"),
+    )
     listed_under = "a frozen backbone"
+    trial_keys = {}
+
+    @classmethod
+    def implied_by_pilot(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {"init_epoch": 0}
+
+    @classmethod
+    def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
+        values = super().translate_keys(values)
+        weights, published = (
+            values.get("pretrained", True),
+            "timm:" in str(values.get("convnet_type")),
+        )
+        pretrained = isinstance(weights, str) or (weights and published)
+        return {"init_epoch": 0} | values if pretrained else values
+
+    def before_task(self) -> None:
+        if self.task.index or self.options.init_epoch:
+            super().before_task()
+            return
+        backbone = self.frozen_backbone()
+        self.network = Network(backbone, self.new_head(backbone.feature_size))
+        self.network.head.sigma.fill_(COSINE_SCALE)
 
     def new_head(self, features: int) -> nn.Module:
         return PrototypeHead(features, self.task.total)

@@ -54,7 +54,7 @@ def evaluate(
         if on is None:
             tests = trained.scenario(user_path(data_dir), place).test[: task + 1]
             samples = union(tests)
-            scores = evaluation.class_scores(learner, samples)
+            scores = evaluation.scores_from(learner, *learner.test_outputs(samples))
             found["now"] = evaluation.evaluate(learner, tests, scores)
             found |= _compare(trained, task, found["now"], trained_on["name"])
         else:

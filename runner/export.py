@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from ..convs.shared import SharedBackbone
 from ..utils.errors import FladError, InputError
 from ..utils.extras import import_extra
 from ..utils.files import user_path, write_atomically
@@ -52,6 +53,8 @@ def export(
     # The exporter does not expect channels-last weights.
     model = Classifier(trained, learner, classifier).eval()
     model.to(memory_format=torch.contiguous_format)
+    for module in [module for module in model.modules() if isinstance(module, SharedBackbone)]:
+        module.include_weights()
     shape = (3, framing.height, framing.width, framing.channels)
     pixels = torch.randint(256, shape, dtype=torch.uint8, generator=generator("export"))
     with torch.no_grad():
@@ -63,7 +66,7 @@ def export(
         "classifier": classifier,
         "input": "uint8 pixels of shape (n, height, width, channels)",
         "output": "probabilities of shape (n, classes)",
-        "framing": without(asdict(framing), "resized_crop"),
+        "framing": without(asdict(framing), "resized_crop", "least_area"),
         "task": learner.task.index,
     }
     if path.suffix.lower() == ".onnx":
@@ -102,7 +105,8 @@ def _as_archive(program: ExportedProgram, metadata: dict[str, Any]) -> bytes:
 
 
 def _as_onnx(program: ExportedProgram, metadata: dict[str, Any]) -> bytes:
-    if sum(tensor.nbytes for tensor in program.state_dict.values()) >= 2**31:
+    sizes = {tensor.data_ptr(): tensor.nbytes for tensor in program.state_dict.values()}
+    if sum(sizes.values()) >= 2**31:
         raise InputError("An ONNX file holds less than 2 GB, and this model is larger. Use .pt2.")
     try:
         with _without_library_notices():

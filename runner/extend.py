@@ -41,9 +41,11 @@ def extend(
         raise InputError("Only a class-incremental run can be extended.")
     kept = without(config.values(), *type(config.dataset).model_fields, *TaskOptions.model_fields)
     augmentation = config.dataset.model_dump(include=set(default_values(Dataset)))
+    augmentation["augmentations"] = config.dataset.named_augmentations()
     values = (
         kept
         | augmentation
+        | config.options.model_dump(mode="json")  # A learner keeps its own key of a later name.
         | {
             "dataset": "folder",
             "data_path": str(user_path(data_path)),

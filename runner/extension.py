@@ -50,10 +50,12 @@ def save_memory(path: Path, config: Config, learner: Learner, data: ScenarioData
     )
     if config.dataset.users_own:
         trained_on.update(image_hashes(data.train.images, np.flatnonzero(labels >= 0)))
+    images = data.test.images
+    from_files = isinstance(images, ImageFiles) and isinstance(images.files[0], str)
     Memory(
         data.train[np.array(rows, np.int64)],
         [len(part) for part in lists],
-        data.test if config.dataset.users_own or isinstance(data.test.images, ImageFiles) else None,
+        data.test if config.dataset.users_own or from_files else None,
         (rows, len(labels)) if others else None,
         sorted(trained_on),
     ).save(path)
@@ -135,7 +137,7 @@ def _added_data(config: Config, old: Layout, streamed: bool, data_dir: Path) -> 
 
     dataset = Framed.model_validate(config.dataset.model_dump() | {"stream": streamed})
     any_tasks = config.split.model_copy(update={"init_cls": 0, "increment": 1, "task_sizes": None})
-    data = load_scenario(dataset, any_tasks, config.seed, data_dir)
+    data = load_scenario(dataset, any_tasks, config.seed, data_dir, continued=True)
     classes = zip(data.layout.class_names, data.layout.class_order, strict=True)
     new = {name: number for name, number in classes if name not in old.class_names}
     layout = replace(
@@ -207,8 +209,11 @@ def _old_test(config: Config, memory: Memory, layout: Layout, data_dir: Path) ->
         images = load_split(earlier.dataset, data_dir, "test")
         return assign_test(earlier.dataset, earlier.split, images, layout)
     if isinstance(test.images, ImageFiles):
-        paths = [str(file) for file in test.images.files]
-        return replace(test, images=read_images(paths, layout.framing, False, data_dir / "cache"))
+        # The others are held whole in memory.pt, so they cannot have changed.
+        paths = [file for file in test.images.files if isinstance(file, str)]
+        checked = read_images(paths, layout.framing, False, data_dir / "cache")
+        assert isinstance(checked, ImageFiles)
+        return replace(test, images=replace(checked, files=test.images.files))
     return test
 
 

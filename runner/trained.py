@@ -54,6 +54,9 @@ class TrainedRun:
                 f"was trained on {values['dataset']}, which --data-dir finds. {_OTHER_IMAGES}"
             )
         values |= {"plugins": []} | ({"data_path": data_path} if data_path else {})
+        if values.get("pretrained_hash") and not Path(values["pretrained"]).exists():
+            beside = folder.path / Path(values["pretrained"]).name
+            values |= {"pretrained": str(beside)} if beside.exists() else {}
         try:
             # The user may have loaded the same code already, by --plugin or in a notebook.
             config = resolve(values)

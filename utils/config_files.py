@@ -74,6 +74,9 @@ def anchor_paths(values: Values, folder: Path) -> Values:
         return value
 
     keys = ("plugins", "data_path", "extends", "base")
+    if isinstance(weights := values.get("pretrained"), str) and anchor(weights) != weights:
+        # Not resolved: the hub's cache links to files without the suffix that tells their format.
+        values = values | {"pretrained": str((folder / user_path(weights)).absolute())}
     return values | {key: anchor(values[key]) for key in keys if key in values}
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...convs import Backbone
+from ...convs import Backbone, FrozenBackbone
 from ...utils.data import Task
 from ...utils.errors import InputError
 from .base import Learner
@@ -21,6 +21,8 @@ class BackboneSource:
 
     build: Callable[[bool], Backbone]
     pretrained: bool
+    #: Builds one that never learns and is left out of checkpoints, if its weights allow that.
+    build_shared: Callable[[bool], FrozenBackbone] | None = None
 
     def __call__(self) -> Backbone:
         return self.build(self.pretrained)

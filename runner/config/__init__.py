@@ -12,6 +12,7 @@ from ...utils.errors import InputError
 from ...utils.files import digest, read_json, user_path
 from ...utils.options import changed_values, parse
 from ...utils.registry import canonical_name
+from .backbones import require_weights, with_located_weights
 from .idle_keys import idle_keys
 from .keys import LATER_KEYS, check_keys, part_name, required_name
 from .keys import SHORTHAND_KEYS as SHORTHAND_KEYS
@@ -26,7 +27,9 @@ BACKBONE_KEYS = (
     "stem",
     "hidden_sizes",
     "pretrained",
+    "pretrained_hash",
     "timm_resize",
+    "timm_normalize",
     "freeze_backbone",
 )
 OBSERVER_KEYS = ("eval_every", "step_eval", "track_flatness", "snapshot_every")
@@ -82,7 +85,14 @@ class Config:
         if self.machine.continues:
             parent = read_json(Path(self.machine.continues) / "run.json")
             identity["continues"] = digest(parent["identity"])
+        if self.settings.pretrained_hash:
+            del identity["pretrained"]  # What the file holds counts, and not where it lies.
         return without(identity, *SEED_KEYS, "data_path")
+
+    def require_weights(self, data_dir: Path) -> None:
+        """Refuse pretrained weights that are missing or do not fit. An extension has its run's."""
+        if not self.machine.continues:
+            require_weights(self.settings, self.dataset.framing(data_dir))
 
 
 def as_pairs(overrides: Overrides) -> list[tuple[str, Any]]:
@@ -128,7 +138,9 @@ def override(values: Values, key: str, value: Any) -> Values:
     """Set one key. "plugins+" adds to the plugins instead."""
     if key == "plugins+" and isinstance(listed := values.get("plugins", []), list):
         return values | {"plugins": [*listed, value]}
-    return merge(values, {key: value})
+    return merge(
+        without(values, "pretrained_hash") if key == "pretrained" else values, {key: value}
+    )
 
 
 def untrusted(folder: Path, plugins: object) -> InputError:
@@ -187,8 +199,15 @@ def resolve(given: Mapping[str, Any]) -> Config:
     derived = {"convnet_type": backbone}
     if settings.stem == "auto" and settings.dataset.startswith("imagenet") and split.init_cls:
         # PyCIL's rule: a large first task keeps more resolution.
-        derived |= {} if backbone == "memo_resnet18" else {"stem": "3x3_pooled"}
-    settings, options = settings.model_copy(update=derived), part(learner.Options)
+        keeps_its_stem = backbone == "memo_resnet18" or settings.dataset in (
+            "imageneta",
+            "imagenetr",
+        )
+        derived |= {} if keeps_its_stem else {"stem": "3x3_pooled"}
+    settings, options = (
+        with_located_weights(settings.model_copy(update=derived)),
+        part(learner.Options),
+    )
     notes += idle_keys(settings, split, dataset, options, optimizer)
     return Config(settings, machine, dataset, split, learner, options, optimizer, tuple(notes))
 

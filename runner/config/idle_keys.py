@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pydantic import BaseModel
 
-from ...convs import BACKBONES, mlp, pretrained, resnet
+from ...convs import BACKBONES, mlp, pretrained, rep_resnet, resnet, vit
 from ...models import LearnerOptions, MemoryOptions
 from ...utils.data import Dataset, TaskOptions
 from ...utils.options import changed_values
@@ -12,8 +12,13 @@ from .optimizer_choice import OptimizerChoice, OptimizerOptions
 from .settings import Settings
 
 Reasons = dict[str, str]  # a key → why it has no effect
-#: The keys that only one kind of built-in backbone reads.
-_BACKBONE_KEYS = {"stem": resnet, "hidden_sizes": mlp, "timm_resize": pretrained}
+#: The keys that only some of the built-in backbones read, and the files of those.
+_BACKBONE_KEYS = {
+    "stem": (resnet.__name__, rep_resnet.__name__),
+    "hidden_sizes": (mlp.__name__,),
+    "timm_resize": (pretrained.__name__, vit.__name__),
+    "timm_normalize": (pretrained.__name__, vit.__name__),
+}
 
 
 def idle_keys(
@@ -76,9 +81,9 @@ def _of_schedules(options: LearnerOptions, optimizer: OptimizerOptions) -> Reaso
 def _of_other_backbones(settings: Settings) -> Reasons:
     name = settings.convnet_type
     home = pretrained.__name__ if name.startswith(pretrained.PREFIX) else BACKBONES[name].__module__
-    if home not in (module.__name__ for module in _BACKBONE_KEYS.values()):
+    if not any(home in readers for readers in _BACKBONE_KEYS.values()):
         return {}  # The user's own backbone may read any of them.
-    idle = {key for key, module in _BACKBONE_KEYS.items() if module.__name__ != home}
+    idle = {key for key, readers in _BACKBONE_KEYS.items() if home not in readers}
     if settings.dataset.startswith("imagenet"):
         idle -= {"stem"}  # There the toolbox may have set it.
     return dict.fromkeys(idle, f"convnet_type is {name}")

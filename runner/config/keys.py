@@ -17,14 +17,21 @@ from .settings import Machine, Settings
 SHORTHAND_KEYS = ("cflat", "rho", "lamb")
 #: General keys that release 0.1 lacked. A learner or data set that has its own keeps it.
 LATER_KEYS = (
+    "augmentations",
     "accumulate",
     "processes",
     "image_size",
+    "imbalance_factor",
+    "imbalance_order",
     "keep_checkpoints",
     "label_noise",
     "label_smoothing",
     "pixel_range",
+    "preprocessing",
+    "pretrained_hash",
     "sampler",
+    "shots",
+    "timm_normalize",
     "timm_resize",
 )
 #: For each key that names a part: what gives the name's spelling, and where other parts come from.

@@ -46,11 +46,23 @@ class Settings(Options):
     convnet_type: str = Field("", description="The backbone; by default the learner's usual one.")
     stem: Stem = Field("auto", description="A ResNet's first layers; auto is 7x7 from 128 pixels.")
     hidden_sizes: list[Width] = Field([400, 400], description="Layer widths of `mlp`.")
-    pretrained: bool = Field(True, description="Load the published weights of a timm backbone.")
+    pretrained: bool | Annotated[str, Field(min_length=1)] = Field(
+        True,
+        description="Load a timm backbone's published weights, or those in a file, or a ViT of the "
+        "transformers library from a folder or the hub.",
+    )
+    pretrained_hash: str | None = Field(
+        None,
+        pattern="^[0-9a-f]{16}$",
+        description="The first 16 digits of that file's SHA-256; null computes them.",
+    )
     timm_resize: Literal["bilinear", "published"] = Field(
         "bilinear",
         description="How images reach a timm backbone's size: stretched, or resized and cropped "
         "as for its published accuracy.",
+    )
+    timm_normalize: bool = Field(
+        True, description="Normalise images as a timm backbone expects; false gives it 0 to 1."
     )
     freeze_backbone: bool = Field(False, description="Train the head alone.")
     epoch_scale: float = Field(1.0, gt=0, le=1000, description="Scale every phase and milestone.")

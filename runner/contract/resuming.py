@@ -14,6 +14,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ...utils.extras import import_extra
 from ...utils.files import write_atomically
 from ...utils.imports import same_imports
 from ...utils.logs import log
@@ -118,6 +119,8 @@ def serve() -> None:
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     for line in sys.stdin:
         sys.path[:], request = json.loads(line)
+        if request[0]["convnet_type"].startswith(("timm:", "micro_vit")):
+            import_extra("timm", "timm")
         process = context.Process(target=_child, args=request)
         process.start()
         process.join()

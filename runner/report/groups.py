@@ -34,6 +34,7 @@ Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 #: A key of the results, or a function that reads a number from them.
 Figure = str | Callable[[dict[str, Any]], Any]
+BATCH_DEPENDENT = "batch-dependent"
 #: Keys that leave accuracy as it is.
 INCIDENTAL = ("prefix", *OBSERVER_KEYS)
 #: Keys that say when a rule runs, and so mean nothing to a plain optimizer.
@@ -84,6 +85,8 @@ class Group:
         self.data = next((run.data for run in self.runs if run.data), None)
         self.stale = any(run.state == "stale" for run in self.runs)
         self.dead = sum(bool(describe_dead(results)) for results in self.finished.values())
+        #: Whether a test image's answer depended on the other images of its batch.
+        self.batch_dependent = any("batch_dependent" in r for r in self.finished.values())
         self.labels = without(self.runs[0].labels, *SEED_KEYS)
         # Some learners use their own form of a backbone, which is still that backbone.
         backbone = self.config["convnet_type"].removeprefix("cosine_").removeprefix("memo_")
@@ -124,9 +127,12 @@ class Group:
     @property
     def marks(self) -> list[str]:
         """What a reader must know wherever this group's figures stand."""
-        return [f"{self.dead} of {len(self.finished)} dead"] * bool(self.dead) + [
-            "STALE"
-        ] * self.stale
+        marks = {
+            f"{self.dead} of {len(self.finished)} dead": self.dead,
+            "STALE": self.stale,
+            BATCH_DEPENDENT: self.batch_dependent,
+        }
+        return [mark for mark, holds in marks.items() if holds]
 
     def marked(self, text: str) -> str:
         return f"{text} [{'; '.join(self.marks)}]" if self.marks else text

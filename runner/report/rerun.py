@@ -8,6 +8,7 @@ from ...utils.errors import InputError
 from ...utils.files import Paths, digest, user_path, user_paths, write_json
 from ...utils.logs import log, to_console
 from ..config import SEED_KEYS, Overrides, as_pairs, without
+from ..sweep.cluster import as_it_was_run
 from ..sweep.definition import Sweep, load_sweep
 from ..sweep.launch import Outcome, sweep
 from ..sweep.runs import gather_runs
@@ -52,7 +53,9 @@ def write_final_sweep(
         raise InputError(f'{config} has no "select", so it chooses nothing to rerun.')
     folder = user_path(output) / tuning.name
     sources = [folder] * (folder.exists() or not done) + user_paths(done)
-    study = study_of(tuning, gather_runs(sources, data), data)
+    found = gather_runs(sources, data)
+    tuning = as_it_was_run(tuning, found, data)
+    study = study_of(tuning, found, data)
     if waiting := [run for run in study.runs if not run.results and run.state != "failed"]:
         raise InputError(
             f"{len(waiting)} of the {len(study.runs)} runs of {tuning.name} are not finished. "
@@ -67,7 +70,7 @@ def write_final_sweep(
         (log.warning if choice.group.marks else log.info)("Chosen on validation: %s", choice)
     path = user_path(output) / f"{tuning.name}-final.json"
     write_json(path, _final_file(tuning, choices, seeds))
-    _require_the_winners(load_sweep(path), tuning, choices)
+    _require_the_winners(as_it_was_run(load_sweep(path), found, data), tuning, choices)
     return path
 
 

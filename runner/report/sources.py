@@ -10,6 +10,7 @@ from ...utils.errors import InputError
 from ...utils.files import PROJECT_ROOT, Paths, digest, user_paths
 from ...utils.options import parse
 from ..store.records import holds_records
+from ..sweep.cluster import as_it_was_run
 from ..sweep.definition import Plot, ReportOptions, Selection, Sweep, load_sweep
 from ..sweep.manifest import read_manifest
 from ..sweep.runs import Run, gather_runs
@@ -47,7 +48,7 @@ def read_sources(sources: Paths, data_dir: Path) -> tuple[list[Run], list[Study]
     sweeps, runs = [load_sweep(file) for file in files], gather_runs(stores, data_dir)
     if not sweeps:
         return runs, studies_in(stores, runs)
-    studies = [study_of(sweep, runs, data_dir) for sweep in sweeps]
+    studies = [study_of(as_it_was_run(s, runs, data_dir), runs, data_dir) for s in sweeps]
     return [run for study in studies for run in study.runs], studies
 
 

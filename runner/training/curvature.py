@@ -1,5 +1,7 @@
 """Finding out before training whether a backbone has the second derivatives that a run needs."""
 
+import re
+
 import torch
 
 from ...convs import BACKBONES, Backbone
@@ -34,8 +36,9 @@ def require_hessian_products(
 
 
 def _is_built_in(name: str) -> bool:
-    """The toolbox's own backbones are tested for this. Those of timm and of users are not."""
-    return name in BACKBONES and is_built_in(BACKBONES[name])
+    """The toolbox's own backbones are tested for this. So is timm's plain ViT, but no other."""
+    plain_vit = re.match(r"timm:vit_(tiny|small|base|large)_patch\d+_\d+(\.|$)", name)
+    return bool(plain_vit) or (name in BACKBONES and is_built_in(BACKBONES[name]))
 
 
 def _try_product(backbone: Backbone, framing: Framing, device: torch.device) -> None:

@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 
 from ...analysis.learners import matching_parameters, measurable_phase
-from ...convs import Backbone, BackboneSpec, FrozenBackbone, LinearHead, create_backbone
+from ...convs import LinearHead
 from ...convs.pretrained import PREFIX
 from ...models import Learner, Network, Phase, Schedule
-from ...models.core.state import BackboneSource, begin_task
+from ...models.core.state import begin_task
 from ...optimizers import Passes
 from ...utils.data import Task
 from ...utils.data.image_files import Framing
@@ -20,6 +20,7 @@ from ...utils.files import read_json
 from ...utils.modes import undisturbed
 from ...utils.seeding import private_randomness
 from ..config import Config
+from ..config.backbones import backbone_source
 
 CPU = torch.device("cpu")
 
@@ -73,26 +74,9 @@ def new_learner(
     config: Config, framing: Framing, layout: Layout | None = None, pretrained: bool = True
 ) -> Learner:
     """Create the learner. Without `pretrained`, it fetches no weights until it is restored."""
-    settings = config.settings
     mean, std = (layout.mean, layout.std) if layout else ([0.0], [1.0])
-    spec = BackboneSpec(
-        framing.channels,
-        framing.height,
-        framing.width,
-        tuple(mean),
-        tuple(std),
-        settings.stem,
-        tuple(settings.hidden_sizes),
-        settings.pretrained,
-        settings.timm_resize,
-    )
-
-    def build(fetch: bool) -> Backbone:
-        chosen = spec if fetch else replace(spec, pretrained=False)
-        backbone = create_backbone(settings.convnet_type, chosen)
-        return FrozenBackbone(backbone) if settings.freeze_backbone else backbone
-
-    return config.learner(config.options, BackboneSource(build, pretrained))
+    source = backbone_source(config.settings, framing, mean, std, pretrained)
+    return config.learner(config.options, source)
 
 
 def earlier_layout(config: Config) -> Layout:

@@ -21,6 +21,7 @@ _SWITCHED = {
     "continues": "flad.runner.extension",
     "eval_every": "flad.runner.training.observers.accuracy",
     "image_size": "flad.utils.data.image_files",
+    "pretrained_hash": "flad.convs.weights",
     "snapshot_every": "flad.runner.training.observers.flatness",
     "step_eval": "flad.runner.training.observers.accuracy",
     "track_flatness": "flad.runner.training.observers.flatness",

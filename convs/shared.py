@@ -1,0 +1,102 @@
+"""A pretrained backbone that never learns, held once in a process and never in a checkpoint."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from ..utils.errors import InputError
+from .backbone import Backbone, BackboneSpec, FrozenBackbone
+from .pretrained import TimmBackbone, pretrained_model, untrained_model
+from .weights import tensor_hash
+
+_Key = tuple[str, BackboneSpec, torch.device, torch.dtype]
+_in_use: WeakValueDictionary[_Key, TimmBackbone] = WeakValueDictionary()
+
+
+class _Loan:
+    """Keeps a backbone alive where `nn.Module` does not look, and where copying does not reach."""
+
+    def __init__(self, key: _Key | None = None, backbone: TimmBackbone | None = None) -> None:
+        self.key, self.backbone = key, backbone
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Loan":
+        return self
+
+
+class SharedBackbone(FrozenBackbone):
+    """A timm model with its pretrained weights, which are no parameters of this module.
+
+    So optimizers, averages and checkpoints never see them, and all copies of this module share
+    them. Its state is their hash, and loading a state loads the weights and compares. Until then,
+    unless `spec.pretrained`, it knows the model's `outline`, and runs on random weights if it must.
+    """
+
+    weights_hash: Tensor
+    #: Follows the module from device to device.
+    place: Tensor
+
+    def __init__(self, name: str, spec: BackboneSpec) -> None:
+        Backbone.__init__(self)
+        self._name, self._spec, self._latest, self._loan = name, spec, None, _Loan()
+        with torch.device("meta"):
+            self._outline = _Loan(None, TimmBackbone(name, replace(spec, pretrained=False)))
+        self.feature_size = self.outline.feature_size
+        self.register_buffer("weights_hash", torch.zeros(8, dtype=torch.uint8))
+        self.register_buffer("place", torch.zeros(()), persistent=False)
+        if spec.pretrained:
+            self.weights_hash.copy_(torch.tensor(list(self._load())))
+
+    @property
+    def outline(self) -> TimmBackbone:
+        """The backbone's layers and sizes, without any numbers."""
+        assert self._outline.backbone
+        return self._outline.backbone
+
+    @property
+    def inner(self) -> TimmBackbone:  # type: ignore[override]
+        key = self._name, self._spec, self.place.device, self.place.dtype
+        if self._loan.key != key:
+            self._loan = _Loan(key, _in_use.get(key) or _in_use.setdefault(key, _placed(*key)))
+        assert self._loan.backbone
+        return self._loan.backbone
+
+    @property
+    def hash(self) -> str:
+        return bytes(self.weights_hash.tolist()).hex()
+
+    def include_weights(self) -> None:
+        """Make the weights part of this module, for a file that must stand alone."""
+        self.included = self.inner
+
+    def _load(self) -> bytes:
+        self._spec = replace(self._spec, pretrained=True)
+        model = pretrained_model(self._name, self._spec.weights, torch.get_default_dtype())
+        if not hasattr(model, "tensor_hash"):
+            model.tensor_hash = tensor_hash(model)
+        return bytes(model.tensor_hash)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        super()._load_from_state_dict(state, prefix, *rest)
+        if f"{prefix}weights_hash" in state and (found := self._load().hex()) != self.hash:
+            source = self._spec.weights.source if self._spec.weights else f"timm:{self._name}"
+            raise InputError(
+                f"This run needs the frozen weights with the hash {self.hash}, but {source} now "
+                f"has others ({found})."
+            )
+
+
+def _placed(
+    name: str, spec: BackboneSpec, device: torch.device, dtype: torch.dtype
+) -> TimmBackbone:
+    if not spec.pretrained:
+        with torch.random.fork_rng([]):
+            model = untrained_model(name, spec.weights)
+    else:
+        model = pretrained_model(name, spec.weights, torch.get_default_dtype())
+        if (device.type, dtype) != ("cpu", torch.get_default_dtype()):
+            model = copy.deepcopy(model)
+    return TimmBackbone(name, spec, model).to(device, dtype).eval().requires_grad_(False)

@@ -1,0 +1,133 @@
+"""Slow learner with classifier alignment."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..convs import FrozenBackbone
+from ..utils.config_files import merge
+from . import (
+    Batch,
+    MainOptions,
+    Network,
+    Phase,
+    Schedule,
+    TaskData,
+    features_of,
+    new_class_cross_entropy,
+    register_learner,
+    row_norms,
+)
+from .core.class_statistics import ClassStatistics
+from .core.pretrained import PretrainedLearner, TaskHeads
+
+#: Vectors that an epoch of the alignment draws for each class, and also its batch size.
+_DRAWS = 256
+
+
+@register_learner("slca")
+class SLCA(PretrainedLearner):
+    """Slow fine-tuning, then aligning the heads on drawn features (Zhang et al., ICCV 2023).
+
+    The backbone and the new head learn by CE(z[K:], y − K). Then all heads learn on vectors from
+    N(s_c·μ_c, Σ_c + 10⁻⁴·I), where s_c rises from 0.9 to 1 with the task of class c. Their loss is
+    CE(z/(κ·ν), y), with ν the mean length of the heads' outputs. The next task starts from the
+    heads as they were before that.
+    """
+
+    class Options(MainOptions):
+        defaults = {
+            "batch_size": 64,
+            "epochs": 20,
+            "lrate": 0.01,
+            "milestones": [18],
+            "weight_decay": 5e-4,
+        }
+
+        ca_epochs: int = Field(3, ge=0, description="Epochs of the alignment; 0 skips it.")
+        ca_with_logit_norm: float = Field(0.1, description="κ; at 0 or below the loss is CE(z, y).")
+
+        def switched_off(self) -> dict[str, str]:
+            return {} if self.ca_epochs else {"ca_with_logit_norm": "ca_epochs is 0"}
+
+    optimizer_defaults = {"backbone_lr_scale": 0.01}
+    ignored_keys = (*PretrainedLearner.ignored_keys, "model_postfix", "save_before_ca")
+    cflat_phases = ("initial", "main")
+
+    unaligned: TaskHeads
+    statistics: ClassStatistics
+
+    @classmethod
+    def implied_by_pilot(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {"ca_with_logit_norm": 0}
+
+    @classmethod
+    def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
+        values = super().translate_keys(values)
+        if (scale := values.pop("bcb_lrscale", None)) is None:
+            return values
+        if scale == 0:
+            return {"freeze_backbone": True} | values
+        section = merge(values, {"optimizer": {}})["optimizer"]
+        return values | {"optimizer": {"backbone_lr_scale": scale} | section}
+
+    def before_task(self) -> None:
+        if self.task.index == 0:
+            backbone = self.new_backbone()
+            backbone = self.frozen_backbone() if isinstance(backbone, FrozenBackbone) else backbone
+            self.network, self.unaligned = Network(backbone, TaskHeads()), TaskHeads()
+            self.statistics = ClassStatistics(backbone.feature_size, 0, full=True)
+        self.unaligned.add(self.network.backbone.feature_size, self.task.new)
+        self.network.head = copy.deepcopy(self.unaligned)
+        self.statistics = self.statistics.grown(self.task.total)
+
+    def phases(self) -> list[Phase]:
+        options, task, head = self.options, self.task, self.network.head
+        old_heads = list(head)[:-1] if task.new and not task.revisited else []
+        name, schedule = "main" if task.index else "initial", options.main_schedule()
+        learning = Phase(name, schedule, self.network, self.loss, frozen=old_heads)
+        phases = [learning, Phase.fit("statistics", self.measure)]
+        if not (task.index and options.ca_epochs):
+            return phases
+        alignment = Phase(
+            "alignment",
+            Schedule(options.ca_epochs, options.lrate, options.weight_decay, _DRAWS, "cosine"),
+            head,
+            self.alignment_loss,
+            expected_images=_DRAWS * task.total,
+            features=self.draw,
+            redraw=True,
+        )
+        return [*phases, alignment]
+
+    def loss(self, batch: Batch) -> Tensor:
+        return new_class_cross_entropy(self.network(batch.images).logits, batch.labels, self.task)
+
+    def measure(self, data: TaskData) -> None:
+        self.statistics.add(features_of(self.network.backbone, data.new), data.new.labels)
+        self.unaligned.load_state_dict(self.network.head.state_dict())
+
+    def draw(self, data: TaskData) -> tuple[Tensor, Tensor]:
+        heads, vectors = self.unaligned, []
+        tasks = [task for task, head in enumerate(heads) for _ in head.bias]
+        for label, (task, mean) in enumerate(zip(tasks, self.statistics.means, strict=True)):
+            # A Cholesky factor would fail where rounding has left an eigenvalue below −10⁻⁴.
+            covariance = self.statistics.covariances(slice(label, label + 1))[0]
+            values, axes = torch.linalg.eigh(covariance.double())
+            root = (axes * (values.clamp_min(0) + 1e-4).sqrt() @ axes.T).to(mean)
+            noise = torch.randn(_DRAWS, len(mean)).to(mean)
+            vectors.append((0.9 + 0.1 * (task + 1) / len(heads)) * mean + noise @ root)
+        return torch.cat(vectors), torch.arange(len(tasks)).repeat_interleave(_DRAWS)
+
+    def alignment_loss(self, batch: Batch) -> Tensor:
+        outputs = [head(batch.images) for head in self.network.head]
+        logits, kappa = torch.cat(outputs, 1), self.options.ca_with_logit_norm
+        if kappa > 0:
+            length = torch.stack([row_norms(output) for output in outputs]).mean(0) + 1e-7
+            logits = logits / (kappa * length[:, None])
+        return F.cross_entropy(logits, batch.labels)
