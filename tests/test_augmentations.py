@@ -1,30 +1,25 @@
 """Named augmentations: what they compute, and the random streams that they draw from."""
 
 import random
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_run, final_state, tiny, train, with_stops
+from helpers import ROOT, assert_same_run, final_state, tiny, train, with_stops
 from PIL import Image
 from torchvision import transforms
 
 import flad
 from flad import InputError
 from flad.runner.config import load_config
+from flad.runner.store.fingerprints import code_fingerprint
 from flad.utils.data import AUGMENTATIONS, register_augmentation
 from flad.utils.data.transform import DRAWS, Transform
 
 PIXELS = torch.tensor(np.random.default_rng(0).integers(1, 256, (24, 32, 32, 3), np.uint8))
 STRONG = ["autoaugment", "cutout"]
-
-
-@pytest.fixture(autouse=True)
-def _forget_augmentations():
-    before = dict(AUGMENTATIONS)
-    yield
-    AUGMENTATIONS.clear(), AUGMENTATIONS.update(before)
 
 
 def augmented(names, pixels, draws):
@@ -135,20 +130,29 @@ def test_an_augmentation_must_keep_the_size_and_mode(wrong):
         augmented(["wrong"], PIXELS, torch.rand(24, DRAWS))
 
 
-def test_a_plugins_augmentation_trains_and_resumes_exactly():
-    Path("turn.py").write_text(
-        "from flad.utils.data import register_augmentation\n"
-        "from torchvision import transforms\n"
-        "register_augmentation('turn')(transforms.RandomRotation(20))\n"
-    )
-    config = tiny(convnet_type="mlp", hidden_sizes=[8], max_classes=4, plugins=["turn.py"])
-    plain = train(config)
-    config["augmentations"] = ["turn", *STRONG]
+def test_the_manuals_plugin_resumes_exactly_and_goes_stale_when_edited(forget):
+    plugin = re.findall(r"```python\n(.*?)```", (ROOT / "docs/data.md").read_text(), re.DOTALL)[0]
+    Path("mine.py").write_text(plugin)
+    usual = tiny(convnet_type="mlp", hidden_sizes=[8], max_classes=4, plugins=["mine.py"])
+    plain, config = train(usual), usual | {"augmentations": ["turn", "upside_down", *STRONG]}
     whole, (resumed, stops) = train(config, "whole"), with_stops(config, 3)
     assert stops
     assert_same_run(whole, resumed)
     with pytest.raises(AssertionError):
         torch.testing.assert_close(final_state(plain["folder"]), final_state(whole["folder"]))
+    forget(), Path("mine.py").write_text(plugin.replace("0.1", "0.2"))
+    assert train(usual)["stale"] == []
+    with pytest.raises(flad.StaleRunError, match=r"mine\.py"):
+        train(config)
+
+
+def test_each_transform_that_a_notebook_registers_is_watched():
+    def fingerprint(*angles):
+        for name, angle in zip("ab", angles, strict=True):
+            flad.register_augmentation(name)(transforms.RandomRotation(angle))
+        return code_fingerprint(load_config(tiny(augmentations=["a", "b"])))
+
+    assert fingerprint(5, 9) == fingerprint(5, 9) not in (fingerprint(6, 9), fingerprint(5, 8))
 
 
 def test_a_data_set_keeps_its_own_key_of_that_name():

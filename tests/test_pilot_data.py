@@ -1,16 +1,18 @@
 """PILOT's data sets, against the torchvision transforms that define their preprocessing."""
 
+import json
 import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import coloured_images, tiny, write_images
+from helpers import coloured_images, tiny, train, write_images
 from PIL import Image
 from torchvision import datasets
 from torchvision import transforms as T
 
+import flad
 from flad import InputError
 from flad.runner.config import load_config
 from flad.runner.run import load_data
@@ -106,3 +108,17 @@ def test_a_missing_folder_can_be_planned_for_and_is_named(name, folder, classes)
     assert outline(config, Path("data")).tasks[-1].total == classes
     with pytest.raises(InputError, match=rf"train/CLASS/\* and test/CLASS/\* in data/{folder}\."):
         load_data(config, Path("data"))
+
+
+@pytest.mark.parametrize("name", ["cifar224", "cub"])
+def test_a_run_can_predict_evaluate_and_extend_twice(cifar, name):
+    for seed, part in enumerate(("train", "test")):
+        write_images(f"data/cub/{part}", "abcd", 3, seed=seed)
+    run = train(config_of(name, **SMALL))
+    assert flad.evaluate(run["folder"])["reproduced"]
+    stored = json.loads(Path(run["folder"], "run.json").read_text())["layout"]["framing"]
+    assert stored["bicubic"] and len(flad.predict(run["folder"], "data/cub/test")) == 12
+    for number, names in enumerate(("xy", "z")):
+        run = flad.extend(run["folder"], write_images(names, names, 5, 4 + 2 * number), quiet=True)
+    scored = flad.evaluate(run["folder"])
+    assert scored["reproduced"] and sum(c["images"] for c in scored["classes"]) == 12 + 3

@@ -4,11 +4,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import tiny
+from helpers import tiny, train, write_images
 
+import flad
 from flad import InputError
 from flad.runner.config import load_config
 from flad.runner.run import load_data
+from flad.runner.trained import TrainedRun
 from flad.runner.training.plan import outline
 from flad.utils.data import TaskOptions
 
@@ -97,3 +99,23 @@ def test_keys_that_are_wrong_or_idle_are_pointed_out(caplog):
     assert "imbalance_order has no effect" in str(config_of(imbalance_order="shuffled").notes)
     data_of(shots=5, increment=6)
     assert "shots has no effect" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{"shots": 5, "val_fraction": 0.2}, {"imbalance_factor": 0.1, "imbalance_order": "shuffled"}],
+)
+def test_the_plan_counts_the_images(keys):
+    planned = outline(config_of(**keys), Path("data")).task_images
+    assert planned == np.bincount(data_of(**keys).train.tasks).tolist()
+
+
+def test_extend_gives_shots_to_every_added_class():
+    keys = {"convnet_type": "mlp", "hidden_sizes": [8], "max_classes": 4, "shots": 3}
+    parent, folder = train(tiny("finetune", **keys)), write_images("new", "xy", 10)
+    for overrides, expected in (({"shots": 2}, 4), ({}, 16)):
+        run = TrainedRun.open(
+            flad.extend(parent["folder"], folder, overrides, quiet=True)["folder"]
+        )
+        assert sizes(load_data(run.config, Path("data")).train)[4:] == [expected // 2] * 2
+        assert outline(run.config, Path("data")).task_images[-1] == expected
