@@ -35,11 +35,13 @@ def ridge_weights(sums: Sums, gamma: float) -> Tensor:
         rows, end = strip.shape
         gram[end - rows : end, :end] = strip
     gram.diagonal().add_(gamma)
-    # The factorisation reads the lower triangle alone.
-    factor, failed = torch.linalg.cholesky_ex(gram)
+    # Transposed, the matrix lies as LAPACK wants it, and HᵀH + γI = UᵀU is found without a copy.
+    upper, failed = gram.mT, gram.new_zeros((), dtype=torch.int32)
+    torch.linalg.cholesky_ex(upper, upper=True, out=(upper, failed))
     if failed:
         raise FladError(
             f"The ridge regression has no solution: its features are not finite, or γ = {gamma} is "
             "too small for their size."
         )
-    return torch.cholesky_solve(cross, factor)
+    halfway = torch.linalg.solve_triangular(upper.mT, cross, upper=False)
+    return torch.linalg.solve_triangular(upper, halfway, upper=True)
