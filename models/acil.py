@@ -63,7 +63,7 @@ class ACIL(Learner):
 
     @classmethod
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return flat_keys(values)
+        return flat_keys(values, cls.Options.model_fields)
 
     def before_task(self) -> None:
         if self.task.index == 0:

@@ -30,7 +30,6 @@ class SupportVectorHead(nn.Linear):
     """One linear SVM for each class against the rest, on features of unit length."""
 
     def reset_parameters(self) -> None:
-        """Draw nothing, so that having an SVM changes no other number."""
         nn.init.zeros_(self.weight)
         nn.init.zeros_(self.bias)
 

@@ -73,7 +73,8 @@ class IL2A(PrototypeLearner):
         images = 1 + ROUNDS * (1 - 1 / max(1, self.task.new))
         # The teacher's pass is a third of a plain step.
         cost = images * (4 / 3 if self.task.index else 1)
-        return [replace(super().phases()[0], whole_batch=True, relative_cost=cost)]
+        (phase,) = super().phases()
+        return [replace(phase, whole_batch=True, varying_shapes=True, relative_cost=cost)]
 
     def constants(self, batch: Batch) -> tuple[Batch, Tensor | None]:
         """Return the enlarged batch with its old features, and the old classes to rehearse."""

@@ -1,12 +1,12 @@
 """The keys of ACIL and DS-AL, and how to read them from PyCIL's nested files."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from pydantic import Field, PositiveInt
 
-from ...utils.errors import InputError
+from ...utils.errors import InputError, suggestion
 from ...utils.logs import warn_of_input
 from ...utils.options import scale_half_up
 from .options import LearnerOptions, Rate, Weight
@@ -73,8 +73,11 @@ class AnalyticOptions(LearnerOptions):
         return {}
 
 
-def flat_keys(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Unpack the data set's block of `configurations`. A key outside the block beats it."""
+def flat_keys(given: Mapping[str, Any], own: Collection[str]) -> dict[str, Any]:
+    """Unpack the data set's block of `configurations`, which may hold the learner's `own` keys.
+
+    A key outside the block beats it, so that an override is never lost.
+    """
     values, dataset = dict(given), given["dataset"]
     if values.pop("base_weight", None) is not None:
         raise InputError(
@@ -87,7 +90,11 @@ def flat_keys(given: Mapping[str, Any]) -> dict[str, Any]:
     if dataset not in blocks:
         warn_of_input(f"configurations has no effect, because it has no block for {dataset}.")
     place = f"configurations.{dataset}"
-    return _laid_over(_renamed(_object(place, blocks.get(dataset, {}))), _renamed(values), place)
+    block = _renamed(_object(place, blocks.get(dataset, {})))
+    for key in block.keys() - own:
+        hint = suggestion(key, own) or "Only the learner's own keys can stand there."
+        raise InputError(f"{place}.{key}: unknown key. {hint}")
+    return _laid_over(block, _renamed(values), place)
 
 
 def _renamed(values: dict[str, Any]) -> dict[str, Any]:
