@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 from pydantic import Field
-from torch import Tensor, nn
+from torch import Tensor
 
 from . import Batch, LinearHead, Phase, Task, Weight, named_sum, register_learner
 from .core.prototype_replay import (
@@ -59,7 +59,7 @@ class IL2A(PrototypeLearner):
         super().before_task()
         self.network.class_outputs = slice(self.task.total)
 
-    def new_head(self, features: int) -> nn.Module:
+    def new_head(self, features: int) -> LinearHead:
         return LinearHead(features, self.task.total + math.comb(self.task.new, 2))
 
     def grow(self) -> None:

@@ -61,8 +61,8 @@ class AnalyticOptions(LearnerOptions):
         basics = self.init_epochs, self.init_lr, self.init_weight_decay, self.batch_size
         if self.init_schedule == "CosineAnnealing":
             return DelayedSchedule(*basics, "cosine", min_lr=1e-6, delay=self.init_warmup)
-        drops = "steps", tuple(self.init_milestones), self.init_lr_decay
-        return DelayedSchedule(*basics, *drops, delay=self.init_warmup)
+        drops = tuple(self.init_milestones), self.init_lr_decay
+        return DelayedSchedule(*basics, "steps", *drops, delay=self.init_warmup)
 
     def switched_off(self) -> dict[str, str]:
         if not self.init_epochs:
