@@ -354,3 +354,12 @@ def test_rmms_first_ranking_moves_the_statistics_unless_told_not_to(eval_mode, t
     learner.remember(data)
     assert torch.equal(infer(learner.network, data.new)[0], before) == eval_mode
     assert learner.budget == 8 + 4
+
+
+def test_the_log_says_what_rmm_and_coil_really_keep(trained):
+    rmm, transported = (
+        Path(trained(name)[0]["folder"], "train.log").read_text() for name in ("rmm-icarl", "coil")
+    )
+    assert "Memory: 8 images (memory_size), and as many more" in rmm
+    assert "Memory after task 0: 12 images, up to 4 a class\n" in rmm
+    assert "Memory: 16 images, and one look at all earlier images" in transported
