@@ -28,6 +28,9 @@ class PrototypeOptions(LearnerOptions):
     lambda_fkd: Weight = Field(10.0, description="Weight of the distance to the old features.")
     lambda_proto: Weight = Field(10.0, description="Weight of the loss on the old prototypes.")
 
+    def switched_off(self) -> dict[str, str]:
+        return {"gamma": "step_size is not below epochs"} if self.step_size >= self.epochs else {}
+
     def schedule(self, batch_size: int | None = None) -> Schedule:
         return Schedule(
             self.epochs,
