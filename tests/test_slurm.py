@@ -4,11 +4,12 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import assert_same_run, train, write_config, write_images
+from helpers import MINI, assert_same_run, train, write_config, write_images
 from processes import marked_copy, small, wait_until
 
 import flad
@@ -31,7 +32,7 @@ def cluster(tmp_path, monkeypatch):
     host = socket.gethostname().split(".")[0]
     Path("munge.key").write_bytes(os.urandom(128)), Path("munge.key").chmod(0o600)
     Path("cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
-    Path("gres.conf").write_text("Name=gpu File=/dev/null\n")
+    Path("gres.conf").write_text("Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
     Path("slurm.conf").write_text(f"""
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
@@ -55,7 +56,7 @@ SchedulerParameters=sched_interval=1
 SlurmdParameters=config_overrides
 MaxArraySize=2
 GresTypes=gpu
-NodeName={host} NodeAddr=127.0.0.1 CPUs=2 Gres=gpu:1 State=UNKNOWN
+NodeName={host} NodeAddr=127.0.0.1 CPUs=2 Gres=gpu:2 State=UNKNOWN
 PartitionName=cpu Nodes=ALL Default=YES State=UP
 """)
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
@@ -137,3 +138,33 @@ def test_jobs_with_a_gpu_and_no_cuda_fail_for_slurm_too(cluster, monkeypatch):
     failures = flad.sweep(write_config(grid), executor="slurm").failures
     assert len(failures) == 3 and all("CUDA does not start" in why for why in failures.values())
     assert queue("--states=all", columns="%T") == ["FAILED"] * 3
+
+
+def test_a_run_on_two_gpus_has_two_processes_and_survives_a_requeue(cluster, monkeypatch):
+    """The GPUs are make-believe, so both processes use the CPU."""
+    monkeypatch.setattr("flad.runner.sweep.slurm._POLL_SECONDS", 1)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    Path("brake.py").write_text(BRAKE), Path("slowly").touch()
+    base = small(**MINI, max_classes=4, init_epoch=10_000, threads=1)
+    grid = {
+        "base": base | {"plugins": [*MINI["plugins"], "brake.py"]},
+        "axes": {"optimizer": ["sam"]},
+        "slurm": {"gpus": 2, "cpus": 1, "minutes": 30},
+    }
+
+    def logged(text):
+        return any(text in log.read_text() for log in Path("runs").rglob("train.log"))
+
+    def warn_of_the_time_limit():
+        wait_until(lambda: logged("initial, epoch 2/"))
+        slurm("scancel", "--signal=USR2", *queue("--states=R"))
+        wait_until(lambda: logged("Stopped by SIGUSR2, and saved"))
+        Path("slowly").unlink()
+
+    threading.Thread(target=warn_of_the_time_limit, daemon=True).start()
+    outcome = flad.sweep(write_config(grid), executor="slurm")
+    assert not outcome.failures and logged("Resuming at task 0")
+    (run,) = outcome.runs
+    assert run.identity["processes"] == run.results["hardware"]["processes"] == 2
+    assert_same_run(run.path, train(base | run.labels | {"processes": 2}, "alone"))
+    assert not any("Traceback" in log.read_text() for log in Path("runs").rglob("*.err"))
