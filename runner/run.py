@@ -104,6 +104,9 @@ def run_seeds(config: Config, launch: Launch) -> list[Results]:
         for name in config.machine.loggers:
             import_extra(name, name)
         configs = [config.for_seed(seed) for seed in config.seeds]
+        folders = (RunFolder(launch.output / folder_name(each)) for each in configs)
+        if launch.fresh or not all(folder.started for folder in folders):
+            config.require_weights(launch.data_dir)
         if launch.fresh and len(configs) > 1:
             set_aside([locate(each, launch)[0] for each in configs if team().first])
             launch = replace(launch, fresh=False)

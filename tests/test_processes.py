@@ -29,10 +29,12 @@ from teams import Launched, rank
 from torch.nn import functional as F
 
 import flad
+from flad.models import LEARNERS
 from flad.runner.commands import main
 from flad.runner.config import load_config
-from flad.runner.config.plugins import load_plugin
+from flad.runner.config.plugins import load_learners, load_plugin
 from flad.runner.contract import Breach, Contract
+from flad.runner.store.warning_file import stored_warnings
 from flad.runner.training import watch
 from flad.runner.training.devices import choose_device
 from flad.runner.training.observers import Observer
@@ -44,6 +46,7 @@ from flad.utils.errors import InputError
 from flad.utils.logs import to_console
 from flad.utils.team import Team, working_in
 
+SLOW = pytest.mark.skipif(not os.getenv("FLAD_TEST_TORCHRUN"), reason="set FLAD_TEST_TORCHRUN=1")
 #: Some epochs end on a batch of one image, which leaves the second process without any.
 PLAIN = small("icarl", hidden_sizes=[32], batch_size=23, max_classes=4)
 NORMED = tiny(**MINI, epochs=170, batch_size=21, max_classes=4, optimizer="flad")
@@ -313,7 +316,7 @@ def test_each_process_of_a_machine_takes_its_own_gpu(monkeypatch, capsys):
                 choose_device(setting)
 
 
-@pytest.mark.skipif(not os.getenv("FLAD_TEST_TORCHRUN"), reason="set FLAD_TEST_TORCHRUN=1")
+@SLOW
 def test_two_launchers_make_one_run():
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
@@ -329,3 +332,18 @@ def test_two_launchers_make_one_run():
     (folder,) = Path("runs").glob("*/seed-*")
     runs = folder, train(NORMED | {"processes": 2}, "alone")["folder"]
     torch.testing.assert_close(*map(final_state, runs), rtol=0, atol=1e-4)
+
+
+def every_learner(output, **changes):
+    load_learners()
+    keys = {"max_classes": 4, "optimizer": {"name": "sam", "lr": 0.01}} | changes
+    configs = {name: tiny(name, **keys) for name in sorted(LEARNERS)}
+    return in_float64(configs, output)
+
+
+@SLOW
+def test_every_learner_runs_in_two_processes_as_in_one_that_takes_their_shares():
+    together = Launched(every_learner, "two").results()[0]
+    for name, results in every_learner("one", processes=2).items():
+        assert_same_to_rounding(together[name], results)
+        assert "not a mean" not in str(stored_warnings(Path(results["folder"]))), name

@@ -12,7 +12,9 @@ from helpers import write_config
 from processes import small
 
 import flad
+from flad.runner.report.sources import read_sources
 from flad.runner.sweep import slurm
+from flad.runner.sweep.definition import load_sweep
 from flad.runner.sweep.jobs import Job
 from flad.runner.sweep.runs import find_runs
 
@@ -95,6 +97,20 @@ def test_a_second_launch_joins_the_queue_and_submits_only_what_is_new(cluster):
     for _ in ("waits for the jobs", "finds them finished"):
         assert not cluster.sweep({"seed": [1, 2, 3]}).failures
         assert len(os.listdir("scripts")) == 2 and cluster.exits == [None] * 3
+
+
+def test_several_gpus_and_nodes_make_other_runs_only_with_batchnorm(cluster):
+    axes = {"convnet_type": ["mlp", "resnet8"]}
+    cluster.submit(axes, options={"nodes": 2, "gpus": 4})
+    flags = cluster.flags(1)
+    assert [flags[key] for key in ("nodes", "ntasks-per-node", "gpus-per-node")] == ["2", "4", "4"]
+    jobs = [cluster.submission(name).args[0] for name in cluster.queue]
+    assert [job.values["processes"] for job in jobs] == [1, 8]
+    plain = [cell.folder for cell in load_sweep("grid.json").cells]
+    assert jobs[0].folder == plain[0] and jobs[1].folder != plain[1]
+    for job in jobs:
+        assert job.run()  # One process takes the eight shares in turn.
+    assert [run.state for run in read_sources(["grid.json"], Path("data"))[0]] == ["finished"] * 2
 
 
 def test_every_run_is_submitted_before_the_wait_begins(cluster, monkeypatch):

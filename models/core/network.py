@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...convs import Backbone, LinearHead
+from ...convs.shared import SharedBackbone
 from ...utils.data import Batch, Samples, Task
 from ...utils.team import ALONE, team, working_in
 
@@ -77,7 +78,7 @@ def infer(network: nn.Module, samples: Samples) -> tuple[Tensor, Tensor]:
     """
     network.eval()
     # Feature maps outgrow a CPU's cache in a large batch; a network without them gains from one.
-    has_maps = any(isinstance(module, nn.Conv2d) for module in network.modules())
+    has_maps = any(isinstance(module, nn.Conv2d | SharedBackbone) for module in network.modules())
     size, members = samples.source.evaluation_batch if has_maps else 2048, team()
     if members.size == 1 or not samples:
         return _joined(network(batch.images)[:2] for batch in samples.batches(size))

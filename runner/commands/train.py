@@ -127,6 +127,7 @@ def _print_summary(runs: list["Results"]) -> None:
         "top5": "top-5",
         "nme_top1": "nearest mean",
         "student_top1": "student",
+        "per_image_top1": "each image alone",
         "val_top1": "validation",
     }
     for results in runs:
@@ -149,6 +150,10 @@ def _print_summary(runs: list["Results"]) -> None:
         )
         if dead := describe_dead(results):
             print(f"DEAD: these figures come from {dead}.")
+        if keys := results.get("batch_dependent"):
+            print(
+                f"BATCH-DEPENDENT: under {' and '.join(keys)}, top-1 depends on the test batches."
+            )
         for switch in results.get("stability", []):
             steps = switch["recovery_steps"]
             recovery = "not recovered" if steps is None else f"recovered after {steps} steps"

@@ -223,9 +223,8 @@ class RunFolder:
         """Refuse another config's folder, and return why this run is stale, if it may be."""
         record = self.read("run.json")
         self._restore_config(config)
-        current = without(
-            config.values(), *Machine.model_fields, "data_path", "train_seed", "optimizer"
-        )
+        elsewhere = ("data_path", "pretrained", "train_seed", "optimizer")
+        current = without(config.values(), *Machine.model_fields, *elsewhere)
         stored = self.config_values()
         differing = [
             key for key, value in current.items() if not _agrees(stored.get(key, value), value)

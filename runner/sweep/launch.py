@@ -12,6 +12,7 @@ from ...utils.files import Paths, digest, user_path, write_json
 from ...utils.logs import log, to_console
 from ..config import Overrides, as_pairs
 from ..run import Launch, locate
+from ..store.folder import RunFolder
 from ..store.records import save_records
 from ..store.warning_file import collected_warnings
 from ..training.devices import device_warning
@@ -93,6 +94,7 @@ def sweep(
                 {device_warning(c.config.machine.device) or "" for c in cells} - {""}
             ):
                 log.warning(text)
+        _require_weights(cells, launch)
         write_manifest(folder, definition, data)
         if elsewhere:
             save_records(folder / "done.jsonl", elsewhere.values())
@@ -118,6 +120,14 @@ def sweep(
 def _placed(cell: Cell, launch: Launch) -> Cell:
     """Give a run on other images than its folder's the folder that it will really use."""
     return replace(cell, folder=locate(cell.config, launch)[0].path.relative_to(launch.output))
+
+
+def _require_weights(cells: list[Cell], launch: Launch) -> None:
+    """Fetch each backbone's pretrained weights once, for the runs that will begin with them."""
+    new = (c for c in cells if launch.fresh or not RunFolder(launch.output / c.folder).started)
+    kinds = {(c.config.settings.convnet_type, c.config.settings.pretrained): c for c in new}
+    for cell in kinds.values():
+        cell.config.require_weights(launch.data_dir)
 
 
 def _jobs(

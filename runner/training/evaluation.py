@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...analysis.metrics import balanced_accuracy, class_accuracy, hits, percent
-from ...models import Learner, infer
+from ...models import Learner, Network, infer
 from ...models.core.network import unit_rows
 from ...utils.data import Samples
 from ...utils.data.scenario import union
@@ -48,11 +48,14 @@ def figures(scores: Mapping[str, Tensor], labels: Tensor) -> dict[str, Any]:
 
 
 def evaluate(
-    learner: Learner, tests: list[Samples], scores: Mapping[str, Tensor] | None = None
+    learner: Learner,
+    tests: list[Samples],
+    scores: Mapping[str, Tensor] | None = None,
+    features: Tensor | None = None,
 ) -> dict[str, Any]:
     """Test on the given tasks together, without task identity, in one pass per network.
 
-    A caller that already has their `class_scores` can pass them.
+    A caller that already has their `class_scores` can pass them, and with them the `features`.
     """
     samples, sizes = union(tests), [len(test) for test in tests]
     labels, scores = samples.labels.to(learner.device), scores or class_scores(learner, samples)
@@ -66,7 +69,13 @@ def evaluate(
         parts = hits(values, labels).split(sizes)
         record[f"{prefix}accuracy_matrix"] = [percent(part) for part in parts]
     for name, network in learner.other_networks().items():
-        record[f"{name}_top1"] = accuracy(network, samples)
+        frozen = learner.feature_parts() == [getattr(network, "backbone", None)]
+        if frozen and features is not None and type(network) is Network:
+            with torch.no_grad():
+                logits = network.eval().classify(features)
+        else:
+            logits, _ = infer(network, samples)
+        record[f"{name}_top1"] = percent(hits(logits, labels))
     return record
 
 

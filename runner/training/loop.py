@@ -331,7 +331,8 @@ class Trainer:
     def _finish_task(self) -> None:
         progress, seen = self.progress, self.progress.task + 1
         learner, tests = self._view.learner, self.scenario.test[:seen]
-        record = evaluate(learner, tests, scores_from(learner, *self._cache.infer(learner, tests)))
+        logits, features = self._cache.infer(learner, tests)
+        record = evaluate(learner, tests, scores_from(learner, logits, features), features)
         if self.scenario.validation:
             held_out = self.scenario.validation[:seen]
             logits, _ = self._cache.infer(learner, held_out)
