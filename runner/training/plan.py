@@ -42,6 +42,8 @@ class PlannedPhase:
     whole_batch: bool = False
     #: Whether BatchNorm trains in it, so that cutting a batch changes the result.
     batch_statistics: bool = False
+    #: Whether feature vectors stand in for its images.
+    on_features: bool = False
 
     def passes(self, rule: Passes) -> Passes:
         """Estimate the work of the whole phase."""
@@ -171,7 +173,14 @@ def declared_phases(config: Config, sketch: Outline) -> list[PlannedPhase]:
         kind = phase.compute is not None, phase.whole_batch, _has_batch_statistics(learner, phase)
         phases.append(
             PlannedPhase(
-                learner.task.index, phase.name, phase.schedule, range(0), images, ordinary, *kind
+                learner.task.index,
+                phase.name,
+                phase.schedule,
+                range(0),
+                images,
+                ordinary,
+                *kind,
+                bool(phase.features),
             )
         )
     return phases

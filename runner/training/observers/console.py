@@ -31,8 +31,8 @@ class Console(Observer):
     def phase_started(self, view: View, phase: Phase, plan: PlannedPhase) -> None:
         self._index = len(view.progress.phases) - self._inherited
         self._plan[self._index] = plan
-        self._work_before = sum(p.passes(self._passes).cost for p in self._plan[: self._index])
-        self._total = sum(p.passes(self._passes).cost for p in self._plan)
+        self._work_before = sum(self._work(p, p.steps) for p in self._plan[: self._index])
+        self._total = sum(self._work(p, p.steps) for p in self._plan)
         self._title = f"Task {plan.task} ({plan.task + 1}/{self._tasks}) {plan.name}"
         self._start = self._start or (time.monotonic(), self._work_done(view))
         sharp, epochs = len(plan.sharp_epochs), plan.schedule.epochs
@@ -70,8 +70,11 @@ class Console(Observer):
         self._bar.close()
 
     def _work_done(self, view: View) -> float:
-        done = self._plan[self._index].passes_before(view.progress.current.step, self._passes)
-        return self._work_before + done.cost
+        return self._work_before + self._work(self._plan[self._index], view.progress.current.step)
+
+    def _work(self, plan: PlannedPhase, steps: int) -> float:
+        # Without the backbone, a step is nearly free.
+        return plan.passes_before(steps, self._passes).cost * (0.002 if plan.on_features else 1)
 
     def _time_left(self, view: View) -> str:
         done = self._work_done(view)
