@@ -90,8 +90,9 @@ def _share_failure(error: BaseException, watch: Watch, rank: int) -> None:
     """Tell the others of this error, or raise the failure that has led to it."""
     place = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
     if isinstance(error, RuntimeError) and place.is_relative_to(Path(dist.__file__).parent):
-        log.debug("torch.distributed: %s", error)
-        raise LostProcess(with_advice(watch.report(LOST))) from error
+        said = str(error).strip().partition("\n")[0]
+        lost = f"{LOST} (torch.distributed: {said.partition('. ')[0]})"
+        raise LostProcess(with_advice(watch.report(lost))) from error
     known = error if isinstance(error, FladError | OSError) else explained(error)
     reason = str(known or f"{type(error).__name__}: {error}").strip(".: ")
     own = f"Process {rank} failed: {reason}."
