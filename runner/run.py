@@ -223,7 +223,7 @@ def _train(
         if team().size > 1:
             require_alike(_facts(config, data, device))
         keep_all = machine.keep_checkpoints == "all"
-        checkpoints = folder and folder.checkpoints(machine.checkpoint_seconds, keep_all)
+        checkpoints = folder.checkpoints(machine.checkpoint_seconds, keep_all) if folder else None
         state, progress, current = None, Progress(), dict[str, Any]()
         if folder and checkpoints:
             state, progress = _restored(config, checkpoints)
@@ -368,9 +368,8 @@ def _observers(
     if settings.eval_every:
         observers.append(EpochAccuracy(settings.eval_every))
     if settings.step_eval:
-        observers.append(
-            StepAccuracy(settings.step_eval, config.train_seed, folder and folder.path)
-        )
+        path = folder.path if folder else None
+        observers.append(StepAccuracy(settings.step_eval, config.train_seed, path))
     if settings.track_flatness:
         observers.append(Flatness(settings.track_flatness))
     if folder and settings.snapshot_every:

@@ -69,6 +69,7 @@ WITHOUT_NORMS = {
 }
 WITH_CHANCE = {
     "batchnorm": NORMED,
+    "moved by constants": NORMED | {"model_name": "bic", "split_ratio": 0.34, "optimizer": "sgd"},
     "refreshed": NORMED | {"optimizer": {"name": "msam", "rho": 0.1}},
     "dropout": PLAIN | {"model_name": "dropping", "plugins": ["own.py"], "optimizer": "gam"},
 }

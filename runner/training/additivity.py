@@ -68,7 +68,7 @@ def _adds_up(phase: Phase, batch: Batch) -> bool:
     if any(outputs[name].shape != output.shape for name, output in noted.outputs.items()):
         return False
     gap = (first * cut + rest * (size - cut)) / size - whole
-    scale = max(abs(whole), abs(first), abs(rest), 1)
+    scale = torch.stack([whole, first, rest]).abs().max().clamp(min=1)
     return bool(abs(gap) <= _TOLERANCE * torch.finfo(whole.dtype).eps * scale)
 
 

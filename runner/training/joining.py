@@ -66,15 +66,17 @@ def joined() -> Iterator[Team]:
 
 
 def _meet() -> tuple[Any, int, int]:
+    from torch.distributed import PrefixStore, rendezvous  # type: ignore[attr-defined]
+
     try:
-        store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=STARTING)))
+        store, rank, size = next(rendezvous("env://", timeout=timedelta(seconds=STARTING)))
     except dist.DistError as error:
         place = f"{os.getenv('MASTER_ADDR')}, port {os.getenv('MASTER_PORT')}"
         reason = str(error).partition("\n")[0]
         raise FladError(f"The run's processes could not meet at {place}: {reason}") from None
     # The store outlasts one run, and torchrun's restarts.
     name = f"flad/{os.getenv('TORCHELASTIC_RESTART_COUNT')}/{next(_meetings)}"
-    return dist.PrefixStore(name, store), rank, size
+    return PrefixStore(name, store), rank, size
 
 
 def _new_group(store: Any, rank: int, size: int) -> Any:

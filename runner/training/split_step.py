@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...convs.kernels import use_kernels
 from ...models.core.step import Notes, taking_notes
-from ...optimizers import Share
+from ...optimizers import BufferCopy, Share
 from ...optimizers.probe import RandomState, drawing_from
 from ...utils.data import Batch
 from ...utils.data.samples import RawBatch
@@ -59,7 +59,7 @@ class SplitStep(Step):
             batch, first = self._cut(raw, 0)
             if self.phase.direction:
                 with torch.no_grad(), self._autocast(raw), private_randomness(raw.pixels.device):
-                    self._batch = self.phase.prepare(batch)
+                    self._batch = self._prepare_aside(batch)
             passes = itertools.count()
 
             def next_shares() -> list[Share]:
@@ -85,15 +85,26 @@ class SplitStep(Step):
         start = self._split.own_images(size).start if isinstance(raw, BatchPart) else 0
         with torch.no_grad(), self._autocast(raw):
             batch = begin(self.phase, self._transform, raw)
-            for number, positions in self._split.own_shares(size).items():
+            # Backwards, so that each share's constants start from the same buffers.
+            for number, positions in reversed(self._split.own_shares(size).items()):
                 part = slice(positions.start - start, positions.stop - start)
                 # The step's own stream stays the same in all processes, for the rule to draw from.
                 with private_randomness(device):
                     if number or pass_number:
                         seed_globally(device, torch.initial_seed(), pass_number, number)
-                    share = self.phase.prepare(share_of(batch, part))
+                    prepare = self._prepare_aside if number else self.phase.prepare
+                    share = prepare(share_of(batch, part))
                     shares.append(_Prepared(share, len(positions) / size, RandomState(device)))
-        return batch, shares
+        return batch, shares[::-1]
+
+    def _prepare_aside(self, batch: Batch) -> Batch:
+        """Add the constants without moving BatchNorm's statistics, which follow the first share."""
+        if not self.phase.constants:
+            return batch
+        buffers = BufferCopy(self.phase.model).save()
+        prepared = self.phase.prepare(batch)
+        buffers.restore()
+        return prepared
 
     def _loss(self, raw: RawBatch, share: _Prepared) -> Tensor:
         notes = None if share.notes else Notes()
