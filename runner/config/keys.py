@@ -95,6 +95,11 @@ def _unknown_key(key: str, valid: list[str], values: Values) -> str:
     readers = [name for name, other in LEARNERS.items() if key in other.Options.model_fields]
     readers += [name for name, other in DATASETS.items() if key in other.model_fields]
     problem = f"{key}: unknown key."
+    if key == "backbone_type":
+        return (
+            f"backbone_type: PILOT's files for {values['model_name']} are not read. "
+            "Name the backbone by convnet_type, as in timm:vit_base_patch16_224.augreg_in21k."
+        )
     if readers:
         here = f"{values['model_name']} on {values['dataset']}"
         problem = f"{key}: not a key of {here} (only of {', '.join(readers)})."

@@ -34,11 +34,12 @@ def cost_drawings(groups: list[Group], figure: str = "acc") -> Iterator[Drawing]
             continue
         start = f"{column}: {'validation ' * members[0].tuning}accuracy against"
         draw = partial(cost_figure, members, figure=figure)
-        if len({s.mean for group in members if (s := group.spread(cost.passes))}) > 1:
+        # A method without gradient steps has no place on these axes.
+        if len({s.mean for group in members if (s := group.spread(cost.passes))} - {0}) > 1:
             yield Drawing(f"{start} cost in passes", partial(draw, "Gradient passes", cost.passes))
         for machine in cost.machines(members):
             title, read = cost.clock(members, machine)
-            if sum(bool(group.spread(read)) for group in members) > 1:
+            if sum(s.mean > 0 for group in members if (s := group.spread(read))) > 1:
                 yield Drawing(f"{start} cost in time on {machine}", partial(draw, title, read, "s"))
 
 

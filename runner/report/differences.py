@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ...analysis.metrics import Spread
 from . import statistics
 from .formats import Table, Text
-from .groups import Group, partition
+from .groups import BATCH_DEPENDENT, Group, partition
 from .layout import FIGURES, figure_title, without_empty_columns
 
 _NOTE = (
@@ -78,6 +78,7 @@ def pooled_table(column: str, groups: list[Group]) -> Table:
         members = [group for pair in pool.pairs for group in pair]
         dead = sum(group.dead for group in members)
         marks = [f"{dead} dead"] * bool(dead) + ["STALE"] * any(group.stale for group in members)
+        marks += [BATCH_DEPENDENT] * any(group.batch_dependent for group in members)
         row: dict[str, Text] = {
             first.place.headings[1]: pool.name + (f" [{'; '.join(marks)}]" if marks else ""),
             "Minus": pool.baseline,

@@ -29,6 +29,10 @@ __all__ = [
     "without_empty_columns",
 ]
 _DEAD = " A dead run finished without learning. It stays in the mean, and is listed below."
+_BATCH_DEPENDENT = (
+    " A batch-dependent run was tested as in PILOT, on batches sorted by class whose images affect "
+    "each other's answers. Its accuracy on single images is per_image_top1 in report-runs.csv."
+)
 
 
 def _measured(group: Group | None, figure: str) -> Text:
@@ -68,6 +72,7 @@ def paper_table(groups: list[Group]) -> Table:
         "or italic; the table of differences says whether such a gap is resolved."
     )
     note += _also_differing(groups) + _DEAD * any(group.dead for group in groups)
+    note += _BATCH_DEPENDENT * any(group.batch_dependent for group in groups)
     if contrast:
         lead = next(group.place for group in groups if group.place.minus)
         assert lead.minus

@@ -1,0 +1,260 @@
+"""The learners on a pretrained transformer, and PILOT's files."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, AtPhases, cli, learner_of, tiny, train, write_config
+from sklearn.linear_model import Ridge
+from torch.nn import functional as F
+
+import flad
+from flad.convs.vit import TokenViT
+from flad.models import features_of, infer
+from flad.models.coda_prompt import CodaSchedule, orthogonal_rows
+from flad.models.ranpac import CANDIDATES, best_ridge
+from flad.runner.config import load_config
+from flad.runner.trained import TrainedRun
+from flad.runner.training.plan import CPU, plan_run
+from flad.utils.data import Batch
+from flad.utils.data.scenario import union
+from flad.utils.errors import InputError
+
+#: The eight learners, and how PILOT's names of their backbones end.
+SUFFIXES = {"simplecil": "", "slca": "", "aper_adapter": "_adapter", "ranpac": "_adapter"} | {
+    name: f"_{name}" for name in ("l2p", "dualprompt", "coda_prompt", "ease")
+}
+
+
+def opened(learner, **changes):
+    """Train, and return the results, the learner and the run's images."""
+    results = train(tiny(learner, **changes))
+    run = TrainedRun.open(results["folder"])
+    return results, run.learner(), run.scenario(Path("data"), CPU)
+
+
+def class_means(backbone, samples):
+    features = features_of(backbone, samples)
+    return torch.stack([features[samples.labels == c].mean(0) for c in samples.labels.unique()])
+
+
+def like_pilots(learner, **changes):
+    backbone = f"vit_base_patch16_224{SUFFIXES[learner]}"
+    return {"model_name": learner, "dataset": "cifar224", "backbone_type": backbone} | changes
+
+
+@pytest.mark.parametrize("learner", SUFFIXES)
+def test_pilots_files_get_its_weights_and_quirks_and_ours_do_not(learner):
+    config = load_config(like_pilots(learner, prefix=" ", weight_decay=None))
+    values = config.values()
+    assert values["convnet_type"] == "timm:vit_base_patch16_224.augreg_in21k_ft_in1k"
+    assert (values["timm_normalize"], values["prefix"], values.get("init_epoch", 0)) == (
+        False,
+        "",
+        0,
+    )
+    assert values["preprocessing"] == ("coda_prompt" if learner == "coda_prompt" else "pilot")
+    assert load_config(values).identity() == config.identity()
+    ours = load_config(ROOT / f"exps/pretrained/{learner}.json").values()
+    for key in {"batchwise_test", "scrambled_prefixes"} & values.keys():
+        assert values[key] and not ours[key]
+
+
+def test_the_file_decides_what_pilots_names_mean():
+    def values(learner, **changes):
+        return load_config(like_pilots(learner, **changes)).values()
+
+    assert values("ranpac", optimizer="adam")["optimizer"]["base"] == "adamw"
+    assert values("ease", optimizer="adam")["optimizer"]["base"] == "adam"
+    assert values("l2p", optimizer="flad")["optimizer"]["base"] == "adam"
+    assert values("slca", bcb_lrscale=0.5, optimizer="sam")["optimizer"]["backbone_lr_scale"] == 0.5
+    assert values("slca", bcb_lrscale=0)["freeze_backbone"]
+    assert not values("l2p", batchwise_test=False)["batchwise_test"]
+    in21k = values("aper_adapter", backbone_type="pretrained_vit_b16_224_in21k_adapter")
+    assert in21k["convnet_type"] == "timm:vit_base_patch16_224.augreg_in21k"
+    later = [
+        values("ease", later_epochs=3, init_cls=n, increment=5)["later_epochs"] for n in (5, 9)
+    ]
+    assert later == [0, 3]
+    assert load_config({"model_name": "simplecil", "dataset": "digits"}).options.init_epoch == 200
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        (like_pilots("ranpac", backbone_type="pretrained_vit_b16_224_ssf"), "ranpac takes"),
+        (like_pilots("ranpac", model_name="icarl"), "files for icarl are not read"),
+        (like_pilots("dualprompt", same_key_value=True), "implemented for false only"),
+        (tiny("dualprompt", e_prompt_layer_idx=[1, 5]), "blocks from 0 to 4, each once"),
+        (tiny("l2p", top_k=4), "only 3 entries"),
+        (tiny("coda_prompt", prompt_param=[2, 2, 0]), "too few for 3 tasks"),
+        (tiny("coda_prompt", prompt_param=[6, 3, 0]), "even number"),
+    ],
+)
+def test_what_cannot_work_is_refused(config, words):
+    with pytest.raises(InputError, match=words):
+        plan_run(load_config(config), Path("data"))
+
+
+def test_aper_joins_the_prototypes_from_before_and_after_adapting():
+    results, learner, data = opened("aper_adapter", init_lr=5.0)
+    assert [phase["task"] for phase in results["phases"] if phase["steps"]] == [0]
+    adapted = learner.tuning.backbone
+    halves = [class_means(part, union(data.train)) for part in (adapted.vit.frozen, adapted)]
+    assert not torch.allclose(*halves, atol=1e-3)
+    torch.testing.assert_close(learner.network.head.weight, torch.cat(halves, 1))
+
+
+@pytest.mark.parametrize("width", [10, 100])
+def test_ranpac_chooses_the_ridge_that_a_direct_search_does(width):
+    rows, targets = torch.randn(50, width).double() + 1, F.one_hot(torch.arange(50) % 3).double()
+    rows[:, :3] += 3 * targets
+    rows *= torch.linspace(1, 3, width)
+
+    def error(ridge):
+        fit = Ridge(ridge, fit_intercept=False, solver="svd").fit(rows[:40], targets[:40])
+        return np.square(fit.predict(rows[40:]) - targets[40:].numpy()).mean()
+
+    assert error(best_ridge(rows, targets)) == pytest.approx(min(map(error, CANDIDATES)))
+
+
+@pytest.mark.parametrize("cosine", [False, True])
+def test_ranpac_on_any_backbone_is_one_regression_on_all_images(cosine, caplog):
+    results, learner, data = opened("ranpac", convnet_type="mlp", M=600, cosine=cosine)
+    assert "Only a ViT takes adapters" in caplog.text
+    samples, head = union(data.train), learner.network.head
+    logits, features = infer(learner.network, samples)
+    rows = (features @ head.projection).relu().double()
+    fit = Ridge(results["ridge"][-1], fit_intercept=False, solver="svd")
+    weights = torch.tensor(fit.fit(rows, F.one_hot(samples.labels)).coef_)
+    expected = rows @ (F.normalize(weights) if cosine else weights).T
+    torch.testing.assert_close(
+        F.normalize(logits), F.normalize(expected).float(), atol=1e-3, rtol=0
+    )
+
+
+def test_slca_aligns_on_the_classes_gaussians_and_goes_on_from_the_unaligned_heads():
+    starts = {}
+
+    def note(view, phase):
+        starts[view.learner.task.index, phase.name] = view.learner.network.head[0].weight.clone()
+
+    results = train(tiny("slca", convnet_type="mlp", hidden_sizes=[6]), observers=[AtPhases(note)])
+    assert [phase["steps"] for phase in results["phases"] if phase["name"] == "alignment"] == [4, 6]
+    assert all(torch.equal(starts[1, "main"], starts[2, name]) for name in ("main", "alignment"))
+    assert not torch.equal(starts[2, "main"], learner_of(results, 1).network.head[0].weight)
+    run = TrainedRun.open(results["folder"])
+    learner, first = run.learner(), run.scenario(Path("data"), CPU).train[0]
+    features = features_of(run.learner(0).network.backbone, first[first.labels == 0])
+    draws = [learner.draw(None) for _ in range(40)]
+    drawn = torch.cat([vectors[labels == 0] for vectors, labels in draws])
+    spread = features.T.cov() + 1e-4 * torch.eye(6)
+    assert (drawn.T.cov() - spread).norm() < 0.05 * spread.norm()
+    assert (
+        drawn.mean(0) - (0.9 + 0.1 / 3) * features.mean(0)
+    ).norm() < 0.04 * spread.trace().sqrt()
+    vectors, labels = draws[0]
+    logits = learner.network.head(vectors)
+    lengths = logits.view(-1, 3, 2).norm(dim=2).mean(1, keepdim=True)
+    loss = learner.alignment_loss(Batch(vectors, labels))
+    torch.testing.assert_close(loss, F.cross_entropy(logits / lengths / 0.1, labels))
+
+
+@pytest.mark.parametrize("anew", [True, False])
+def test_ease_mixes_missing_prototypes_and_weights_the_subspaces(anew):
+    _, learner, data = opened("ease", init_lr=5.0, recalc_sim=anew)
+    parts = learner.feature_parts()
+    p = torch.stack([class_means(part, union(data.train)) for part in parts], 1)
+    for c, j in ((c, j) for c in range(6) for j in range(c // 2 + 1, 3)):
+        others = slice(2 * j, 6 if anew else 2 * j + 2)
+        shares = F.cosine_similarity(p[c, c // 2][None], p[others, c // 2]).softmax(0)
+        p[c, j] = shares @ p[others, j]
+    torch.testing.assert_close(learner.network.head.prototypes, p)
+    logits, features = infer(learner.network, data.test[0])
+    similar = F.cosine_similarity(features.view(-1, 1, 3, 48), p, dim=3)
+    weights = torch.tensor([[1 if j == c // 2 else 0.05 for j in range(3)] for c in range(6)])
+    torch.testing.assert_close(logits / 20, (similar * weights).sum(2))
+
+
+def test_l2p_follows_the_whole_batchs_vote_in_shares_too_and_queries_once():
+    keys = {"max_classes": 2, "size": 12, "optimizer": {"name": "cflat", "base": "sgd"}}
+    whole = train(tiny("l2p", **keys))
+    queries = []
+
+    def count(module, inputs, _):
+        if isinstance(module, TokenViT):
+            queries.append(len(inputs[0]))
+
+    with torch.nn.modules.module.register_module_forward_hook(count):
+        shared = train(tiny("l2p", accumulate=4, **keys))
+    assert queries == [20, 4, 20, 4, 20]  # Two epochs of two steps, and the test.
+    torch.testing.assert_close(*(learner_of(run).state_dict() for run in (whole, shared)))
+    pool = learner_of(whole).pool
+    pool.keys.data = torch.eye(12, 48)
+    picks = torch.eye(48)[[7, 7, 3, 5]] + 0.5 * torch.eye(48)[[9, 2, 5, 3]]
+    assert pool.vote(picks).tolist() == [[3, 5]]
+    assert pool.similarity(picks, pool.vote(picks)).item() == pytest.approx(3 / 4)
+
+
+def test_dualprompt_trains_one_expert_a_task_and_scrambles_as_pilot_does():
+    starts = []
+    observer = AtPhases(lambda view, _: starts.append(view.learner.pool.prompts.clone()))
+    results = train(tiny("dualprompt", scrambled_prefixes=True), observers=[observer])
+    first, second = (learner_of(results, task).pool for task in (0, 1))
+    assert torch.equal(starts[1][1], first.prompts[0])
+    assert (first.keys != second.keys).any(1).nonzero().tolist() == [[1]]
+    images, chosen = torch.randn(5, 1, 8, 8), torch.tensor([[1]])
+    found, rows = second.prompted_together(images, chosen), second.prompts[1].view(3, 2, 5, 48)
+    original = rows.clone()
+    for image, pair in enumerate([[0, 0], [0, 0], [0, 1], [1, 1], [1, 1]]):
+        rows.copy_(original[:, pair])
+        torch.testing.assert_close(found[image], second.prompted(images, chosen)[image])
+
+
+def test_coda_prompt_mixes_all_components_and_trains_the_tasks_own():
+    results, learner, _ = opened("coda_prompt")
+    assert [phase["steps"] for phase in results["phases"]] == [2, 2, 2]  # No short last batch.
+    components, images = learner.components, torch.randn(4, 1, 8, 8)
+    earlier = learner_of(results, 0).components.tasks[0]
+    torch.testing.assert_close(list(components.tasks[0]), list(earlier), rtol=0, atol=0)
+    queries, prefixes, penalty = components.vit(images), {}, 0
+    for block, (k, a, p) in enumerate(zip(*components.stacked(), strict=True)):
+        mixed = F.cosine_similarity(queries[:, None] * a, k, dim=2) @ p
+        prefixes[block] = mixed.view(4, 2, 48).chunk(2, 1)
+        penalty += sum((x @ x.T - torch.eye(6)).square().mean() for x in (k, a, p))
+    expected = components.vit.tokens(images, prefixes=prefixes)[:, 0]
+    torch.testing.assert_close((components(images), components.overlap()), (expected, penalty))
+    old = 3 * torch.eye(2, 9)[None]
+    rows = torch.cat([old / 3, orthogonal_rows(old, 4)], 1)[0]
+    torch.testing.assert_close(rows @ rows.T, torch.eye(6))
+    factors = [CodaSchedule(20, 1, 0, 1, "cosine").factor(epoch) for epoch in (0, 1, 2, 19)]
+    assert factors == pytest.approx([1, 1, 0.996652, 0.0974], abs=1e-6)
+    assert CodaSchedule(1, 1, 0, 1, "cosine").factor(0) == 1
+
+
+def test_pilots_test_batches_reach_top1_alone_and_are_flagged(capsys):
+    keys = {"size": 12, "head_type": "prompt", "batch_size": 5, "max_classes": 4}
+    honest = train(tiny("l2p", **keys))
+    _, out, _ = cli(capsys, "--config", write_config(tiny("l2p", batchwise_test=True, **keys)))
+    results, learner, data = opened("l2p", batchwise_test=True, **keys)
+    assert results["batch_dependent"] == ["batchwise_test"] and "batch_dependent" not in honest
+    assert results["per_image_top1"] == honest["top1"] and "BATCH-DEPENDENT" in out
+    assert flad.evaluate(results["folder"])["reproduced"]
+
+    samples, pool = union(data.test), learner.pool
+    images = next(samples.batches()).images
+    alone = torch.cat([learner.network(image[None]).logits for image in images[:6]])
+    torch.testing.assert_close(learner.network(images).logits[:6], alone)
+    rows, features = (samples.labels == 1).nonzero()[:5, 0], learner.test_outputs(samples)[1]
+    voted = pool.prompted(images[rows], pool.vote(pool.query(images[rows])))
+    torch.testing.assert_close(features[rows], voted)
+    assert not torch.allclose(features, pool(images))
+
+    train(tiny("ranpac", tuned_epoch=0, max_classes=4))  # It takes no gradient step.
+    flad.report("runs", formats=[])
+    assert "[batch-dependent]" in Path("runs/report.md").read_text()
+    with Path("runs/report.csv").open(encoding="utf-8-sig") as file:
+        flags = [row["batch_dependent"].lower() for row in csv.DictReader(file)]
+    assert sorted(flags) == ["false", "false", "true"]

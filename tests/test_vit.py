@@ -1,0 +1,275 @@
+"""The token-level ViT, and weights from files, folders and the hub."""
+
+import hashlib
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+from unittest.mock import Mock
+
+import pytest
+import timm
+import torch
+from helpers import assert_same_run, final_state, interrupted, learner_of, tiny, train, write_images
+from safetensors.torch import save_file
+
+import flad
+from flad.convs import BackboneSpec, FrozenBackbone, create_backbone, pretrained
+from flad.convs.shared import SharedBackbone
+from flad.convs.vit import AdaptedViT, TokenViT
+from flad.convs.weights import Weights
+from flad.runner.config import load_config
+from flad.runner.training.plan import plan_run
+from flad.utils.data.image_files import Framing, ImageFiles
+from flad.utils.errors import InputError
+
+SHAPE = {"patch_size": 8, "embed_dim": 16, "depth": 2, "num_heads": 2, "mlp_ratio": 1}
+
+
+@timm.models.register_model
+def vit_for_tests(pretrained=False, **options):
+    """A model of timm's that is quick, and has no published weights."""
+    overlay = {"input_size": (3, 16, 16)} | (options.pop("pretrained_cfg_overlay", None) or {})
+    options |= SHAPE | {"pretrained_cfg_overlay": overlay, "pretrained_cfg": None}
+    if pretrained and "state_dict" not in overlay:
+        raise OSError("no network")
+    return timm.models.vit_tiny_patch16_224(pretrained, **options)
+
+
+def saved_vit(path="vit.pt"):
+    model = timm.create_model("vit_for_tests", num_classes=7).eval()
+    for parameter in model.parameters():
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    torch.save(model.state_dict(), path)
+    return model
+
+
+def on_file(learner="l2p", **changes):
+    keys = {"convnet_type": "timm:vit_for_tests", "pretrained": "vit.pt", "max_classes": 4}
+    return tiny(learner, **keys | changes)
+
+
+def features(model, images):
+    """timm's own features of images from 0 to 1."""
+    return model.forward_features(2 * images - 1)[:, 0]
+
+
+def loaded(source, name="timm:vit_for_tests"):
+    return create_backbone(name, BackboneSpec(weights=Weights.named(str(source)))).eval()
+
+
+@pytest.fixture
+def vit():
+    saved_vit()
+    return TokenViT(FrozenBackbone(loaded("vit.pt")))
+
+
+IMAGES = torch.rand(3, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+
+
+def test_prompts_are_more_input_tokens_at_the_class_tokens_position(vit):
+    model, prompts = vit.frozen.inner.model, torch.randn(3, 2, 16)
+    torch.testing.assert_close(vit(IMAGES), features(model, IMAGES))
+    x = model._pos_embed(model.patch_embed(2 * IMAGES - 1))
+    x = torch.cat([x[:, :1], prompts + model.pos_embed[:, :1], x[:, 1:]], 1)
+    torch.testing.assert_close(vit.tokens(IMAGES, prompts), model.norm(model.blocks(x))[:, :3])
+
+
+def test_a_prefix_acts_as_the_keys_and_values_of_more_tokens(vit):
+    model, extra = vit.frozen.inner.model, torch.randn(3, 2, 16)
+    first, second = model.blocks
+    _, *prefix = first.attn.qkv(first.norm1(extra)).chunk(3, 2)
+    x = first(torch.cat([extra, model._pos_embed(model.patch_embed(2 * IMAGES - 1))], 1))[:, 2:]
+    found = vit.tokens(IMAGES, prefixes={0: tuple(prefix)})
+    torch.testing.assert_close(found, model.norm(second(x))[:, :1])
+
+
+def test_an_adapter_starts_idle_and_reads_its_block_before_the_second_norm(vit):
+    adapted, model = AdaptedViT(vit, 4).eval(), vit.frozen.inner.model
+    assert torch.equal(adapted(IMAGES), vit(IMAGES))
+    x = model._pos_embed(model.patch_embed(2 * IMAGES - 1))
+    for block, adapter in zip(model.blocks, adapted.adapters, strict=True):
+        adapter.up.weight.data.normal_()
+        h = x + block.attn(block.norm1(x))
+        x = block(x) + 0.1 * adapter.up(adapter.down(h).relu())
+    torch.testing.assert_close(adapted(IMAGES), model.norm(x)[:, 0])
+
+
+def test_pixels_can_enter_unnormalised_whatever_the_data_set_does():
+    spec = BackboneSpec(3, 16, 16, (0.3,), (0.2,), timm_normalize=False)
+    fitted = create_backbone("micro_vit", spec).fitted((IMAGES - 0.3) / 0.2)
+    torch.testing.assert_close(fitted, IMAGES)
+
+
+def test_files_load_as_trainers_save_them():
+    model = saved_vit()
+    state = model.state_dict()
+    save_file(state, "vit.safetensors")
+    torch.save({"epoch": 3, "model": {f"module.{k}": v for k, v in state.items()}}, "wrapped.pth")
+    for file in ("vit.pt", "vit.safetensors", "wrapped.pth"):
+        torch.testing.assert_close(loaded(file)(IMAGES), features(model, IMAGES))
+    assert (
+        Weights.named("vit.pt").hash == hashlib.sha256(Path("vit.pt").read_bytes()).hexdigest()[:16]
+    )
+
+
+def test_a_runs_checkpoint_is_a_backbone_for_another_run():
+    first = train(tiny("finetune", convnet_type="mlp", max_classes=2))
+    file = f"{first['folder']}/checkpoints/task-0.pt"
+    second = train(tiny("simplecil", convnet_type="mlp", pretrained=file))
+    assert [phase["steps"] for phase in second["phases"]] == [0, 0, 0]
+    theirs, ours = (learner_of(run).network.backbone.parameters() for run in (first, second))
+    torch.testing.assert_close(list(ours), list(theirs), rtol=0, atol=0)
+
+
+def saved_by_transformers(model, folder="hub", **changes):
+    names = {
+        "cls_token": "embeddings.cls_token",
+        "pos_embed": "embeddings.position_embeddings",
+        "patch_embed.proj": "embeddings.patch_embeddings.projection",
+        "blocks": "encoder.layer",
+        "norm1": "layernorm_before",
+        "norm2": "layernorm_after",
+        "attn.proj": "attention.output.dense",
+        "mlp.fc1": "intermediate.dense",
+        "mlp.fc2": "output.dense",
+        "^norm": "layernorm",
+    }
+    state = {}
+    for name, tensor in model.state_dict().items():
+        for ours, theirs in names.items():
+            name = re.sub(ours, theirs, name)
+        if "qkv" in name:
+            for kind, part in zip(("query", "key", "value"), tensor.chunk(3), strict=True):
+                state["vit." + name.replace("attn.qkv", f"attention.attention.{kind}")] = (
+                    part.clone()
+                )
+        else:
+            state[name.replace("head", "classifier") if "head" in name else f"vit.{name}"] = tensor
+    config = {"model_type": "vit", "hidden_size": 16, "num_hidden_layers": 2, "patch_size": 8}
+    config |= {"num_attention_heads": 2, "image_size": 16, "layer_norm_eps": 0.01} | changes
+    Path(folder).mkdir()
+    save_file(state, f"{folder}/model.safetensors")
+    Path(folder, "config.json").write_text(json.dumps(config))
+    Path(folder, "preprocessor_config.json").write_text('{"image_mean": [0.25, 0.5, 0.75]}')
+
+
+def test_a_vit_of_the_transformers_library_brings_its_own_settings(monkeypatch):
+    saved_by_transformers(model := saved_vit())
+    download = Mock(side_effect=lambda repository, file: str(Path("hub", file).absolute()))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    for module in model.modules():
+        module.eps = 0.01
+    expected = features(model, IMAGES + 0.5 - torch.tensor([0.25, 0.5, 0.75]).view(3, 1, 1))
+    for source in ("hub", "someone/vit"):
+        torch.testing.assert_close(loaded(source)(IMAGES), expected)
+    assert {call.args[0] for call in download.call_args_list} == {"someone/vit"}
+    tagged = load_config({"model_name": "l2p", "dataset": "digits", "pretrained": "someone/vit"})
+    assert tagged.identity()["convnet_type"] == "timm:vit_base_patch16_224"
+
+
+class Mischief:
+    def __reduce__(self):
+        return Path.touch, (Path("ran"),)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"pretrained": "absent.pt"}, "absent.pt does not exist"),
+        ({"pretrained": "weights/absent.pth"}, "does not exist"),
+        ({"pretrained": True}, "could not load.*set pretrained to their file"),
+        ({"pretrained": "cut.pt"}, "damaged"),
+        ({"pretrained": "code.pt"}, "more than tensors"),
+        ({"pretrained": "part.pt"}, "does not fit.*norm.bias"),
+        ({"pretrained": "heads"}, "4 heads"),
+        ({"pretrained": "bert"}, "no plain ViT"),
+        ({"pretrained": "bert/model.safetensors"}, "Name its folder"),
+        ({"pretrained_hash": "0" * 16}, "other weights"),
+        ({"pretrained": False, "pretrained_hash": "0" * 16}, "needs a file"),
+        ({"convnet_type": "timm:hf-hub:someone/vit"}, "timm has no model"),
+        ({"convnet_type": "mlp", "pretrained": True}, "needs a plain ViT"),
+    ],
+)
+def test_unusable_weights_are_named_before_any_work(changes, words):
+    model = saved_vit()
+    Path("cut.pt").write_bytes(Path("vit.pt").read_bytes()[:999])
+    torch.save({"weight": Mischief()}, "code.pt")
+    torch.save({k: v for k, v in model.state_dict().items() if k != "norm.bias"}, "part.pt")
+    saved_by_transformers(model, "heads", num_attention_heads=4)
+    saved_by_transformers(model, "bert", model_type="bert")
+    with pytest.raises(InputError, match=words):
+        train(on_file(**changes))
+    assert not Path("runs").exists() and not Path("ran").exists()
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    with pytest.raises(InputError, match=r"\[timm\]"):
+        train({"model_name": "ease", "dataset": "digits", "increment": 5})
+    assert not Path("runs").exists()
+
+
+def test_planning_needs_no_weights():
+    config = load_config(on_file(pretrained=True))
+    assert [phase.name for phase in plan_run(config, Path("data"))] == ["initial", "main"]
+
+
+def test_a_run_holds_the_hash_of_its_frozen_weights_and_opens_only_with_them(monkeypatch):
+    model = saved_vit()
+    results = train(config := on_file("ease"))
+    folder = Path(results["folder"])
+    state = final_state(folder)["modules"]
+    assert not [name for name in state if "blocks" in name or "patch_embed" in name]
+    assert bytes(state["vit.frozen.weights_hash"].tolist()).hex() == results["frozen_weights"]
+    torch.testing.assert_close(
+        learner_of(results).vit.frozen.inner.model.norm.bias, model.norm.bias
+    )
+    assert flad.run(folder / "config.json", quiet=True)["folder"] == str(folder)
+
+    Path("vit.pt").rename("moved.pt")
+    again = train(config | {"pretrained": "moved.pt"})
+    assert (again["folder"], again["stale"]) == (str(folder), [])
+    pretrained.pretrained_model.cache_clear()
+    with pytest.raises(InputError, match="If a run's weights have moved"):
+        learner_of(results)
+    shutil.copy("moved.pt", folder / "vit.pt")
+    assert flad.evaluate(folder)["reproduced"]
+
+    saved_vit()
+    assert load_config(config).identity() != load_config(folder / "config.json").identity()
+    with pytest.raises(InputError, match="other weights"):
+        learner_of(results)
+    # As when a repository's weights change under its name:
+    monkeypatch.setattr("flad.convs.shared.pretrained_model", Mock(return_value=saved_vit()))
+    with pytest.raises(
+        InputError, match=f"needs the frozen weights .* {results['frozen_weights']}"
+    ):
+        learner_of(results)
+
+
+def test_one_frozen_model_serves_the_plan_the_twin_and_a_resumed_run(monkeypatch):
+    saved_vit()
+    config = on_file(optimizer={"name": "flad", "average_decay": 0.5})
+    monkeypatch.setattr(pretrained, "read_tensors", reads := Mock(wraps=pretrained.read_tensors))
+    interrupted(config, 3)
+    resumed = train(config)
+    assert_same_run(resumed, train(config, "unbroken"))
+    assert resumed["phases"][0]["hessian_products"] == 4 and reads.call_count == 1
+    one, other = (learner_of(resumed).pool.vit.frozen for _ in range(2))
+    assert isinstance(one, SharedBackbone) and one.inner is other.inner
+    assert all(p.grad is None and not p.requires_grad for p in one.inner.parameters())
+
+
+def test_an_export_carries_the_frozen_weights_and_answers_as_predict_does():
+    saved_vit()
+    own = {"dataset": "folder", "data_path": write_images("own", "abcd", 5), "image_size": 12}
+    folder = train(on_file(**own, batchwise_test=True))["folder"]
+    answers = flad.predict(folder, "own", top=None)
+    path = flad.export(folder)
+    Path("vit.pt").unlink()
+    pixels = ImageFiles([a["image"] for a in answers], Framing(12, 12)).decode(range(20))
+    found = torch.export.load(path).module()(torch.from_numpy(pixels[-3:]))
+    expected = [list(answer["probabilities"].values()) for answer in answers[-3:]]
+    torch.testing.assert_close(found.sort(descending=True).values, torch.tensor(expected))
