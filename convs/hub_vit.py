@@ -99,7 +99,7 @@ def _settings(weights: Weights) -> tuple[dict[str, Any], dict[str, Any]]:
 def _file(weights: Weights, name: str) -> Path | None:
     if weights.hash:
         path = weights.verified_path() / name
-        return path if path.exists() else None
+        return path if path.is_file() else None
     hub = import_extra("huggingface_hub", "timm")
     try:
         return Path(hub.hf_hub_download(weights.source, name))

@@ -4,6 +4,7 @@ import copy
 import math
 from functools import lru_cache
 from typing import Any
+from zipfile import BadZipFile
 
 import torch
 from torch import Tensor
@@ -43,7 +44,9 @@ def pretrained_model(name: str, weights: Weights | None, dtype: torch.dtype) -> 
             return _create(name, pretrained=True).to(dtype)
         try:
             return _with_weights(name, weights).to(dtype)
-        except (RuntimeError, KeyError) as error:
+        except InputError:
+            raise
+        except (RuntimeError, KeyError, ValueError, BadZipFile) as error:
             raise misfit(weights, PREFIX + name, error) from None
 
 
@@ -56,7 +59,8 @@ def _with_weights(name: str, weights: Weights) -> Any:
     if path.suffix == ".npz":  # Google's own format, which timm's ViTs and BiTs read.
         source = {"file": str(path), "custom_load": True}
     else:
-        heads = getattr(timm.models.get_pretrained_cfg(name), "classifier", None) or ()
+        with torch.device("meta"):
+            heads = untrained_model(name).pretrained_cfg.get("classifier") or ()
         heads = tuple(f"{head}." for head in ([heads] if isinstance(heads, str) else heads))
         state = {key: v for key, v in read_tensors(path).items() if not key.startswith(heads)}
         if not state:

@@ -43,7 +43,7 @@ class SharedBackbone(FrozenBackbone):
         Backbone.__init__(self)
         self._name, self._spec, self._latest, self._loan = name, spec, None, _Loan()
         with torch.device("meta"):
-            self._outline = _Loan(None, TimmBackbone(name, replace(spec, pretrained=False)))
+            self._outline = _Loan(None, TimmBackbone(name, spec, untrained_model(name)))
         self.feature_size = self.outline.feature_size
         self.register_buffer("weights_hash", torch.zeros(8, dtype=torch.uint8))
         self.register_buffer("place", torch.zeros(()), persistent=False)
@@ -94,7 +94,7 @@ def _placed(
 ) -> TimmBackbone:
     if not spec.pretrained:
         with torch.random.fork_rng([]):
-            model = untrained_model(name, spec.weights)
+            model = untrained_model(name)
     else:
         model = pretrained_model(name, spec.weights, torch.get_default_dtype())
         if (device.type, dtype) != ("cpu", torch.get_default_dtype()):

@@ -70,7 +70,9 @@ def content_hash(path: Path) -> str:
     """Return the start of a file's SHA-256, or of that of a model folder's files, joined."""
     files = [path]
     if path.is_dir():
-        files = [path / name for name in (*SETTINGS_FILES, *TENSOR_FILES) if (path / name).exists()]
+        files = [path / name for name in (*SETTINGS_FILES, *TENSOR_FILES)]
+    if not (files := [file for file in files if file.is_file()]):
+        raise InputError(f"pretrained: {path} is neither a file nor the folder of a saved model.")
     try:
         return _hash_of(*((file, file.stat().st_size, file.stat().st_mtime_ns) for file in files))
     except OSError as error:
