@@ -20,6 +20,7 @@ from flad.utils.plotting import figure_bytes
 
 PAGE = ROOT / "docs" / "results.md"
 ABLATIONS = ("directions", "rho", "gamma", "decomposition", "transition", "period")
+SHORT = "../short_methods"
 _BLOCK = re.compile(r"(<!-- from the records: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -138,6 +139,22 @@ def full_size() -> str:
     return table(head, sorted(rows)) or "**No such run is in the records.**\n"
 
 
+def methods(preset: str) -> str:
+    """Tabulate the short run of each method, with its gain over Finetune in the same setting."""
+    finetune, rows = row(preset, "finetune"), []
+    for group in groups(preset):
+        (results,) = group.finished.values()
+        labels = [str(value) for key, value in group.labels.items() if key != "model_name"]
+        title = group.marked(", ".join([proper("model_name", group.learner), *labels]))
+        curves = (", ".join(f"{v:.1f}" for v in results[key]) for key in ("top1", "new_top1"))
+        nearest = f"{results['nme_acc']:.1f}" if results.get("nme_acc") else ""
+        gain = gap(group, finetune) if group.learner != "finetune" else None
+        shown = [f"{gain.mean:+.1f}" if gain else ""] * bool(finetune)
+        rows.append([title, *curves, nearest, f"{results['aaa']:.1f}", *shown])
+    head = ["", "Top-1 after each task", "On the task's own classes", "Last nearest mean", "AAA"]
+    return progress(preset) + table(head + ["Minus Finetune's"] * bool(finetune), rows)
+
+
 def claims_table() -> str:
     rows = [[claim, what, difference(found), verdict(found)] for claim, what, found in claims()]
     return table(["Claim", "Difference", "Its value", "At this scale"], rows)
@@ -157,6 +174,8 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "flatness": flatness,
     "mini": mini,
     "full-size": full_size,
+    "methods": partial(methods, SHORT),
+    "method-weights": partial(methods, f"{SHORT}_weights"),
     **{short: partial(ablation, short) for short in ABLATIONS},
 }
 

@@ -3,13 +3,16 @@
 from pathlib import Path
 
 import pytest
-from helpers import MINI, SIX, cli
+from helpers import MINI, SIX, AtPhases, cli
 from test_plugins import HEAD
 
 from flad.models import LEARNERS
 from flad.optimizers import RULES
 from flad.runner.config import plugins
 from flad.runner.contract import Breach, Contract, RuleContract
+from flad.runner.contract.learner import phase_feed
+from flad.runner.contract.trials import tiny_config, trial
+from flad.runner.training.additivity import shares_add_up
 
 plugins.load_learners()
 BUILT_IN = sorted(LEARNERS)
@@ -29,6 +32,11 @@ def test_built_in_learners_keep_the_contract(name, monkeypatch):
         del checks["resume is exact"]
     for check in checks.values():
         check()
+
+    def adds_up_unless_it_says_so(view, phase):
+        assert phase.whole_batch or shares_add_up(view.learner, phase_feed(view, phase))
+
+    trial(tiny_config(name, "sgd", small), AtPhases(adds_up_unless_it_says_so))
 
 
 @pytest.mark.parametrize(
@@ -58,6 +66,17 @@ def test_built_in_learners_keep_the_contract(name, monkeypatch):
             "def after_task(self, d): self.network.head.bias += random.random()",
             4,
             "differs after resuming",
+        ),
+        (
+            "def after_task(self, d): self.network.class_outputs = slice(self.task.total - 1)",
+            5,
+            "1 logits for 2",
+        ),
+        (
+            "def feature_parts(self): return [self.other]\n"
+            "    def before_task(self): super().before_task(); self.other = self.new_backbone()",
+            5,
+            "are not its features",
         ),
         (
             "def after_task(self, d): self.old = flad.frozen_copy(self.network)",

@@ -78,10 +78,10 @@ def test_the_manuals_walk_its_examples_and_a_file_dropped_into_models(installed)
         ["--config", write_config(tiny("dropped", strength=2, max_classes=4))],
         *([str(path)] for path in sorted((ROOT / "docs/examples").glob("*.py"))),
     )
-    assert out.count("ok  ") == 5 and "dropped on digits" in out
+    assert out.count("ok  ") == 6 and "dropped on digits" in out
     accuracies = [float(found) for found in re.findall(r"Final accuracy: *(\S+)", out)]
     assert len(accuracies) == 2 and min(accuracies) > 80
-    for block, name in zip(blocks(page, "python"), ("anchor", "lazy"), strict=True):
+    for block, name in zip(blocks(page, "python")[::2], ("anchor", "lazy"), strict=True):
         assert block in Path(f"mine/{name}.py").read_text()
     table = Path("runs/compare/report.md").read_text()
     assert re.search(r"\| anchor \| SAM \|.*n=2", table)

@@ -32,8 +32,7 @@ import flad
 from flad.models import LEARNERS
 from flad.runner.commands import main
 from flad.runner.config import load_config
-from flad.runner.config.plugins import load_learners, load_plugin
-from flad.runner.contract import Breach, Contract
+from flad.runner.config.plugins import load_learners
 from flad.runner.store.warning_file import stored_warnings
 from flad.runner.training import watch
 from flad.runner.training.devices import choose_device
@@ -272,18 +271,6 @@ def test_mistakes_are_named_once_before_any_training():
     for text in ("no_such_key: unknown", "threads is 1 in process 0 and 2 in", "the config is"):
         assert said.count(text) == 1
     assert "start it without torchrun" in said and not list(Path("runs").rglob("*.pt"))
-
-
-def test_check_finds_a_loss_that_couples_its_images_unless_the_phase_says_so():
-    def check(learner):
-        load_plugin("own.py")
-        Contract(learner, [("convnet_type", "mlp")]).checks()[
-            "its loss adds up over shares of a batch"
-        ]()
-
-    check("declared"), check("dropping")
-    with pytest.raises(Breach, match="task 1, phase main, the loss of a batch is not"):
-        check("coupled")
 
 
 def test_accumulation_is_refused_where_a_phase_needs_its_whole_batch():

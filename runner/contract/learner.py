@@ -12,7 +12,6 @@ from ...optimizers.closure import call_closure
 from ...utils.data.scenario import union
 from ...utils.modes import kept_modes
 from ...utils.seeding import private_randomness
-from ..training.additivity import shares_add_up
 from ..training.feed import Feed, vector_samples
 from ..training.observers import Observer, View
 from ..training.plan import CPU, PlannedPhase
@@ -21,7 +20,7 @@ from .resuming import changed_by_resuming
 from .trials import Breach, Changes, Pairs, describe, differences, snapshot, tiny_config, trial
 
 
-def _feed(view: View, phase: Phase) -> Feed:
+def phase_feed(view: View, phase: Phase) -> Feed:
     train = view.scenario.train[: view.learner.task.index + 1]
     data = TaskData(train[-1], union(train))
     with torch.no_grad(), kept_modes(view.learner):
@@ -39,7 +38,7 @@ class _LossTest(Observer):
 
     def phase_started(self, view: View, phase: Phase, plan: PlannedPhase) -> None:
         parameters = [p for group in phase.enter(view.learner) for p in group["params"]]
-        feed = _feed(view, phase)
+        feed = phase_feed(view, phase)
         with torch.no_grad():
             batch = prepare(phase, feed.transform, next(feed.steps(0)))
         buffers = BufferCopy(phase.model).save()
@@ -85,25 +84,17 @@ class _Predictions(Observer):
     def task_finished(self, view: View, record: dict[str, Any]) -> None:
         learner, samples = view.learner, union(view.scenario.test[: view.learner.task.index + 1])
         logits, features = infer(learner.network, samples)
-        if logits.shape[1] != learner.task.total:
+        # Without `class_outputs`, a head may keep outputs for future classes, and answer with them.
+        spare = logits.shape[1] - learner.task.total
+        if spare < 0 or (spare and getattr(learner.network, "class_outputs", None)):
             raise Breach(
                 f"After task {learner.task.index} the network gives {logits.shape[1]} logits for "
-                f"{learner.task.total} classes. Set its `class_outputs`, or override `classify`."
+                f"{learner.task.total} classes. See to its head and its `class_outputs`."
             )
         if parts := learner.feature_parts():
             joined = torch.cat([features_of(part, samples) for part in parts], 1)
             if joined.shape != features.shape or not joined.allclose(features, 1e-3, 1e-4):
                 raise Breach("The outputs of `feature_parts`, joined, are not its features.")
-
-
-class _Shares(Observer):
-    def phase_started(self, view: View, phase: Phase, plan: PlannedPhase) -> None:
-        if not phase.whole_batch and not shares_add_up(view.learner, _feed(view, phase)):
-            raise Breach(
-                f"In task {plan.task}, phase {plan.name}, the loss of a batch is not the weighted "
-                "mean of its parts' losses, which `accumulate` and several processes need. Make it "
-                "a mean over the images, or give the phase whole_batch=True."
-            )
 
 
 class Contract:
@@ -118,8 +109,7 @@ class Contract:
             "frozen parts stay frozen": lambda: self._run(Changes(frozen=True), "sam"),
             "every optimizer trains it": self._every_optimizer,
             "resume is exact": self._resume,
-            "it gives one score for each class": lambda: self._run(_Predictions()),
-            "its loss adds up over shares of a batch": lambda: self._run(_Shares()),
+            "it gives a score for each class": lambda: self._run(_Predictions()),
         }
 
     def _run(self, observer: Observer, optimizer: str = "sgd", **changes: Any) -> None:
