@@ -31,6 +31,7 @@ CAN_COMPILE = sys.platform == "linux" and bool(shutil.which("g++"))
 #: Keys for tests that need BatchNorm and stages, but no ResNet.
 MINI = {"convnet_type": "mini", "plugins": [str(ROOT / "tests" / "mini.py")]}
 SIX = ["replay", "icarl", "podnet", "wa", "foster", "memo"]
+BASIC = [*SIX, "bic", "der", "ewc", "finetune", "joint", "lwf"]
 FIVE = ["sgd", "sam", "gam", "cflat", "flad"]
 
 

@@ -3,7 +3,7 @@ import signal
 
 import pytest
 import torch
-from helpers import FIVE, final_state, learner_of, tiny, train, write_images
+from helpers import BASIC, FIVE, final_state, learner_of, tiny, train, write_images
 
 from flad import ExemplarLearner, Rule, register_learner, register_optimizer
 from flad.models import LEARNERS
@@ -22,9 +22,9 @@ def on_gpu(learner="replay", **changes):
     return tiny(learner, **settings | {"deterministic": True} | changes)
 
 
-def assert_graph_matches_eager(config):
+def assert_graph_matches_eager(config, captured=True):
     graphed, eager = train(config, "graphed"), train(config | {"cuda_graph": False}, "eager")
-    assert any(phase["cuda_graph"] for phase in graphed["phases"])
+    assert any(phase["cuda_graph"] for phase in graphed["phases"]) or not captured
     assert not any(phase["cuda_graph"] for phase in eager["phases"])
     torch.testing.assert_close(*(final_state(run["folder"]) for run in (graphed, eager)))
     for key in ("forward_passes", "hessian_products"):
@@ -58,12 +58,15 @@ def test_graphs_follow_steps_that_differ_and_averages(section):
 def test_every_learner_with_graphs_and_compilation_follows_eager_steps(learner, rule, caplog):
     extra = {"foster": {"oofc": "az"}, "bic": {"split_ratio": 0.4}}.get(learner, {})
     config = on_gpu(learner, optimizer={"name": rule, "lr": 0.003, "apply_to": "all"}, **extra)
-    eager = assert_graph_matches_eager(config | {"compile": False})
+    # Others have step hooks, draw random numbers or take no step, and then run without a graph.
+    eager = assert_graph_matches_eager(config | {"compile": False}, learner in BASIC)
     compiled = train(config | {"compile": True})
-    assert "cannot run as a CUDA graph" not in caplog.text
-    assert compiled["phases"][0]["compiled"] and compiled["phases"][0]["cuda_graph"]
+    assert "its replay differs" not in caplog.text
+    if learner in BASIC:
+        assert "cannot run as a CUDA graph" not in caplog.text
+        assert compiled["phases"][0]["compiled"] and compiled["phases"][0]["cuda_graph"]
     # Fused kernels round differently, and herding may then choose other exemplars.
-    losses = [[phase["final_loss"] for phase in run["phases"]] for run in (compiled, eager)]
+    losses = [[p["final_loss"] or 0 for p in run["phases"]] for run in (compiled, eager)]
     assert losses[0][0] == pytest.approx(losses[1][0], rel=0.01)
     assert losses[0] == pytest.approx(losses[1], rel=0.1)
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    BASIC,
     assert_same_run,
     cli,
     learner_of,
@@ -48,20 +49,6 @@ OPTIONS = {
     "memo": {"convnet_type": "resnet8"},
     "podnet": {"lambda_c_base": 0, "optimizer": {"lr": 0.15}},
 }
-ALWAYS_RIGHT = [
-    "bic",
-    "der",
-    "ewc",
-    "finetune",
-    "foster",
-    "icarl",
-    "joint",
-    "lwf",
-    "memo",
-    "podnet",
-    "replay",
-    "wa",
-]
 KEEPER = """
 import flad, torch
 
@@ -130,7 +117,7 @@ def test_every_learner_takes_known_classes_alone_or_with_new_ones(learner):
     assert both["class_names"] == list("abcde") and both["classes_seen"] == [4, 4, 5]
     assert both["top1"][:2] == [*parent["top1"], known["acc"]]
     # A class of two patterns is too much for one prototype, or for a few steps of the others.
-    assert min(both["new_top1"][1:]) >= (100 if learner in ALWAYS_RIGHT else 66)
+    assert min(both["new_top1"][1:]) >= (100 if learner in BASIC else 66)
     if (both["nme_top1"] and LEARNERS[learner].listed_under == "exemplars") or learner == "joint":
         assert both["old_top1"][2] > 80
 
