@@ -118,13 +118,18 @@ class RanPAC(AdapterLearner):
         rows = head.project(features_of(self.network.backbone, samples)[order]).double()
         targets = F.one_hot(samples.labels[order], self.task.total).to(rows)
         add_rows(self.sums, rows, targets)
-        trace = sum(float(s.diagonal(s.shape[1] - len(s)).sum()) for s in self.sums["gram"])
-        ridge = self.options.ridge or max(best_ridge(rows, targets), _RESOLUTION * trace)
-        self.ridges.append(ridge)
-        weight = ridge_weights(self.sums, ridge).T
+        self.ridges.append(self.options.ridge or self._chosen_ridge(rows, targets))
+        weight = ridge_weights(self.sums, self.ridges[-1]).T
         if self.options.cosine:  # Rows of one length rank as cosines do.
             weight = F.normalize(weight, dim=1) * weight.norm(dim=1).mean()
         head.weight.copy_(weight)
+
+    def _chosen_ridge(self, rows: Tensor, targets: Tensor) -> float:
+        # Images of one class cannot show which λ tells classes apart.
+        keep = self.ridges and targets.any(0).sum() == 1
+        ridge = self.ridges[-1] if keep else best_ridge(rows, targets)
+        trace = sum(float(s.diagonal(s.shape[1] - len(s)).sum()) for s in self.sums["gram"])
+        return max(ridge, _RESOLUTION * trace)
 
     def feature_parts(self) -> list[Backbone]:
         return [self.network.backbone]

@@ -135,6 +135,11 @@ def test_ranpac_on_any_backbone_is_one_regression_on_all_images(cosine, caplog):
     )
 
 
+def test_ranpac_keeps_its_ridge_through_tasks_of_one_class():
+    results = train(tiny("ranpac", tuned_epoch=0, M=20, task_sizes=[4, 1, 1]))
+    assert results["ridge"][0] in CANDIDATES and len(set(results["ridge"])) == 1
+
+
 def test_slca_aligns_on_the_classes_gaussians_and_goes_on_from_the_unaligned_heads():
     starts = {}
 
