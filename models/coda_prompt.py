@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -132,7 +132,7 @@ class CodaPrompt(PromptLearner):
 
     def phases(self) -> list[Phase]:
         usual = asdict(self.options.schedule(self.options.tuned_epoch))
-        schedule = CodaSchedule(**usual | {"drop_last": True, "min_lr": 0.0})
+        schedule = replace(CodaSchedule(**usual), drop_last=True, min_lr=0.0)
         frozen = list(self.components.tasks)[:-1]
         return [self.phase(schedule, constants=self.constants, frozen=frozen)]
 

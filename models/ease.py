@@ -15,7 +15,6 @@ from . import (
     Epochs,
     Network,
     Phase,
-    Samples,
     TaskData,
     Weight,
     by_class,
@@ -152,9 +151,7 @@ class EASE(AdapterLearner):
         options, head, parts = self.options, self.network.head, self.feature_parts()
         newest = len(parts) - 1
         for subspace, part in enumerate(parts):
-            samples: Samples = (
-                data.seen if options.use_old_data and subspace == newest else data.new
-            )
+            samples = data.seen if options.use_old_data and subspace == newest else data.new
             if not options.use_diagonal or subspace == newest or part is self.vit:
                 head.imprint(subspace, features_of(part, samples), samples.labels)
         if not options.use_diagonal:

@@ -113,7 +113,8 @@ class SLCA(PretrainedLearner):
         self.unaligned.load_state_dict(self.network.head.state_dict())
 
     def draw(self, data: TaskData) -> tuple[Tensor, Tensor]:
-        heads, vectors = self.unaligned, []
+        heads: Any = self.unaligned
+        vectors = []
         tasks = [task for task, head in enumerate(heads) for _ in head.bias]
         for label, (task, mean) in enumerate(zip(tasks, self.statistics.means, strict=True)):
             # A Cholesky factor would fail where rounding has left an eigenvalue below −10⁻⁴.

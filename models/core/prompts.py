@@ -137,7 +137,7 @@ class PoolLearner(PromptLearner):
     """L = CE(z[K:], y − K) − λ·Σ cos(q, k) over the entries in use. Only that term trains keys."""
 
     ignored_keys = (*PromptLearner.ignored_keys, "initializer", "global_pool", "predefined_key")
-    fixed_keys: dict[str, Any] = PromptLearner.fixed_keys | {  # type: ignore[misc]
+    fixed_keys = PromptLearner.fixed_keys | {
         "prompt_pool": True,
         "prompt_key": True,
         "get_original_backbone": True,

@@ -81,11 +81,10 @@ def long_form(groups: list[Group]) -> list[dict[str, Any]]:
         start |= {"seed": run.seeds[0], "train_seed": run.seeds[1], "state": run.state}
         start["dead"] = bool(results and describe_dead(results))
         end = {"hardware": results and cost.hardware(results), "folder": run.path.parent.name}
-        end["batch_dependent"] = bool(results and "batch_dependent" in results)
         for task, metric, value in _metrics(results) if results else [(None, "", None)]:
             classes = results["classes_seen"][task] if results and task is not None else None
             measured = {"task": task, "classes": classes, "metric": metric, "value": value}
-            rows.append(start | measured | end)
+            rows.append(start | measured | end | {"batch_dependent": group.batch_dependent})
     return rows
 
 
