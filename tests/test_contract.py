@@ -28,7 +28,8 @@ def test_built_in_learners_keep_the_contract(name, monkeypatch):
     if "convnet_type" in LEARNERS[name].trial_keys:
         small = small[2:]
     checks = Contract(name, small).checks()
-    if name in SIX:  # test_resume.py kills and resumes these.
+    # test_resume.py and test_pretrained_learners.py stop and resume these.
+    if name in SIX or LEARNERS[name].listed_under == "a pretrained transformer":
         del checks["resume is exact"]
     for check in checks.values():
         check()

@@ -6,7 +6,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, AtPhases, cli, learner_of, tiny, train, write_config
+from helpers import (
+    ROOT,
+    AtPhases,
+    assert_same_run,
+    cli,
+    learner_of,
+    tiny,
+    train,
+    with_stops,
+    write_config,
+)
 from sklearn.linear_model import Ridge
 from torch.nn import functional as F
 
@@ -96,6 +106,14 @@ def test_the_file_decides_what_pilots_names_mean():
 def test_what_cannot_work_is_refused(config, words):
     with pytest.raises(InputError, match=words):
         plan_run(load_config(config), Path("data"))
+
+
+@pytest.mark.parametrize("learner", [name for name in SUFFIXES if name != "simplecil"])
+def test_a_run_that_is_stopped_within_its_phases_ends_as_an_unbroken_one(learner):
+    config = tiny(learner, max_classes=4, batch_size=12, optimizer="sam")
+    resumed, stops = with_stops(config, 3 if "tuned_epoch" in config else 2)
+    assert stops
+    assert_same_run(resumed, train(config, "unbroken"))
 
 
 def test_aper_joins_the_prototypes_from_before_and_after_adapting():
