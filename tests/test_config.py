@@ -114,13 +114,13 @@ def test_mistakes_stop_before_any_data_is_touched(changes, words, capsys):
     ("changes", "advice"),
     [
         ({"pin_memory": True}, "config-reference.md"),
-        ({"dataset": "cifar224"}, "--data-dir"),
+        ({"dataset": "cifar64"}, "--data-dir"),
         ({"dataset": "emnist"}, '"folder"'),
         ({"data_root": "/data"}, "--data-dir"),
-        ({"convnet_type": "resnet50"}, "timm:NAME"),
-        ({"convnet_type": "resnet34"}, "timm:NAME"),
-        ({"model_name": "gem"}, "--plugin"),
-        ({"model_name": "der++"}, "Choose from"),
+        ({"convnet_type": "resnet101"}, "timm:NAME"),
+        ({"convnet_type": "resnet152"}, "timm:NAME"),
+        ({"model_name": "gdumb"}, "--plugin"),
+        ({"model_name": "x-der"}, "Choose from"),
         ({"optimizer": {"name": "sam", "adaptive": True}}, "Choose from"),
     ],
 )

@@ -113,7 +113,7 @@ def test_records_of_other_code_or_data_count_as_not_done(file, capsys, monkeypat
     records = read_records(file)
     records[0]["data"] = "other"
     file.write_text("".join(json.dumps(record) + "\n" for record in records))
-    edit_source(monkeypatch, "models/wa.py", "learned + kept", "learned - kept")
+    edit_source(monkeypatch, "models/wa.py", "1 - old_share", "1 + old_share")
     arguments = ["sweep", "--config", "grid.json", "--done", file, "--write-configs", "left"]
     assert "2 recorded run(s) had other code or data" in cli(capsys, *arguments)[2]
     left = sorted((path.name[:2], path.stem[-1]) for path in Path("left").iterdir())

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -27,6 +28,8 @@ def still_serves(old, new):
     """Whether calls that fitted the old description fit the new one, and mean the same."""
     if isinstance(old, dict):
         return isinstance(new, dict) and all(k in new and still_serves(old[k], new[k]) for k in old)
+    if isinstance(old, str) and isinstance(new, str) and "Options(" in old:  # It may gain keys.
+        return set(re.split(r"[(),] ?", old)) <= set(re.split(r"[(),] ?", new))
     if not isinstance(old, list):
         return old is None or old == new
     by_position = [parameter for parameter in old if not parameter.startswith("*")]

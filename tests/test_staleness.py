@@ -31,14 +31,14 @@ def states(folder="runs"):
 @pytest.mark.parametrize(
     ("file", "old", "new", "counts"),
     [
-        ("models/wa.py", "learned + kept", "learned - kept", True),
+        ("models/wa.py", "1 - old_share", "1 + old_share", True),
         ("models/wa.py", "Temperature = 2.0", "Temperature = 3.0", True),
         ("models/wa.py", "Weight alignment", "Other words", False),
-        ("models/wa.py", "learned + kept", "(learned\n + kept)  # why", False),
+        ("models/wa.py", "1 - old_share", "(1  # why\n - old_share)", False),
         ("models/core/losses.py", "return", "return 2 *", True),
         ("models/core/exemplars.py", "argmin", "argmax", True),
         ("models/core/expansion.py", "return", "return 2 *", False),
-        ("models/icarl.py", "+ kept", "- kept", False),
+        ("models/icarl.py", "=kept", "=-kept", False),
         ("optimizers/cflat.py", "g3 - g2", "g3 + g2", False),
         ("optimizers/sam.py", "self.rho", "-self.rho", True),
         ("optimizers/probe.py", "+ offset", "- offset", True),
@@ -70,7 +70,7 @@ def test_no_file_depends_on_its_formatting():
 def test_changed_code_is_never_passed_off_as_current(monkeypatch, capsys):
     train(small()), interrupted(small(seed=2))
     with monkeypatch.context() as patch:
-        edit_source(patch, "models/wa.py", "learned + kept", "learned - kept")
+        edit_source(patch, "models/wa.py", "1 - old_share", "1 + old_share")
         code, out, error = cli(capsys, "--config", write_config(small()))
         assert code == 3 and "stale" in error and "models/wa.py" in error and "Acc" not in out
         assert "STALE" in cli(capsys, "--config", "config.json", "--allow-stale")[1]
@@ -84,7 +84,7 @@ def test_changed_code_is_never_passed_off_as_current(monkeypatch, capsys):
 
 def test_an_upgrade_counts_only_if_it_raises_a_revision(monkeypatch):
     train(small())
-    edit_source(monkeypatch, "models/wa.py", "learned + kept", "kept + learned")
+    edit_source(monkeypatch, "models/wa.py", "old_share * kept", "kept * old_share")
     train(small(seed=2))
     shipped = {"revision": 1, "files": parts.file_hashes(["models/wa.py"])}
     monkeypatch.setitem(parts.table(), "models/wa.py", shipped)
@@ -105,7 +105,7 @@ first, source = flad.run(config, quiet=True), file.read_text()
 pathlib.Path("utils/notes.py").write_text("x = 1")
 file.write_text("# A comment.\\n" + source)
 assert flad.run(config, quiet=True) == first
-file.write_text(source.replace("+ kept", "- kept"))
+file.write_text(source.replace("=kept", "=-kept"))
 flad.run(config, quiet=True)
 """
     )
@@ -124,7 +124,7 @@ def test_a_changed_default_is_stale():
 
 def test_redo_stale_repeats_the_stale_runs_and_no_others(monkeypatch):
     before = [train(small(name)) for name in ("wa", "replay")]
-    edit_source(monkeypatch, "models/wa.py", "learned + kept", "kept + learned")
+    edit_source(monkeypatch, "models/wa.py", "old_share * kept", "kept * old_share")
     after = [train(small(name), redo_stale=True) for name in ("wa", "replay")]
     assert after[1] == before[1] and states() == ["finished", "finished"]
     assert [path.parent.name[:2] for path in Path("runs").glob("*/*.superseded-1")] == ["wa"]

@@ -203,6 +203,6 @@ def test_a_plugin_keeps_a_name_that_has_become_built_in():
     class Mine(Learner):
         pass
 
-    assert load_config(tiny("DERpp", **SMALL)).learner is Mine
+    assert load_config(tiny("DER++", **SMALL)).learner is Mine
     with pytest.raises(flad.InputError, match="already taken"):
         register_learner("icarl")(Mine)

@@ -51,8 +51,8 @@ def sentences(*parts: str) -> str:
 
 
 def letters(name: str) -> str:
-    """Return a name without its case and punctuation."""
-    return re.sub(r"[-_\s]", "", name.lower())
+    """Return a name without its case and punctuation. "DER++" becomes "derpp"."""
+    return re.sub(r"[-_\s]", "", name.lower()).replace("++", "pp")
 
 
 def suggestion(wrong: object, valid: Iterable[str]) -> str:

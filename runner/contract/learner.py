@@ -85,11 +85,10 @@ class _Predictions(Observer):
         learner, samples = view.learner, union(view.scenario.test[: view.learner.task.index + 1])
         logits, features = infer(learner.network, samples)
         # Without `class_outputs`, a head may keep outputs for future classes, and answer with them.
-        spare = logits.shape[1] - learner.task.total
-        if spare < 0 or (spare and getattr(learner.network, "class_outputs", None)):
+        if logits.shape[1] > learner.task.total and getattr(learner.network, "class_outputs", None):
             raise Breach(
-                f"After task {learner.task.index} the network gives {logits.shape[1]} logits for "
-                f"{learner.task.total} classes. See to its head and its `class_outputs`."
+                f"After task {learner.task.index}, `class_outputs` picks {logits.shape[1]} logits "
+                f"for {learner.task.total} classes. Update it in each task."
             )
         if parts := learner.feature_parts():
             joined = torch.cat([features_of(part, samples) for part in parts], 1)

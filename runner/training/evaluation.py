@@ -11,7 +11,7 @@ from ...models import Learner, Network, infer
 from ...models.core.network import unit_rows
 from ...utils.data import Samples
 from ...utils.data.scenario import union
-from ...utils.errors import FladError
+from ...utils.errors import FladError, InputError
 
 
 def nearest_mean_scores(features: Tensor, class_means: Tensor) -> Tensor:
@@ -26,6 +26,11 @@ def class_scores(learner: Learner, samples: Samples) -> dict[str, Tensor]:
 
 
 def scores_from(learner: Learner, logits: Tensor, features: Tensor) -> dict[str, Tensor]:
+    if logits.shape[1] < learner.task.total:
+        raise InputError(
+            f"After task {learner.task.index} the network gives {logits.shape[1]} logits for "
+            f"{learner.task.total} classes."
+        )
     if not torch.isfinite(logits).all():
         raise FladError(f"The network's outputs are not finite after task {learner.task.index}.")
     if learner.class_means is None:
