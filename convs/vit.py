@@ -131,15 +131,23 @@ class AdaptedViT(Backbone):
 @register_backbone("micro_vit")
 def micro_vit(spec: BackboneSpec) -> Backbone:
     """An untrained ViT of five narrow blocks on four patches, to try a method in seconds."""
-    model = import_extra("timm", "timm").create_model(
-        "vit_tiny_patch16_224",
-        pretrained_cfg_overlay={"input_size": (3, 16, 16)},
-        num_classes=0,
-        patch_size=8,
-        embed_dim=48,
-        depth=5,
-        num_heads=2,
-        mlp_ratio=1,
-        weight_init="jax",
-    )
+    with torch.random.fork_rng([]):
+        model = import_extra("timm", "timm").create_model(
+            "vit_tiny_patch16_224",
+            pretrained_cfg_overlay={"input_size": (3, 16, 16)},
+            num_classes=0,
+            patch_size=8,
+            embed_dim=48,
+            depth=5,
+            num_heads=2,
+            mlp_ratio=1,
+        )
+    # Drawn here, since timm's own draws differ between its versions and torch's.
+    for name, parameter in sorted(model.named_parameters()):
+        if name.endswith("bias"):
+            nn.init.zeros_(parameter)
+        elif name in ("cls_token", "pos_embed"):
+            nn.init.uniform_(parameter, -0.03, 0.03)
+        elif parameter.dim() > 1:
+            nn.init.xavier_uniform_(parameter.view(len(parameter), -1))
     return TimmBackbone("micro_vit", spec, model)

@@ -100,7 +100,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     """Read a state dict as trainers save it, or the backbone in a checkpoint of a run."""
     timm = import_extra("timm", "timm")
     try:
-        state = timm.models.load_state_dict(str(path))
+        state = timm.models.load_state_dict(str(path), weights_only=True)
     except Exception as error:  # A damaged file can raise nearly anything.
         reason = str(error).partition("\n")[0][:200]
         raise InputError(

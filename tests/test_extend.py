@@ -48,6 +48,7 @@ OPTIONS = {
     "lwf": {"lamda": 0.3},
     "memo": {"convnet_type": "resnet8"},
     "podnet": {"lambda_c_base": 0, "optimizer": {"lr": 0.15}},
+    "slca": {"epochs": 200},
 }
 KEEPER = """
 import flad, torch

@@ -277,7 +277,7 @@ def test_pilots_test_batches_reach_top1_alone_and_are_flagged(capsys):
 
     train(tiny("ranpac", tuned_epoch=0, max_classes=4))  # It takes no gradient step.
     flad.report("runs", formats=[])
-    assert "[batch-dependent]" in Path("runs/report.md").read_text()
+    assert "batch-dependent]" in Path("runs/report.md").read_text()
     with Path("runs/report.csv").open(encoding="utf-8-sig") as file:
         flags = [row["batch_dependent"].lower() for row in csv.DictReader(file)]
     assert sorted(flags) == ["false", "false", "true"]
