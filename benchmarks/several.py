@@ -1,16 +1,17 @@
-"""Time FLAD's steps on ResNet-32, and count what the processes exchange in one.
+"""Time FLAD's steps on ResNet-32 in one process and in several, and count what those exchange.
 
-python benchmarks/several.py
-torchrun --nproc-per-node 2 benchmarks/several.py
+The two runs take turns step by step, so that both meet the same noise.
 """
 
 import argparse
-import itertools
+import json
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -20,46 +21,46 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from flad.runner.config import load_config
 from flad.runner.run import Launch, run_seeds
-from flad.runner.training.joining import joined
+from flad.runner.training.devices import choose_device, device_name
 from flad.runner.training.observers import Observer, View
+from flad.utils.logs import log
+from flad.utils.team import team
 
-WARM_UP = 1
+WARM_UP = 2
 
 
 class Meter(Observer):
-    """Notes the time and the traffic so far before each step."""
+    """Prints each step's time and traffic, and holds the next step back until a line is read."""
 
     def __init__(self) -> None:
-        self.times: list[float] = []
-        self.traffic: list[Counter[str]] = []
-        self._total = Counter[str]()
+        self._traffic, self._started = Counter[str](), time.perf_counter()
         for name in ("all_reduce", "broadcast"):
             setattr(distributed, name, self._counting(name, getattr(distributed, name)))
 
     def _counting(self, name: str, exchange: Any) -> Any:
         def counted(tensor: Tensor, *arguments: Any, **options: Any) -> Any:
-            self._total.update({f"{name} calls": 1, f"{name} bytes": tensor.nbytes})
+            self._traffic.update({f"{name} calls": 1, f"{name} bytes": tensor.nbytes})
             return exchange(tensor, *arguments, **options)
 
         return counted
 
     def wants_step(self, view: View) -> bool:
-        self.times.append(time.perf_counter())
-        self.traffic.append(self._total.copy())
-        return False
+        return True
+
+    def before_step(self, view: View) -> None:
+        if team().first:
+            milliseconds = 1000 * (time.perf_counter() - self._started)
+            print(json.dumps([milliseconds, self._traffic]), flush=True)
+            sys.stdin.readline()
+        team().from_first()
+        self._traffic, self._started = Counter(), time.perf_counter()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--steps", type=int, default=10, help="timed steps")
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--data-dir", type=Path, default=Path("data"))
-    arguments, meter = parser.parse_args(), Meter()
+def train(arguments: argparse.Namespace) -> None:
     keys = {
         "model_name": "finetune",
         "dataset": "cifar100",
         "max_classes": 10,
-        "test_per_class": 1,
         "optimizer": "flad",
         "init_epoch": 1,
         "steps": WARM_UP + arguments.steps + 1,
@@ -67,17 +68,63 @@ def main() -> None:
         "threads": 1,
         "device": arguments.device,
     }
-    with joined() as team, tempfile.TemporaryDirectory() as output:
-        launch = Launch(Path(output), arguments.data_dir, quiet=True, observers=[meter])
-        (results,) = run_seeds(load_config(keys), launch)
-    if team.first:
-        steps = [1000 * (b - a) for a, b in itertools.pairwise(meter.times[WARM_UP:])]
-        print(
-            f"{team.size} process(es) on {results['hardware']['name']}: median "
-            f"{statistics.median(steps):.0f} ms a step, from {min(steps):.0f} to {max(steps):.0f}"
-        )
-        for name, count in (meter.traffic[-1] - meter.traffic[-2]).items():
-            print(f"  {name} a step: {count:,}")
+    # A few steps are not meant to learn anything.
+    log.addFilter(lambda record: not record.getMessage().startswith("Training is dead"))
+    with tempfile.TemporaryDirectory() as output:
+        launch = Launch(Path(output), arguments.data_dir, quiet=True, observers=[Meter()])
+        run_seeds(load_config(keys), launch)
+
+
+def start(processes: int) -> "subprocess.Popen[str]":
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+    launcher = [*torchrun, f"--nproc-per-node={processes}"] if processes > 1 else [sys.executable]
+    command = [*launcher, __file__, *sys.argv[1:], "--train"]
+    run = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    last_step(run)
+    return run
+
+
+def last_step(run: "subprocess.Popen[str]") -> Any:
+    """Wait until the run pauses, and return the time and the traffic since it last did."""
+    if not (line := run.stdout and run.stdout.readline()):
+        sys.exit("A run has ended early.")
+    return json.loads(line)
+
+
+def compare(arguments: argparse.Namespace) -> None:
+    times: dict[int, list[float]] = {1: [], arguments.processes: []}
+    with ExitStack() as stack:
+        runs = {count: stack.enter_context(start(count)) for count in times}
+        for _ in range(WARM_UP + arguments.steps):
+            for count, run in runs.items():
+                print(file=run.stdin, flush=True)
+                milliseconds, traffic = last_step(run)
+                times[count].append(milliseconds)
+    one, several = (found[WARM_UP:] for found in times.values())
+    print(f"{device_name(choose_device(arguments.device))}, one thread a process")
+    show("A step in one process, ms", one, 0)
+    show(f"A step in {arguments.processes} processes, ms", several, 0)
+    show("Speed-up, turn by turn", [a / b for a, b in zip(one, several, strict=True)], 2)
+    for name, count in traffic.items():
+        print(f"{name} a step: {count:,}")
+
+
+def show(title: str, values: list[float], digits: int) -> None:
+    middle, low, high = (f"{f(values):.{digits}f}" for f in (statistics.median, min, max))
+    print(f"{title}: median {middle}, from {low} to {high}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--processes", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=20, help="timed steps of each run")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--data-dir", type=Path, default=Path("data"))
+    parser.add_argument("--train", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.processes < 2 or arguments.steps < 1:
+        parser.error("--processes must be at least 2, and --steps at least 1")
+    (train if arguments.train else compare)(arguments)
 
 
 if __name__ == "__main__":
