@@ -80,7 +80,7 @@ class TagFex(ExpandingLearner):
                 LinearHead(options.proj_hidden_dim, options.proj_output_dim),
             )
         self.merge = MergeAttention(width, options.attn_num_heads)
-        self.merged_head = LinearHead(width, self.task.total - self.first_taught)
+        self.merged_head = LinearHead(width, self.task.total - self.task.first_taught)
 
     def grow(self) -> None:
         super().grow()
@@ -94,11 +94,6 @@ class TagFex(ExpandingLearner):
 
     def feature_parts(self) -> list[Backbone]:
         return self._parts()[1]
-
-    @property
-    def first_taught(self) -> int:
-        """K, or 0 in a task that brings images of known classes."""
-        return 0 if self.task.revisited else self.task.known
 
     def phases(self) -> list[Phase]:
         later, branches = self.task.index > 0, self.feature_parts()
@@ -140,7 +135,7 @@ class TagFex(ExpandingLearner):
             """What takes no gradient keeps its first pass's value, so a step has one objective."""
             return fixed.setdefault(name, value.detach())
 
-        first, share, temperature = self.first_taught, self.task.old_share, options.kd_temp
+        first, share, temperature = self.task.first_taught, self.task.old_share, options.kd_temp
         new = (labels >= first).to(learned.dtype)
         weights = new / new.sum().clamp_min(1)
         merged = self.merged_head(self.merge(tokens, held("tokens", agnostic_tokens)))

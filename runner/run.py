@@ -1,54 +1,32 @@
-"""Running a config: its folder, its data, its observers and its results."""
+"""Running a config: its seeds, and the folder and data of each."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from ..analysis.figures import accuracy_figure
 from ..analysis.metrics import classifier_note
-from ..models import Learner
-from ..models.core.state import restore_learner
-from ..utils.data.scenario import Scenario, ScenarioData, load_scenario
+from ..utils.data.scenario import ScenarioData, load_scenario
 from ..utils.extras import import_extra
-from ..utils.files import digest, user_path, write_json
+from ..utils.files import digest, user_path
 from ..utils.logs import to_console, to_file
-from ..utils.plotting import save_figure
 from ..utils.team import team
-from .config import Config, load_config, without
-from .config.labels import distinguish
-from .extension import inherited_state, load_extension, save_memory
-from .store.checkpoints import Checkpoints, DamagedFileError
-from .store.fingerprints import Stamp
+from .assembly import train_run
+from .config import Config, load_config
+from .extension import load_extension
+from .store.checkpoints import DamagedFileError
 from .store.folder import RunFolder, folder_name
-from .store.progress import Progress
-from .store.results import summarise
 from .store.warning_file import collected_warnings
-from .training.agreement import copied_from_first, require_alike
-from .training.devices import choose_device, configured, environment
+from .training.agreement import require_alike
 from .training.joining import joined
-from .training.loop import Trainer
-from .training.observers import Observer, View
-from .training.observers.accuracy import EpochAccuracy, StepAccuracy
-from .training.observers.briefing import Briefing
-from .training.observers.console import Console
-from .training.observers.flatness import Flatness, Snapshots
-from .training.observers.health import Health
-from .training.observers.loggers import LOGGERS
-from .training.plan import PlannedPhase, new_learner, plan_run, plan_warnings
+from .training.observers import Observer
+from .training.plan import PlannedPhase, plan_run
 from .training.sharing import (
-    RunState,
-    SharedPhases,
     Sharing,
-    TeamPhases,
-    phase_contexts,
-    phase_keys,
 )
-from .training.signals import STOP_SIGNALS, StopRequest, deferred
+from .training.signals import STOP_SIGNALS, deferred
 from .training.split import for_processes
 
 log = logging.getLogger("flad")
@@ -175,7 +153,16 @@ def _run_seed(config: Config, plan: list[PlannedPhase], launch: Launch) -> Resul
             with to_file(folder.path / "train.log"):
                 try:
                     with deferred(launch.stop_signals) as stop:
-                        _train(config, plan, data, folder, launch, stop)
+                        train_run(
+                            config,
+                            plan,
+                            data,
+                            folder,
+                            stop,
+                            launch.observers,
+                            launch.sharing,
+                            launch.quiet,
+                        )
                 except BaseException as error:
                     log.debug("Stopped: %s", error)
                     raise
@@ -194,187 +181,6 @@ def _assist(config: Config, plan: list[PlannedPhase], launch: Launch) -> Results
     if not finished:
         data = load_data(config, launch.data_dir)
         with deferred(launch.stop_signals) as stop:
-            _train(config, plan, data, None, replace(launch, quiet=True), stop)
+            train_run(config, plan, data, None, stop, launch.observers, None, quiet=True)
         stop.check()
     return team().from_first()
-
-
-def _train(
-    config: Config,
-    plan: list[PlannedPhase],
-    data: ScenarioData,
-    folder: RunFolder | None,
-    launch: Launch,
-    stop: StopRequest,
-) -> None:
-    settings, machine = config.settings, config.machine
-    title = f"{settings.model_name} on {settings.dataset} under {config.optimizer.options.name}"
-    log.info(
-        "%s: %s, recipe %s, seed %d", title, settings.convnet_type, settings.recipe, config.seed
-    )
-    log.info("Folder: %s", folder and folder.path)
-    for warning in plan_warnings(config, plan):
-        log.warning(warning)
-    device = choose_device(machine.device)
-    with ExitStack() as stack:
-        stack.enter_context(
-            configured(device, settings.precision, machine.threads, machine.deterministic)
-        )
-        if team().size > 1:
-            require_alike(_facts(config, data, device))
-        keep_all = machine.keep_checkpoints == "all"
-        checkpoints = folder.checkpoints(machine.checkpoint_seconds, keep_all) if folder else None
-        state, progress, current = None, Progress(), dict[str, Any]()
-        if folder and checkpoints:
-            state, progress = _restored(config, checkpoints)
-            current = _record_environment(folder, device, progress, len(data.layout.tasks))
-        state, position = copied_from_first((state, progress.to_data()))
-        progress = progress if folder else Progress.from_data(position)
-        learner, average = _learner(config, data, state, progress, device), None
-        if config.optimizer.options.average_decay is not None:
-            average = _learner(
-                config, data, state and state.get("average", state), progress, device
-            )
-        scenario = Scenario(data, config.dataset, device, machine.num_workers)
-        view = View(average or learner, scenario, progress)
-        observers = [
-            stack.enter_context(closing(o))
-            for o in _observers(config, plan, view, folder, launch, device)
-        ]
-        shared: SharedPhases | None = None
-        watched = average or any(observer.needs_every_phase for observer in observers)
-        if launch.sharing and checkpoints and not watched:
-            contexts, former = phase_contexts(config, plan, data.fingerprint, current)
-            here = RunState(learner, progress, plan, config.optimizer.rule, checkpoints)
-            keys = phase_keys(config, plan)
-            shared = SharedPhases(launch.sharing, keys, contexts, stop, former, here)
-        together = team().size > 1 and team().from_first(shared is not None)
-        Trainer(
-            config,
-            plan,
-            scenario,
-            learner,
-            progress,
-            device,
-            checkpoints,
-            stop,
-            observers,
-            TeamPhases(shared, learner, progress) if together else shared,
-            average,
-        ).train()
-        if folder:
-            _finish(config, data, folder, learner, view, observers, current)
-        team().from_first()  # Until the results are written, no process may heed a signal.
-
-
-def _facts(config: Config, data: ScenarioData, device: torch.device) -> dict[str, Any]:
-    """Return what all processes of a run must have in common."""
-    found, settings = environment(device), config.settings
-    return {
-        "train_seed": settings.train_seed,
-        "the data": data.fingerprint,
-        **{f"the version of {name}": version for name, version in found["versions"].items()},
-        **{f"the revision of {name}": code for name, code in Stamp.of(config).code.items()},
-        "the device": found["hardware"]["name"],
-        "threads": found["hardware"]["threads"] if device.type == "cpu" else None,
-    }
-
-
-def _restored(config: Config, checkpoints: Checkpoints) -> tuple[dict[str, Any] | None, Progress]:
-    """Return the learner's state that the run goes on from, if any, and its position."""
-    if saved := checkpoints.newest():
-        log.info("Resuming at task %d, phase %d, step %d.", *saved[1].position)
-    elif config.machine.continues:
-        saved = inherited_state(config)
-        log.info("Extending %s from task %d on.", config.machine.continues, saved[1].task)
-    return saved or (None, Progress())
-
-
-def _finish(
-    config: Config,
-    data: ScenarioData,
-    folder: RunFolder,
-    learner: Learner,
-    view: View,
-    observers: list[Observer],
-    current: dict[str, Any],
-) -> None:
-    settings, results = config.settings, summarise(config, data.layout, view.progress)
-    results |= view.learner.extra_results()
-    for observer in observers:
-        results |= observer.results(view)
-    exact = current["hardware"]["device"] == "cpu" and settings.precision == "tf32"
-    results |= current | {"precision": "fp32" if exact else settings.precision}
-    save_memory(folder.path / "memory.pt", config, learner, data)
-    caption = f"{distinguish([config.values()])[0]} on {settings.dataset}"
-    save_figure(accuracy_figure(results, caption), folder.path / "accuracy.png")
-    # Written last: its presence is what marks a run as finished.
-    write_json(folder.path / "results.json", results | {"stale": folder.read("run.json")["mixed"]})
-    folder.checkpoints().drop_recent()
-    for leftover in folder.path.rglob(".*.partial"):
-        leftover.unlink()
-    log.debug("Finished.")
-
-
-def _learner(
-    config: Config,
-    data: ScenarioData,
-    state: dict[str, Any] | None,
-    progress: Progress,
-    device: torch.device,
-) -> Learner:
-    """Return a new learner, or the one that `state` holds."""
-    learner = new_learner(config, data.layout.framing, data.layout, pretrained=state is None)
-    if state:
-        tasks = data.layout.tasks[: progress.task + progress.within_task]
-        restore_learner(learner, tasks, state, device)
-    return learner
-
-
-def _record_environment(
-    folder: RunFolder, device: torch.device, progress: Progress, tasks: int
-) -> dict[str, Any]:
-    """Return where the run's last steps are taken."""
-    record, current = folder.read("run.json"), environment(device)
-    earlier = record["environments"]
-    if earlier and progress.task == tasks:
-        return earlier[-1]
-    if record["mixed"] or any(_rounding(each) != _rounding(current) for each in earlier):
-        progress.current.start = None  # No other run would end this phase with the same bits.
-    if current not in earlier:
-        if earlier and _rounding(current) not in map(_rounding, earlier):
-            log.warning(
-                "The hardware, the number of threads or processes, or versions have changed, so "
-                "rounding will too."
-            )
-        folder.update(environments=[*earlier, current])
-    return current
-
-
-def _rounding(environment: dict[str, Any]) -> list[Any]:
-    """Return what rounding depends on. The toolbox's own share in that is its revisions."""
-    return [without(environment["versions"], "flad"), environment["hardware"]]
-
-
-def _observers(
-    config: Config,
-    plan: list[PlannedPhase],
-    view: View,
-    folder: RunFolder | None,
-    launch: Launch,
-    device: torch.device,
-) -> list[Observer]:
-    settings, observers = config.settings, list(launch.observers)
-    if settings.eval_every:
-        observers.append(EpochAccuracy(settings.eval_every))
-    if settings.step_eval:
-        path = folder.path if folder else None
-        observers.append(StepAccuracy(settings.step_eval, config.train_seed, path))
-    if settings.track_flatness:
-        observers.append(Flatness(settings.track_flatness))
-    if folder and settings.snapshot_every:
-        observers.append(Snapshots(settings.snapshot_every, folder.path / "snapshots"))
-    if folder:
-        loggers = (LOGGERS[name] for name in config.machine.loggers)
-        observers += [logger(folder.path, config.values(), view) for logger in loggers]
-    return [*observers, Console(config, plan, view, launch.quiet), Briefing(view, device), Health()]

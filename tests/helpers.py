@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 from flad.models import LEARNERS
-from flad.runner import run
+from flad.runner import assembly
 from flad.runner.commands import main
 from flad.runner.config import load_config
 from flad.runner.config.plugins import load_learners
@@ -64,7 +64,7 @@ def train(config, output="runs", observers=(), **launch):
 def without_plots(setattr=setattr):
     """Drawing takes longer than a tiny run trains."""
     for name in ("accuracy_figure", "save_figure"):
-        setattr(run, name, Mock())
+        setattr(assembly, name, Mock())
 
 
 def learner_of(results, task=None):

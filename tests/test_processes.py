@@ -231,7 +231,7 @@ class Mishap(Observer):
 def command_with(kind, *arguments):
     watch.GRACE = 0.5 if kind == signal.SIGSTOP else watch.GRACE
     watch.SILENCE = 3 if kind == signal.SIGSTOP else watch.SILENCE
-    flad.runner.run.Health = Mock(return_value=Mishap(kind))
+    flad.runner.assembly.Health = Mock(return_value=Mishap(kind))
     sys.exit(main(list(arguments)))
 
 

@@ -150,7 +150,7 @@ def test_a_stored_sweep_goes_on_with_its_shared_phases(stored_sweep, monkeypatch
     # Phases are shared only on like machines, and from equal weights.
     (machine,) = record["environments"]
     machine["versions"]["flad"] = flad.__version__
-    monkeypatch.setattr("flad.runner.run.environment", Mock(return_value=machine))
+    monkeypatch.setattr("flad.runner.assembly.environment", Mock(return_value=machine))
     launch = Launch(
         Path("runs/grid"), quiet=True, sharing=Sharing(Path("runs/grid/shared-phases"), ())
     )

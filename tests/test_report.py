@@ -303,6 +303,6 @@ def test_stale_runs_are_marked_and_superseded_ones_left_out(monkeypatch):
     (folder,) = Path("runs").glob("*/seed-0")
     shutil.copytree(folder, folder.with_name("seed-9.superseded-1"))
     assert "STALE" not in report()[0]
-    edit_source(monkeypatch, "runner/training/loop.py", "step += 1", "step += 2")
+    edit_source(monkeypatch, "runner/training/descent.py", "step += 1", "step += 2")
     text, (row,) = report()
     assert "(n=1) [STALE]" in text and "(core)" in text and row["stale"] == "True"

@@ -48,7 +48,7 @@ def states(folder="runs"):
         ("convs/kernels/cpu/conv.cpp", "+=", " /* why */ +=", False),
         ("utils/data/sets/mnist.py", "255 / 16", "255 / 17", True),
         ("utils/data/sets/cifar.py", "0.4914", "0.5", False),
-        ("runner/training/loop.py", "step += 1", "step += 2", True),
+        ("runner/training/descent.py", "step += 1", "step += 2", True),
         ("runner/training/observers/console.py", "= 10", "= 20", False),
         ("analysis/spectrum.py", "return", "return 2 *", False),
     ],

@@ -30,7 +30,7 @@ class AdapterLearner(PretrainedLearner):
 
     def new_adapters(self, vit: TokenViT) -> AdaptedViT:
         adapted = AdaptedViT(vit, self.options.ffn_num)
-        classes = self.task.total - self._first_class()
+        classes = self.task.total - self.task.first_taught
         self.tuning = Network(adapted, ScaledCosineHead(vit.feature_size, classes))
         return adapted
 
@@ -38,7 +38,5 @@ class AdapterLearner(PretrainedLearner):
         return Phase("main" if self.task.index else "initial", schedule, self.tuning, self.loss)
 
     def loss(self, batch: Batch) -> Tensor:
-        return F.cross_entropy(self.tuning(batch.images).logits, batch.labels - self._first_class())
-
-    def _first_class(self) -> int:
-        return 0 if self.task.revisited or not self.task.new else self.task.known
+        labels = batch.labels - self.task.first_taught
+        return F.cross_entropy(self.tuning(batch.images).logits, labels)

@@ -17,8 +17,7 @@ def distillation(student: Tensor, teacher: Tensor, temperature: float) -> Tensor
 
 def new_class_cross_entropy(logits: Tensor, labels: Tensor, task: Task) -> Tensor:
     """CE(z[K:], y − K): a softmax over the new classes, or over all if the task has known ones."""
-    first = task.known if task.new and not task.revisited else 0
-    return F.cross_entropy(logits[:, first:], labels - first)
+    return F.cross_entropy(logits[:, task.first_taught :], labels - task.first_taught)
 
 
 def row_norms(rows: Tensor) -> Tensor:

@@ -37,6 +37,11 @@ class Task:
         return self.total - self.known
 
     @property
+    def first_taught(self) -> int:
+        """The label from which on the task has images: K, or 0 if it has some of known classes."""
+        return self.known if self.new and not self.revisited else 0
+
+    @property
     def old_share(self) -> float:
         """The share of the classes that this task brings no images of: K/C in the formulas."""
         return (self.known - self.revisited) / self.total

@@ -19,7 +19,8 @@ FOLDERS = ("analysis", "convs", "models", "optimizers", "runner", "utils")
 _ITS_OWN = "a part of its own"
 #: The first pattern that a file matches gives its part. None marks files that shape no number.
 _PATTERNS: list[tuple[str | None, str]] = [
-    (CORE, "runner/run.py runner/store/checkpoints.py runner/store/progress.py"),
+    (CORE, "runner/run.py runner/assembly.py"),
+    (CORE, "runner/store/checkpoints.py runner/store/progress.py"),
     (CORE, "runner/store/results.py analysis/metrics.py runner/training/observers/__init__.py"),
     (
         CORE,
