@@ -14,7 +14,7 @@ from flad.runner.report.axis_plot import axis_drawings
 from flad.runner.report.cost_plot import cost_figure
 from flad.runner.report.drawing import Drawing
 from flad.runner.report.flatness import FLATNESS
-from flad.runner.report.groups import Group
+from flad.runner.report.groups import Figure, Group
 from flad.utils.files import write_atomically
 from flad.utils.plotting import figure_bytes
 
@@ -59,16 +59,22 @@ def progress(preset: str) -> str:
     return "" if is_whole(preset) else partly
 
 
+def ratio(group: Group, base: Group | None, figure: Figure) -> str:
+    own, other = group.spread(figure), base.spread(figure) if base else None
+    return f"{own.mean / other.mean:.2f}" if own and other else ""
+
+
+def time_ratio(group: Group, base: Group | None) -> str:
+    """Leave the cell empty if the runs were on different processors, whose times do not compare."""
+    alike = base and len(cost.machines([group, base])) == 1
+    return ratio(group, base, cost.processor_seconds) if alike else ""
+
+
 def against_sgd(preset: str) -> str:
     """Tabulate a study on noisy MNIST, whose baseline is the same SGD runs for all."""
     sgd, rows = row(RULES, "SGD"), []
     for group in groups(preset):
-        ratios = [
-            f"{own.mean / base.mean:.2f}"
-            if sgd and (own := group.spread(read)) and (base := sgd.spread(read))
-            else ""
-            for read in (cost.passes, cost.processor_seconds)
-        ]
+        ratios = ratio(group, sgd, cost.passes), time_ratio(group, sgd)
         gain = "" if sgd and group.identity == sgd.identity else difference(gap(group, sgd))
         scores = mean(group.spread("aaa")), mean(group.spread("acc"))
         rows.append([name(group), len(group.finished), *scores, gain, *ratios])
@@ -103,16 +109,24 @@ def flatness() -> str:
 
 
 def mini() -> str:
+    """Tabulate the seeds that every cell has, since seeds differ by more than the rules do."""
     found = groups(MINI)
     learners = list(dict.fromkeys(group.learner for group in found))
+    seeds = set.intersection(*(set(group.by_seed("aaa")) for group in found))
+
+    def score(group: Group | None) -> str:
+        if group is None:
+            return ""
+        shared = {seed: group.by_seed("aaa")[seed] for seed in seeds}
+        return group.marked(mean(statistics.mean(shared)))
+
     rows = []
     for method, title in {g.labels["method"]: g.place.name for g in found}.items():
-        cells = (row(MINI, learner, method) for learner in learners)
-        scores = [group.marked(mean(group.spread("aaa"))) if group else "" for group in cells]
-        rows.append(
-            [title, *scores, difference(pooled_gap(MINI, method, "SGD")) * (method != "SGD")]
-        )
-    head = ["AAA", *(proper("model_name", learner) for learner in learners), "Pooled gain over SGD"]
+        scores = (score(row(MINI, learner, method)) for learner in learners)
+        gain = difference(pooled_gap(MINI, method, "SGD")) * (method != "SGD")
+        rows.append([title, *scores, gain])
+    corner = f"AAA, {len(seeds)} seed{'s' * (len(seeds) != 1)}"
+    head = [corner, *(proper("model_name", name) for name in learners), "Pooled gain over SGD"]
     return progress(MINI) + table(head, rows)
 
 

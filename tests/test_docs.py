@@ -1,5 +1,6 @@
 """The manual's commands and scripts, run from a wheel in a folder that has its own utils.py."""
 
+import copy
 import json
 import os
 import re
@@ -104,6 +105,17 @@ def test_the_example_optimizer_takes_the_passes_of_its_formula():
 def test_the_results_page_shows_the_records():
     page = results_page.PAGE.read_text("utf-8")
     assert results_page.rewritten(page) == page, "Run `make results`."
+
+
+def test_the_results_page_compares_times_on_one_processor_only():
+    sgd = results_page.row(results_page.RULES, "SGD")
+    slower = copy.deepcopy(sgd)
+    for results in slower.finished.values():
+        for phase in results["phases"]:
+            phase["processor_seconds"] *= 3
+    assert results_page.time_ratio(slower, sgd) == "3.00"
+    results["hardware"]["name"] = "Another processor"
+    assert results_page.time_ratio(slower, sgd) == ""
 
 
 def test_the_quickstart_learns_all_digits_from_a_ninth_of_its_images():
