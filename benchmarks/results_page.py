@@ -177,6 +177,8 @@ def claims_table() -> str:
 def advice() -> str:
     pairs = ("SGD, short", "FLAD"), ("LookSAM", "SGD, short"), ("FLAD, period 8", "FLAD")
     rows = [[f"{a} − {b}", difference(gap(row(RULES, a), row(RULES, b)))] for a, b in pairs]
+    wider = gap(row("noisy_mnist/rho", 0.5), row(RULES, "SGD, short"))
+    rows.append(["FLAD, ρ=0.5 (picked on test data) − SGD, short", difference(wider)])
     return table(["On noisy MNIST", "AAA"], rows)
 
 
