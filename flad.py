@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from flad.models import *  # noqa: F403
     from flad.optimizers import *  # noqa: F403
     from flad.runner.analyze import analyze as analyze
+    from flad.runner.compare import compare as compare
     from flad.runner.evaluate import evaluate as evaluate
     from flad.runner.export import export as export
     from flad.runner.extend import extend as extend
@@ -42,6 +43,7 @@ _PUBLIC = {
         features_of named_sum note row_norms""",
     "optimizers": "Passes Probe Rule create_optimizer register_optimizer",
     "runner.analyze": "analyze",
+    "runner.compare": "compare",
     "runner.evaluate": "evaluate",
     "runner.export": "export",
     "runner.extend": "extend",

@@ -6,7 +6,7 @@ from flad.analysis.metrics import Spread
 from flad.runner.report import statistics
 from flad.runner.report.flatness import FLATNESS
 
-RULES, MINI = "noisy_mnist/rules", "table1_mini"
+RULES, MINI, FULL = "noisy_mnist/rules", "table1_mini", "full_size"
 
 
 def verdict(difference: Spread | None) -> str:
@@ -24,11 +24,18 @@ def _methods(claim: str, one: str, other: str) -> list[tuple[str, str, Spread | 
     ]
 
 
+def _at_full_size(claim: str, words: str, one: str, other: str) -> tuple[str, str, Spread | None]:
+    return claim, f"Full size: {words}", gap(row(FULL, one), row(FULL, other))
+
+
 def claims() -> list[tuple[str, str, Spread | None]]:
     """Return each claim, what is subtracted from what, and the difference."""
     terms, flatness = "noisy_mnist/decomposition", "noisy_mnist/flatness"
     return [
         *_methods("Better than SGD", "FLAD", "SGD"),
+        _at_full_size(
+            "Better than SGD", "FLAD − SGD, 20 epochs each", "flad-20-epochs", "sgd-20-epochs"
+        ),
         *_methods("Better than C-Flat", "FLAD", "C-Flat"),
         *(
             (
@@ -40,6 +47,12 @@ def claims() -> list[tuple[str, str, Spread | None]]:
         ),
         *_methods("A fifth of the epochs gives a gain", "FLAD, first fifth", "SGD"),
         *_methods("A fifth of the epochs suffices", "FLAD, first fifth", "FLAD"),
+        _at_full_size(
+            "20 epochs of FLAD beat a full schedule",
+            "FLAD, 20 epochs − SGD, 170 epochs",
+            "flad-20-epochs",
+            "table1",
+        ),
         *(
             (
                 "Flatter minima",

@@ -2,19 +2,23 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cache, partial
 
-from claims import MINI, RULES, claims, verdict
-from studies import ROOT, curvature, gap, groups, pooled_gap, records, row, study
+from claims import FULL, MINI, RULES, claims, verdict
+from studies import PRESETS, ROOT, curvature, gap, groups, pooled_gap, row, study
 
 from flad.analysis.metrics import Spread
+from flad.runner.compare import Ledger, ledger
+from flad.runner.compare.curves import curve_drawings
 from flad.runner.config.labels import proper
+from flad.runner.published.figures import bundled
 from flad.runner.report import cost, statistics
 from flad.runner.report.axis_plot import axis_drawings
 from flad.runner.report.cost_plot import cost_figure
 from flad.runner.report.drawing import Drawing
 from flad.runner.report.flatness import FLATNESS
 from flad.runner.report.groups import Figure, Group
+from flad.runner.sweep.runs import recorded_runs
 from flad.utils.files import write_atomically
 from flad.utils.plotting import figure_bytes
 
@@ -53,9 +57,9 @@ def progress(preset: str) -> str:
     """Say how much of a preset is recorded, unless all of it is."""
     found = study(preset)
     done = sum(bool(run.results) for run in found.runs) if found else 0
-    if not found or not done:
+    if not found:
         return "**This study has not been run.**\n"
-    partly = f"**Only {done} of this study's {len(found.runs)} runs are done.**\n\n"
+    partly = f"**Only {done} of this study's {len(found.runs)} runs are finished.**\n\n"
     return "" if is_whole(preset) else partly
 
 
@@ -130,27 +134,16 @@ def mini() -> str:
     return progress(MINI) + table(head, rows)
 
 
-def full_size() -> str:
-    """List every recorded run on CIFAR-10, since each took minutes of a GPU."""
-    rows = []
-    for run in records():
-        if run.config["dataset"] == "cifar10" and (results := run.results):
-            section = run.config["optimizer"]
-            period = (
-                f", period {section['period']} (our variant)" * (section.get("period", 1) > 1)
-                if "period" in section
-                else ""
-            )
-            rule = (
-                proper("optimizer", section["name"]) + period + " [STALE]" * (run.state == "stale")
-            )
-            top1 = ", ".join(f"{value:.2f}" for value in results["top1"])
-            minutes = sum(phase["seconds"] for phase in results["phases"]) / 60
-            figures = f"{results['aaa']:.2f}", f"{results['acc']:.2f}", f"{minutes:.1f}"
-            keys = run.config["memory_size"], rule, run.config["seed"]
-            rows.append([*keys, top1, *figures, results["hardware"]["name"]])
-    head = ["Memory", "Optimizer", "Seed", "Top-1 after each task", "AAA", "Acc", "Minutes", "On"]
-    return table(head, sorted(rows)) or "**No such run is in the records.**\n"
+@cache
+def full_size() -> Ledger:
+    return ledger(recorded_runs(PRESETS / "measured" / "full_size.jsonl"), bundled())
+
+
+def ledger_block() -> str:
+    """Give the ledger's first table, which has the verdicts. Its picture has the curves."""
+    found = full_size().tables[0]
+    picture = "![Our accuracy after each task, beside published ones](images/published.png)"
+    return f"{progress(FULL)}{table(found.header, found.rows)}\n{picture}\n"
 
 
 def methods(preset: str) -> str:
@@ -189,7 +182,7 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "length": length,
     "flatness": flatness,
     "mini": mini,
-    "full-size": full_size,
+    "ledger": ledger_block,
     "methods": partial(methods, SHORT),
     "method-weights": partial(methods, f"{SHORT}_weights"),
     **{short: partial(ablation, short) for short in ABLATIONS},
@@ -205,17 +198,18 @@ def drawings() -> dict[str, Drawing]:
     # One rule that fails would squeeze all the others into a line.
     shown = [g for g in groups(RULES) if (gain := gap(g, row(RULES, "SGD"))) and gain.mean > -10]
     draw = partial(cost_figure, shown, title, cost.processor_seconds, "s", "aaa")
-    found = {"cost": Drawing(title, draw)}
+    found = {"noisy-mnist-cost": Drawing(title, draw)}
+    found |= dict.fromkeys(["published"], *curve_drawings(full_size().comparisons))
     for short in ABLATIONS:
         if is_whole(preset := f"noisy_mnist/{short}") and (runs := study(preset)):
-            found |= dict.fromkeys([short], *axis_drawings([runs]))
+            found |= dict.fromkeys([f"noisy-mnist-{short}"], *axis_drawings([runs]))
     return found
 
 
 def main() -> None:
     PAGE.write_text(rewritten(PAGE.read_text("utf-8")), "utf-8")
-    for short, drawing in drawings().items():
-        path = PAGE.parent / "images" / f"noisy-mnist-{short}.png"
+    for stem, drawing in drawings().items():
+        path = PAGE.parent / "images" / f"{stem}.png"
         write_atomically(path, figure_bytes(drawing.draw(), dpi=150))
 
 

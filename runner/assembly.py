@@ -32,6 +32,7 @@ from .training.observers.console import Console
 from .training.observers.flatness import Flatness, Snapshots
 from .training.observers.health import Health
 from .training.observers.loggers import LOGGERS
+from .training.observers.published import PublishedCurves
 from .training.plan import PlannedPhase, new_learner, plan_warnings
 from .training.sharing import (
     RunState,
@@ -225,4 +226,5 @@ def _observers(
     if folder:
         loggers = (LOGGERS[name] for name in config.machine.loggers)
         observers += [logger(folder.path, config.values(), view) for logger in loggers]
-    return [*observers, Console(config, plan, view, quiet), Briefing(view, device), Health()]
+    observers += [Console(config, plan, view, quiet), PublishedCurves(config)]
+    return [*observers, Briefing(view, device), Health()]

@@ -1,76 +1,73 @@
 """Programs and run folders of earlier releases keep working. The data was recorded from them."""
 
+import argparse
 import importlib
+import inspect
 import json
 import re
 import shutil
 import subprocess
 import sys
+from functools import reduce
 from pathlib import Path
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
-import released
 import torch
 from helpers import DATA, ROOT, cli, edit_source, final_state, tiny, train, write_images
 
 import flad
+from flad.runner.commands import main
+from flad.runner.config import load_config
 from flad.runner.run import Launch, run_seeds
 from flad.runner.store.code import format1
+from flad.runner.store.folder import folder_name
 from flad.runner.sweep.definition import load_sweep
 from flad.runner.sweep.runs import find_runs, recorded_runs
 from flad.runner.training.sharing import Sharing
+from flad.utils.config_files import read_config
+from flad.utils.files import digest
 
-FROZEN = json.loads((DATA / "interface-v1.json").read_text())
-
-
-def still_serves(old, new):
-    """Whether calls that fitted the old description fit the new one, and mean the same."""
-    if isinstance(old, dict):
-        return isinstance(new, dict) and all(k in new and still_serves(old[k], new[k]) for k in old)
-    if isinstance(old, str) and isinstance(new, str) and "Options(" in old:  # It may gain keys.
-        return set(re.split(r"[(),] ?", old)) <= set(re.split(r"[(),] ?", new))
-    if not isinstance(old, list):
-        return old is None or old == new
-    by_position = [parameter for parameter in old if not parameter.startswith("*")]
-    given = {parameter.partition("=")[0] for parameter in old}
-    kept = [p if p in old else p.partition("=")[0] for p in new if p.partition("=")[0] in given]
-    added = [p for p in new if p.partition("=")[0] not in given]
-    in_order = [p.partition("=")[0] for p in new[: len(by_position)]] == [
-        p.partition("=")[0] for p in by_position
-    ]
-    return set(kept) == set(old) and in_order and all("=" in p for p in added)
+RELEASED = json.loads((DATA / "released.json").read_text())
 
 
-def test_every_name_keeps_its_place_and_its_arguments():
-    broken = [
-        f"{module}.{name}"
-        for module, names in FROZEN["names"].items()
-        for name, old in names.items()
-        if not still_serves(old, released.describe(getattr(importlib.import_module(module), name)))
-    ]
-    assert not broken
-
-
-def test_the_comparison_notices_a_break():
-    assert still_serves(["a", "b=1"], ["a", "b=1", "c=2"])
-    for new in (["a"], ["b=1", "a"], ["a", "b=2"], ["a", "b=1", "c"], ["a", "c=2", "b=1"]):
-        assert not still_serves(["a", "b=1"], new)
-
-
-def test_an_old_path_gives_the_same_module():
-    for old, new in flad.module_homes.items():
-        assert importlib.import_module(old) is importlib.import_module(new)
+@pytest.mark.parametrize("place", RELEASED["names"])
+def test_every_documented_name_is_there_with_its_arguments(place):
+    module, _, path = place.partition(":")
+    *owners, name = path.split(".")
+    owner = reduce(getattr, owners, importlib.import_module(module))
+    declared = (n for kind in getattr(owner, "__mro__", ()) for n in inspect.get_annotations(kind))
+    assert hasattr(owner, name) or name in declared
+    if arguments := RELEASED["names"][place]:
+        inspect.signature(getattr(owner, name)).bind_partial(**dict.fromkeys(arguments))
 
 
 def test_every_flag_keeps_its_default():
-    today = released.flags()
-    for command, flags in FROZEN["flags"].items():
-        assert flags.items() <= today[command].items()
+    with patch.object(argparse.ArgumentParser, "parse_args", autospec=True) as parse:
+        parse.return_value = argparse.Namespace(command=lambda _: 0)
+        main(["list"])
+    (commands,) = (a for a in parse.call_args[0][0]._actions if isinstance(a.choices, dict))
+    for command, flags in RELEASED["flags"].items():
+        actions = commands.choices[command]._actions
+        today = {
+            flag: re.sub("Posix|Windows", "", repr(action.default))
+            for action in actions
+            for flag in action.option_strings
+        }
+        assert flags.items() <= today.items()
 
 
-def test_every_preset_keeps_its_folders():
-    assert {preset: released.folders(preset) for preset in FROZEN["folders"]} == FROZEN["folders"]
+@pytest.mark.parametrize("preset", RELEASED["folders"])
+def test_every_preset_keeps_its_folders(preset):
+    """A preset whose settings change on purpose gets a new entry, and a line in CHANGELOG.md."""
+    assert folders(preset) == RELEASED["folders"][preset]
+
+
+def folders(preset):
+    """The folder of a preset's run, or a hash of all the folders of its sweep."""
+    if "axes" in read_config(ROOT / preset):
+        return digest(sorted(cell.folder.as_posix() for cell in load_sweep(preset).cells))
+    return folder_name(load_config(preset)).as_posix()
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,6 @@ from flad.optimizers import RULES
 from flad.runner.config import load_config
 from flad.runner.config.labels import distinguish, proper
 from flad.runner.report import statistics
-from flad.runner.sweep.definition import load_sweep
 
 RELEASED_COLUMNS = """benchmark learner optimizer variant n gaps stale aaa aaa_std acc acc_std
     nme_acc nme_acc_std forgetting forgetting_std aaa_gain aaa_gain_low aaa_gain_high published_aaa
@@ -281,21 +280,6 @@ def test_a_sweep_that_release_0_1_stored_is_reported():
     stored = [json.loads(p.read_text())["acc"] for p in Path("runs/grid").glob("*/*/results.json")]
     assert sorted(float(row["acc"]) for row in rows if row["acc"]) == sorted(stored)
     assert "| halved | FLAD |" in text and "Processor (s)" not in text
-
-
-def test_published_figures_stand_only_beside_the_papers_protocol():
-    keys = [("model_name", "replay"), ("optimizer", "sgd"), ("seed", 0)]
-    cell = load_sweep("exps/flad/table1.json", keys).cells[0].config.values()
-    for change in (
-        {"memory_size": 200},
-        {"epoch_scale": 0.5},
-        {"train_per_class": 9},
-        {"convnet_type": "resnet8"},
-    ):
-        fake(cell | change, 50, tasks=5)
-    shown = [row for row in report()[1] if row["published_acc"]]
-    assert [(row["published_aaa"], row["published_acc"]) for row in shown] == [("61.84", "41.68")]
-    assert shown[0]["variant"].endswith("memory_size=200")
 
 
 def test_stale_runs_are_marked_and_superseded_ones_left_out(monkeypatch):

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from ... import __version__
 from ...utils.errors import FladError, InputError, explained, suggestion
 from ...utils.logs import to_console
-from . import analyze, check, new, reference, report, sweep, train, use
+from . import analyze, check, compare, new, reference, report, sweep, train, use
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -21,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in (train, use, sweep, report, analyze, new, check, reference):
+    for module in (train, use, sweep, report, compare, analyze, new, check, reference):
         module.add_commands(commands)
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if words[0].startswith("-") and words[0] not in ("-h", "--help", "--version"):

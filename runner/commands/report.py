@@ -38,7 +38,7 @@ def add_commands(commands: Any) -> None:
         help="of the figures (default: png,pdf,svg), or none",
     )
     parser.add_argument(
-        "--save", type=user_path, metavar="FILE", help="add the finished runs to a file of records"
+        "--save", type=user_path, metavar="FILE", help="add the runs to a file of records"
     )
     shared.add_data_dir(parser)
     parser = shared.add_command(commands, "rerun", rerun)

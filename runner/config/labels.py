@@ -13,6 +13,8 @@ from ...utils.files import PROJECT_ROOT
 from . import without
 from .settings import Machine
 
+MEMORY_KEYS = ("memory_size", "memory_per_class", "fixed_memory")
+
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
@@ -71,6 +73,14 @@ def setting_name(key: str, value: Any) -> str:
     if key in ("model_name", "optimizer", "optimizer.name", "dataset", "convnet_type"):
         return proper(key, as_text(value))
     return f"{axis_name(key)}={as_text(value)}"
+
+
+def memory_budget(values: Mapping[str, Any]) -> str:
+    """Write how many images a config stores, as "2000" or "20/class"."""
+    if values.get("fixed_memory"):
+        return f"{values['memory_per_class']}/class"
+    reservoir = values.get("buffer_size", 0) if "minibatch_size" in values else 0
+    return str(values.get("memory_size", reservoir))
 
 
 def is_our_variant(optimizer: Mapping[str, Any]) -> bool:

@@ -17,7 +17,8 @@ from ...utils.registry import canonical_name
 
 _BASE_KEYS = {"sgd": {"momentum", "nesterov"}, "adam": {"betas", "eps"}, "adamw": {"betas", "eps"}}
 PLAIN = "plain"
-_WHEN_KEYS = {"name", "transition", "order", "apply_to", "rho_schedule"}
+#: Keys that say when a rule runs, and so mean nothing to a plain optimizer.
+WHEN_KEYS = {"transition", "order", "apply_to", "rho_schedule"}
 
 
 class OptimizerOptions(Options):
@@ -120,7 +121,8 @@ class OptimizerChoice:
 
     def base_settings(self) -> dict[str, Any]:
         """The changed keys that also shape plain steps."""
-        return {k: v for k, v in changed_values(self.options).items() if k not in _WHEN_KEYS}
+        changed = changed_values(self.options)
+        return {key: changed[key] for key in changed if key not in {"name", *WHEN_KEYS}}
 
     def adjust(self, schedule: Schedule) -> Schedule:
         changes = self.options.model_dump(include={"lr", "weight_decay"}, exclude_none=True)

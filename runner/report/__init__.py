@@ -48,7 +48,7 @@ def report(
     if save is not None:
         log.info("%s holds %d run(s).", save, save_runs(runs, save))
     parts = comparisons(runs, studies, rows, baseline)
-    title, usual = _home(paths)
+    title, usual = home(paths)
     folder = (usual if output is None else user_path(output)).resolve()
     files = Output(folder)
     pictures = files.add_figures(_drawings(studies, parts), formats)
@@ -65,11 +65,6 @@ def report(
     ]
     files.finish()
     return written
-
-
-def write_report(folder: Path, data_dir: Path) -> list[Path]:
-    """Write report.md, .csv, .tex and .html into `folder`, and return their paths."""
-    return report(folder, data_dir=data_dir)[:4]
 
 
 def comparisons(
@@ -135,7 +130,7 @@ def _tables(parts: list[Part]) -> list[Table]:
     return [table for table in found if table.rows]
 
 
-def _home(paths: list[Path]) -> tuple[str, Path]:
+def home(paths: list[Path]) -> tuple[str, Path]:
     """Return a report's title, and where it goes unless the user says."""
     first = next(filter(is_sweep_file, paths), paths[0])
     if first.is_dir():

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
@@ -12,7 +12,7 @@ from ...analysis.metrics import Spread
 from ...optimizers import BASES
 from ...utils.data import DATASETS, TaskOptions
 from ...utils.files import digest
-from ..config import BACKBONE_KEYS, OBSERVER_KEYS, SEED_KEYS, SPLIT_KEYS, without
+from ..config import BACKBONE_KEYS, OBSERVER_KEYS, SEED_KEYS, SPLIT_KEYS, optimizer_choice, without
 from ..config.labels import (
     as_text,
     assignments,
@@ -25,6 +25,7 @@ from ..config.labels import (
     varying,
 )
 from ..config.optimizer_choice import OptimizerOptions
+from ..published.matching import Setting
 from ..sweep.definition import Contrast
 from ..sweep.runs import Run
 from . import statistics
@@ -37,8 +38,7 @@ Figure = str | Callable[[dict[str, Any]], Any]
 BATCH_DEPENDENT = "batch-dependent"
 #: Keys that leave accuracy as it is.
 INCIDENTAL = ("prefix", *OBSERVER_KEYS)
-#: Keys that say when a rule runs, and so mean nothing to a plain optimizer.
-WHEN_KEYS = {f"optimizer.{key}" for key in ("apply_to", "transition", "order", "rho_schedule")}
+WHEN_KEYS = {f"optimizer.{key}" for key in optimizer_choice.WHEN_KEYS}
 
 
 def partition(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
@@ -137,6 +137,12 @@ class Group:
     def marked(self, text: str) -> str:
         return f"{text} [{'; '.join(self.marks)}]" if self.marks else text
 
+    def setting(self, figures: Mapping[tuple[int, int], dict[str, Any]]) -> Setting:
+        """Describe how the runs were made that have these figures, by their seeds."""
+        some, seeds = next(iter(figures.values())), sorted({seed for seed, _ in figures})
+        images = some["phases"][0]["images"]
+        return Setting(self.config, self.identity, seeds, some["classes_seen"], images)
+
     def shown(self, figure: str) -> str:
         """Return the key of the results that a report shows for an accuracy."""
         return f"val_{figure}" if self.tuning else figure
@@ -231,7 +237,7 @@ def _by_data(runs: list[Run]) -> Iterable[list[Run]]:
 def _one_per_seed(runs: list[Run]) -> list[Run]:
     kept = []
     for copies in partition(runs, lambda run: run.seeds).values():
-        kept.append(min(copies, key=lambda run: (run.results is None, run.state == "stale")))
+        kept.append(max(copies, key=lambda r: (bool(r.results), r.state != "stale", r.tasks_done)))
         # One run may serve several sweeps, and so come more than once.
         distinct = {run.results["seconds"] for run in copies if run.results}
         if len(distinct) > 1:

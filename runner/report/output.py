@@ -13,14 +13,14 @@ from .formats import Picture, Table, fragment
 from .layout import condensed
 
 FORMATS = ("png", "pdf", "svg")
-_OWN_FILE = re.compile(r"report-\d+\.png|report-(figures|tables)/[a-z0-9-]+\.(png|pdf|svg|tex)")
+_OWN_FILE = r"-\d+\.png|-(figures|tables)/[a-z0-9-]+\.(png|pdf|svg|tex)"
 
 
 class Output:
     """Writes into a folder, and at the end removes what only an earlier report wrote there."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, name: str = "report") -> None:
+        self.folder, self._name = folder, name
         self._written: list[str] = []
 
     def write(self, name: str, content: str | bytes) -> Path:
@@ -32,16 +32,15 @@ class Output:
     def _stem(self, folder: str, title: str) -> str:
         """Name a file after its title, so that a paper's link to it outlasts further runs."""
         words = "-".join(re.findall("[a-z0-9]+", title.lower()))
-        stem = f"{folder}/{words if len(words) <= 120 else f'{words[:60]}-{words[-60:]}'}"
+        words = words if len(words) <= 120 else f"{words[:60]}-{words[-60:]}"
+        stem = f"{self._name}-{folder}/{words}"
         taken = {name.rpartition(".")[0] for name in self._written}
         stems = [stem, *(f"{stem}-{number}" for number in range(2, len(taken) + 2))]
         return next(free for free in stems if free not in taken)
 
     def add_tables(self, tables: Sequence[Table]) -> None:
         for table in tables:
-            self.write(
-                f"{self._stem('report-tables', table.title)}.tex", fragment(condensed(table))
-            )
+            self.write(f"{self._stem('tables', table.title)}.tex", fragment(condensed(table)))
 
     def add_figures(
         self, drawings: Sequence[Drawing], formats: Sequence[str]
@@ -49,7 +48,7 @@ class Output:
         """Write each figure in these formats, and return the pictures for the pages."""
         pictures = {}
         for number, drawing in enumerate(drawings if formats else (), 1):
-            figure, stem = drawing.draw(), self._stem("report-figures", drawing.caption)
+            figure, stem = drawing.draw(), self._stem("figures", drawing.caption)
             with paper_style():
                 png = figure_bytes(figure, "png", 300)
                 figure.set_layout_engine(None)  # Once is enough for all formats.
@@ -57,14 +56,15 @@ class Output:
                     self.write(
                         f"{stem}.{kind}", png if kind == "png" else figure_bytes(figure, kind)
                     )
-            pictures[self.write(f"report-{number}.png", png).name] = Picture(drawing.caption, png)
+            file = self.write(f"{self._name}-{number}.png", png)
+            pictures[file.name] = Picture(drawing.caption, png)
         return pictures
 
     def finish(self) -> None:
         """A figure or table that is left from other runs would look as current as the rest."""
-        index = self.folder / ".report-files.json"
+        index = self.folder / f".{self._name}-files.json"
         with suppress(InputError):
             for name in set(map(str, read_json(index).get("files", []))) - set(self._written):
-                if _OWN_FILE.fullmatch(name):
+                if re.fullmatch(f"{self._name}({_OWN_FILE})", name):
                     (self.folder / name).unlink(missing_ok=True)
         write_json(index, {"files": self._written})

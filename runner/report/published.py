@@ -4,9 +4,10 @@ import csv
 from functools import cache
 from typing import Any
 
-from ...models import MemoryOptions
 from ...utils.files import PROJECT_ROOT, digest
 from ..config import OBSERVER_KEYS, Config, without
+from ..published.figures import TABLE_1, Published, bundled
+from ..published.matching import counterparts
 from ..sweep.definition import load_sweep
 from .groups import Group
 
@@ -24,28 +25,9 @@ def _configs(folder: str, *presets: str) -> list[Config]:
     return [cell.config for path in paths for cell in load_sweep(path, [("seed", 0)]).cells]
 
 
-def _table1_signature(identity: dict[str, Any]) -> str:
-    # The paper states no memory budget, so every budget is a candidate for its cell.
-    unstated = MemoryOptions.model_fields.keys() - {"batch_size"}
-    return digest(without(identity, *_INCIDENTAL, *OBSERVER_KEYS, *unstated))
-
-
 def _thesis_signature(identity: dict[str, Any]) -> str:
     evaluation = without(identity.get("step_eval") or {}, "tasks")
     return digest([without(identity, *_INCIDENTAL, *OBSERVER_KEYS), evaluation])
-
-
-@cache
-def _table1() -> dict[str, Row]:
-    rows = {(r["learner"], r["optimizer"], r["dataset"], int(r["tasks"])): r for r in _rows("flad")}
-    cells = {}
-    for config in _configs("flad", "table1", "table1_literal"):
-        tasks = len(
-            config.split.tasks({"cifar10": 10, "cifar100": 100}.get(config.settings.dataset, 200))
-        )
-        names = config.settings.model_name, config.optimizer.options.name, config.settings.dataset
-        cells[_table1_signature(config.identity())] = rows[*names, tasks]
-    return cells
 
 
 @cache
@@ -60,12 +42,12 @@ def _thesis() -> dict[str, Row]:
     return cells
 
 
-def table1_cell(group: Group) -> Row | None:
-    if group.config["dataset"] not in ("cifar10", "cifar100", "tinyimagenet"):
+def table1_cell(group: Group) -> Published | None:
+    if not group.finished:
         return None
-    row = _table1().get(_table1_signature(group.identity))
-    # A partial copy of a data set has the same keys, but fewer tasks.
-    return row if row and int(row["tasks"]) == group.runs[0].tasks else None
+    rows = (row for row in bundled() if row.source == TABLE_1)
+    matches = counterparts(group.setting(group.finished), rows)
+    return next((match.row for match in matches if not match.departures), None)
 
 
 def thesis_row(group: Group) -> Row | None:

@@ -68,7 +68,7 @@ def study_of(sweep: Sweep, found: list[Run], data_dir: Path) -> Study:
         planned = Run(cell.folder, identity, config.values(), tasks[key])
         same = copies.get(planned.name, [planned])
         best = [run for run in same if run.results] or [
-            max(same, key=lambda r: r.state != "missing")
+            max(same, key=lambda run: (run.tasks_done, run.state != "missing"))
         ]
         runs += [replace(run, labels=cell.labels) for run in best]
     return Study(sweep.name, runs, sweep.file.select, sweep.file.plot, sweep.file.report)

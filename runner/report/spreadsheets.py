@@ -45,7 +45,7 @@ def numbers(groups: list[Group]) -> list[dict[str, Any]]:
         published, base = table1_cell(group), group.baseline
         for figure in FIGURES:
             row |= _gap(f"{figure}_gain", group.difference(base, figure) if base else None)
-            row[f"published_{figure}"] = published and float(published[figure])
+            row[f"published_{figure}"] = published and getattr(published, figure)
         row |= {key: _mean(group.spread(cost.phase_total(key))) for key in _WORK}
         row |= {"folder": group.runs[0].path.parent.name, "dead": group.dead}
         row["gain_dead"] = group.dead + base.dead if base else None

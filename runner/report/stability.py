@@ -3,8 +3,8 @@
 from ...analysis.metrics import Spread
 from .formats import Table, Text
 from .groups import Group, partition
+from .layout import without_empty_columns
 from .published import Row, thesis_row
-from .tables import published_cell, without_empty_columns
 
 
 def _with_error(spread: Spread | None, digits: int = 2) -> str:
@@ -12,6 +12,10 @@ def _with_error(spread: Spread | None, digits: int = 2) -> str:
         return ""
     error = spread.standard_error
     return f"{spread.mean:.{digits}f}" + ("" if error is None else f" ± {error:.{digits}f}")
+
+
+def _published(row: Row | None, column: str) -> str:
+    return f"{row[column]} ± {row[f'{column}_error']}" if row and row[column] else ""
 
 
 def stability_tables(groups: list[Group]) -> list[Table]:
@@ -29,7 +33,7 @@ def stability_tables(groups: list[Group]) -> list[Table]:
             )
             for task in range(tasks):
                 final[f"Task {task}"] = _with_error(Spread.of([row[task] for row in last_rows]))
-                final[f"Published, task {task}"] = published_cell(row, f"acc{task}", "error")
+                final[f"Published, task {task}"] = _published(row, f"acc{task}")
             finals.append(
                 final
                 | {
@@ -61,11 +65,11 @@ def _switch_cells(group: Group, switch: int, row: Row | None) -> dict[str, Text]
     return {
         "Switch": str(switch),
         "MD": _with_error(spread("max_drop_until_end" if row else "max_drop")),
-        "Published MD": published_cell(row, f"md{switch}", "error"),
+        "Published MD": _published(row, f"md{switch}"),
         "RS": "; ".join(
             filter(None, [_with_error(recovery, 0), f"{lost} not recovered" if lost else ""])
         ),
-        "Published RS": published_cell(row, f"rs{switch}", "error"),
+        "Published RS": _published(row, f"rs{switch}"),
         "RS from the minimum": _with_error(spread("recovery_from_minimum"), 0),
         "Area": _with_error(spread("area"), 0),
     }

@@ -14,20 +14,8 @@ from .differences import difference_table, pooled_table
 from .formats import Marked, Table, Text
 from .groups import Group, partition
 from .layout import FIGURES, figure_title, mean_cell, named_table, without_empty_columns
-from .published import Row, table1_cell
-from .spreadsheets import numbers
+from .published import table1_cell
 
-__all__ = [
-    "benchmark_tables",
-    "mean_cell",
-    "numbers",
-    "paper_table",
-    "phase_total",
-    "problem_table",
-    "published_cell",
-    "settings_table",
-    "without_empty_columns",
-]
 _DEAD = " A dead run finished without learning. It stays in the mean, and is listed below."
 _BATCH_DEPENDENT = (
     " A batch-dependent run was tested as in PILOT, on batches sorted by class whose images affect "
@@ -45,10 +33,6 @@ def _measured(group: Group | None, figure: str) -> Text:
     return Marked(
         f"{spread} [{remarks}]" if remarks else str(spread), rank if rank < len(means) else 0
     )
-
-
-def published_cell(row: Row | None, column: str, spread: str = "std") -> str:
-    return f"{row[column]} ± {row[f'{column}_{spread}']}" if row and row[column] else ""
 
 
 def paper_table(groups: list[Group]) -> Table:
@@ -122,9 +106,12 @@ def _details(column: str, groups: list[Group]) -> Table:
     rows = []
     for group in groups:
         row: dict[str, Text] = {}
+        published = vars(cell) if (cell := table1_cell(group)) else None
         for figure, title in FIGURES.items():
             row[title] = _measured(group, figure)
-            row[f"Published {title}"] = published_cell(table1_cell(group), figure)
+            row[f"Published {title}"] = (
+                f"{published[figure]:.2f} ± {published[f'{figure}_std']:.2f}" if published else ""
+            )
         row["Nearest-mean Acc"] = mean_cell(group, "nme_acc", ".2f")
         row["Forgetting"] = mean_cell(group, "forgetting", ".2f")
         rows.append(row)

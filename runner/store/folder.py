@@ -74,6 +74,24 @@ class RunFolder:
             self.path / "checkpoints", self.read("run.json")["id"], seconds, keep_all
         )
 
+    def tasks_done(self) -> int:
+        tasks, saved = len(self.read("run.json")["layout"]["tasks"]), self.checkpoints().task_path
+        return max((task + 1 for task in range(tasks) if saved(task).exists()), default=0)
+
+    def figures_so_far(self) -> dict[str, Any] | None:
+        """Return what an unfinished run has measured, under the keys of results.json."""
+        if not (done := self.tasks_done()):
+            return None
+        record, checkpoints = self.read("run.json"), self.checkpoints()
+        progress = checkpoints.load(checkpoints.task_path(done - 1))[1]
+        curves = (key for key in progress.tasks[-1] if key.endswith(("top1", "matrix")))
+        return {
+            **{key: [task.get(key) for task in progress.tasks] for key in curves},
+            "classes_seen": [task["total"] for task in record["layout"]["tasks"]],
+            "phases": progress.phases,
+            **record["environments"][-1],
+        }
+
     def _beside(self, suffix: str) -> Path:
         # Not inside the folder, so that a lock holds while --fresh renames it.
         return self.path.with_name(f".{self.path.name}.{suffix}")

@@ -1,4 +1,4 @@
-"""Files of records: one line of JSON for each finished run, without its weights."""
+"""Files of records: one line of JSON for each run, without its weights."""
 
 import json
 from collections.abc import Iterable
@@ -19,8 +19,13 @@ _KEYS = {"folder", "labels", "identity", "config", "data", "code", "sources", "s
 
 
 def record_of(folder: RunFolder, labels: dict[str, Any]) -> Record:
-    """Describe a finished run. Its hardware and versions are among its results."""
+    """Describe a run. One that is unfinished has no `results`, but figures under `unfinished`."""
     stored = folder.read("run.json")
+    figures: dict[str, Any] = (
+        {"results": folder.read("results.json")}
+        if folder.finished
+        else {"results": None, "unfinished": folder.figures_so_far()}
+    )
     return {
         "format": _FORMAT,
         "format_version": FORMAT_VERSION,
@@ -31,7 +36,7 @@ def record_of(folder: RunFolder, labels: dict[str, Any]) -> Record:
         "data": stored["data"],
         **vars(folder.stamp()),
         "stale": folder.last_seen() + stored["mixed"],
-        "results": folder.read("results.json"),
+        **figures,
     }
 
 
@@ -70,21 +75,26 @@ def read_records(path: Path) -> list[Record]:
     return records
 
 
-def _is_current(record: Record) -> bool:
-    return not (record["stale"] or stamp_of(record).changed_on_disk())
+def figures_of(record: Record) -> dict[str, Any]:
+    return record["results"] or record["unfinished"]
+
+
+def _worth(record: Record) -> tuple[bool, bool, int]:
+    current = not (record["stale"] or stamp_of(record).changed_on_disk())
+    return bool(record["results"]), current, len(figures_of(record)["top1"])
 
 
 def save_records(path: Path, records: Iterable[Record]) -> int:
     """Add records to a file, and return how many it then holds.
 
-    A run's new record replaces its old one, unless only the old one is current.
+    A run's new record replaces its old one, unless that is further on or alone is current.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(f".{path.name}.lock")):
         kept: dict[tuple[str, str], Record] = {}
         for record in [*(read_records(path) if path.exists() else ()), *records]:
             old = kept.setdefault(key := (record["folder"], record["data"]), record)
-            if old is not record and (_is_current(record) or not _is_current(old)):
+            if old is not record and _worth(record) >= _worth(old):
                 kept[key] = record
         lines = (json.dumps(kept[key], separators=(",", ":")) + "\n" for key in sorted(kept))
         write_atomically(path, "".join(lines))

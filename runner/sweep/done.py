@@ -13,7 +13,7 @@ from .runs import Run, current_data, recorded_runs
 def recorded(cells: list[Cell], files: Paths, data_dir: Path) -> dict[Path, Record]:
     """Return, by folder, the records that today's code and data would only repeat."""
     known: dict[str, list[Run]] = {}
-    for run in recorded_runs(files):
+    for run in (run for run in recorded_runs(files) if run.results):
         known.setdefault(run.name, []).append(run)
     found, outdated = {}, 0
     fingerprints: dict[str, str | None] = {}

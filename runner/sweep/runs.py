@@ -12,7 +12,15 @@ from ...utils.files import Paths, digest, user_path, user_paths
 from ...utils.options import parse
 from ..store.fingerprints import describe_changes
 from ..store.folder import DATA_CHANGED, SUPERSEDED, RunFolder
-from ..store.records import Record, holds_records, read_records, record_of, save_records, stamp_of
+from ..store.records import (
+    Record,
+    figures_of,
+    holds_records,
+    read_records,
+    record_of,
+    save_records,
+    stamp_of,
+)
 from .jobs import failure_reason
 from .manifest import listed_cells
 
@@ -34,6 +42,7 @@ class Run:
     detail: str = ""
     #: Set if the run is known only from a file of records, and has no folder here.
     record: Record | None = None
+    tasks_done: int = 0
 
     @property
     def seeds(self) -> tuple[int, int]:
@@ -44,6 +53,13 @@ class Run:
     def name(self) -> str:
         """The same for all copies of a run on like data."""
         return digest([self.identity, self.seeds])
+
+    def figures(self) -> dict[str, Any] | None:
+        """Return the results, or else what was measured in the tasks that are finished."""
+        if self.record:
+            return figures_of(self.record)
+        begun = self.state != "damaged" and (folder := RunFolder(self.path)).started
+        return self.results or (folder.figures_so_far() if begun else None)
 
 
 def find_runs(folder: Path, data_dir: Path | None = None) -> list[Run]:
@@ -76,8 +92,8 @@ def gather_runs(sources: Paths, data_dir: Path | None = None) -> list[Run]:
     return runs
 
 
-def _worth(run: Run) -> tuple[bool, bool]:
-    return run.results is not None, run.state == "finished"
+def _worth(run: Run) -> tuple[bool, bool, int]:
+    return run.results is not None, run.state == "finished", run.tasks_done
 
 
 def recorded_runs(sources: Paths) -> list[Run]:
@@ -85,31 +101,28 @@ def recorded_runs(sources: Paths) -> list[Run]:
     runs = []
     for path in user_paths(sources):
         files = filter(holds_records, sorted(path.rglob("*.jsonl"))) if path.is_dir() else [path]
-        for file in files:
-            for record in read_records(file):
-                changes = describe_changes(stamp_of(record).changed_on_disk())
-                detail, results = "; ".join(changes + record["stale"]), record["results"]
-                runs.append(
-                    Run(
-                        file.parent / record["folder"],
-                        record["identity"],
-                        record["config"],
-                        len(results["top1"]),
-                        record["labels"],
-                        record["data"],
-                        results,
-                        "stale" if detail else "finished",
-                        detail,
-                        record,
-                    )
-                )
+        runs += [_recorded(file, record) for file in files for record in read_records(file)]
     return runs
 
 
+def _recorded(file: Path, record: Record) -> Run:
+    figures, path = figures_of(record), file.parent / record["folder"]
+    run = Run(path, record["identity"], record["config"], len(figures["classes_seen"]))
+    run.labels, run.data, run.results = record["labels"], record["data"], record["results"]
+    run.record, run.tasks_done = record, len(figures["top1"])
+    reasons = describe_changes(stamp_of(record).changed_on_disk()) + record["stale"]
+    if run.results:
+        run.state, run.detail = "stale" if reasons else "finished", "; ".join(reasons)
+    else:
+        run.state = "unfinished"
+        run.detail = "; ".join([f"{run.tasks_done} of {run.tasks} tasks", *reasons])
+    return run
+
+
 def save_runs(runs: list[Run], file: str | Path) -> int:
-    """Add the finished runs to a file of records, and return how many it then holds."""
-    finished = (run for run in runs if run.results)
-    records = [run.record or record_of(RunFolder(run.path), run.labels) for run in finished]
+    """Add the runs that have finished a task to a file of records, and return its new length."""
+    begun = (run for run in runs if run.tasks_done)
+    records = [run.record or record_of(RunFolder(run.path), run.labels) for run in begun]
     return save_records(user_path(file), records)
 
 
@@ -143,14 +156,10 @@ def _read_run(folder: RunFolder, data_dir: Path | None, fingerprints: dict[str, 
         folder.path, record["identity"], config, len(record["layout"]["tasks"]), data=record["data"]
     )
     if not folder.finished:
-        saved = folder.checkpoints().task_path
-        done = max((task + 1 for task in range(run.tasks) if saved(task).exists()), default=0)
-        run.state, run.detail = (
-            "running" if folder.busy else "interrupted",
-            f"{done} of {run.tasks} tasks",
-        )
+        run.state, run.tasks_done = "running" if folder.busy else "interrupted", folder.tasks_done()
+        run.detail = f"{run.tasks_done} of {run.tasks} tasks"
         return run
-    run.results = folder.read("results.json")
+    run.results, run.tasks_done = folder.read("results.json"), run.tasks
     reasons = describe_changes(folder.stamp().changed_on_disk()) + folder.last_seen()
     if data_dir and (today := current_data(config, data_dir, fingerprints)):
         reasons = [reason for reason in reasons if reason != DATA_CHANGED]

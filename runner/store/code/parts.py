@@ -42,6 +42,7 @@ _PATTERNS: list[tuple[str | None, str]] = [
     (None, "utils/data/sets/download.py optimizers/habits.py"),
     (None, "utils/data/lost_detail.py utils/data/workers.py"),
     (None, "utils/config_files.py utils/errors.py utils/extras.py utils/logs.py utils/plotting.py"),
+    (None, "utils/spreadsheet.py"),
     ("analysis/", "analysis/*"),
     ("convs/kernels/", "convs/kernels/*"),
     (_ITS_OWN, "utils/data/decoding.py utils/data/image_files.py utils/data/listing.py"),

@@ -1,0 +1,62 @@
+"""Runs beside their published counterparts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...utils.files import Paths, user_path, user_paths
+from ..published.figures import Published, bundled, read_published
+from ..report import home
+from ..report.formats import Table, markdown
+from ..report.groups import group_runs
+from ..report.output import Output
+from ..report.sources import read_sources
+from ..sweep.runs import Run
+from .curves import curve_drawings
+from .ledger import curve_tables, ledger_table, unmatched_table
+from .table1 import table1_tables
+from .verdicts import Comparison, compare_group
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """What `compare` found: one comparison for each setting and source, and the tables of them."""
+
+    comparisons: list[Comparison]
+    tables: list[Table]
+    files: Sequence[Path] = ()
+
+
+def compare(
+    sources: Paths = "runs",
+    *,
+    published: Paths = (),
+    data_dir: str | Path = "data",
+    output: str | Path | None = None,
+) -> Ledger:
+    """Set runs beside published figures, and write compare.md with the curves.
+
+    `sources` are folders, files of records and sweep files. `published` names tables of your own.
+    """
+    rows = [*bundled(), *(row for path in user_paths(published) for row in read_published(path))]
+    paths = user_paths(sources) or [Path("runs")]
+    found = ledger(read_sources(paths, user_path(data_dir))[0], rows)
+    title, usual = home(paths)
+    files = Output((usual if output is None else user_path(output)).resolve(), "compare")
+    pictures = files.add_figures(curve_drawings(found.comparisons), ("png", "pdf"))
+    page = files.write("compare.md", markdown(title, found.tables, pictures))
+    files.finish()
+    return Ledger(found.comparisons, found.tables, [page, *map(page.with_name, pictures)])
+
+
+def ledger(runs: list[Run], rows: Sequence[Published]) -> Ledger:
+    groups = sorted(group_runs(runs), key=lambda group: group.position)
+    by_group = {group: compare_group(group, rows) for group in groups}
+    comparisons = [comparison for found in by_group.values() for comparison in found]
+    tables = [
+        ledger_table(comparisons),
+        *curve_tables(comparisons),
+        *table1_tables(comparisons),
+        unmatched_table([group for group, found in by_group.items() if not found]),
+    ]
+    return Ledger(comparisons, [table for table in tables if table.rows])

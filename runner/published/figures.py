@@ -1,0 +1,85 @@
+"""The table of published figures, and users' own tables in its form."""
+
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, model_validator
+
+from ...utils.config_files import Values, merge, parse_assignments
+from ...utils.errors import letters
+from ...utils.files import PROJECT_ROOT
+from ...utils.spreadsheet import Number, read_rows
+
+#: Each classifier, and the prefix of its figures in the results.
+CLASSIFIERS = {"head": "", "nearest-mean": "nme_", "svm": "svm_"}
+TABLE_1 = "FLAD paper, Table 1"
+
+
+def _classifier(name: str) -> str:
+    spellings = {letters(known): known for known in CLASSIFIERS}
+    return (spellings | {"cnn": "head", "nme": "nearest-mean"}).get(letters(name), name)
+
+
+Percent = Annotated[Number, Field(ge=0, le=100)]
+
+
+class Published(BaseModel, frozen=True):
+    """One source's result in one setting. What it does not state is None or empty."""
+
+    method: str = Field(validation_alias=AliasChoices("method", "learner"))
+    optimizer: str = ""
+    classifier: Annotated[
+        Literal["head", "nearest-mean", "svm"] | None, BeforeValidator(_classifier)
+    ] = None
+    dataset: str
+    init_cls: int | None = Field(None, ge=0)
+    increment: int | None = Field(None, ge=1)
+    tasks: int | None = Field(None, ge=1, le=100_000)
+    memory: str = Field("", pattern=r"^\d+(/class)?$")
+    backbone: str = ""
+    seed: int | None = Field(None, ge=0)
+    aaa: Percent | None = None
+    aaa_std: Percent | None = None
+    acc: Percent | None = None
+    acc_std: Percent | None = None
+    curve: Annotated[tuple[Percent, ...], BeforeValidator(str.split)] = ()
+    #: Without a deviation: by how many points a repeat may differ after a task.
+    tolerance: Percent = 2.0
+    #: KEY=VALUE for what is not at its default. A bar separates readings of an unclear source.
+    settings: str = ""
+    unstated: Annotated[tuple[str, ...], BeforeValidator(str.split)] = ()
+    #: What sets it apart from every run of this toolbox, as the end of "... because".
+    differs: str = ""
+    source: str
+    url: str = ""
+    note: str = ""
+
+    @model_validator(mode="after")
+    def _has_figures(self) -> "Published":
+        figures = [figure for figure in (self.aaa, self.acc, *self.curve) if figure is not None]
+        if not figures:
+            raise ValueError("it needs aaa, acc or a curve")
+        if max(figures) <= 1:
+            raise ValueError("accuracies must be in percent, as 59.3, and not from 0 to 1")
+        self.readings()
+        return self
+
+    def readings(self) -> list[Values]:
+        texts = self.settings.split("|")
+        return [merge({}, dict(parse_assignments(text.split()))) for text in texts]
+
+    def spread(self, figure: str) -> float:
+        """Repeats in the bundled table mostly lie within 2 points in a task, and 1 in AAA."""
+        deviation: Any = getattr(self, f"{figure}_std")
+        usual = min(1.0, self.tolerance) if figure == "aaa" else self.tolerance
+        return usual if deviation is None else deviation
+
+
+def read_published(path: Path) -> list[Published]:
+    return read_rows(path, Published)
+
+
+@cache
+def bundled() -> list[Published]:
+    return read_published(PROJECT_ROOT / "exps" / "published.csv")

@@ -1,0 +1,192 @@
+"""Naming every setting in which a run departs from a published one."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from ...models import LEARNERS
+from ...optimizers import BASES, RULES
+from ...utils.config_files import Values, merge
+from ...utils.data import DATASETS
+from ...utils.errors import InputError, letters
+from ..config import OBSERVER_KEYS, SEED_KEYS, SPLIT_KEYS, Config, resolve
+from ..config.labels import MEMORY_KEYS, as_text, flatten, memory_budget, proper
+from ..config.optimizer_choice import WHEN_KEYS
+from ..config.plugins import load_learners
+from ..config.settings import Machine
+from .figures import Published, bundled
+
+#: Keys that leave accuracy as it is, or that are compared by their effect.
+_NOT_COMPARED = {
+    *("model_name", "dataset", "convnet_type", "recipe", "prefix", "compile", "data_path"),
+    *("precision", "pretrained_hash", *SEED_KEYS, *SPLIT_KEYS, *MEMORY_KEYS, *OBSERVER_KEYS),
+    *Machine.model_fields.keys() - {"continues"},
+}
+#: A partial copy of one of these data sets has the same keys as the whole.
+_IMAGES_A_CLASS = {"cifar10": 5000, "cifar100": 500, "cifar224": 500, "tinyimagenet": 500}
+
+
+@dataclass(frozen=True)
+class Setting:
+    """How one or more runs were made."""
+
+    values: Mapping[str, Any]
+    identity: Mapping[str, Any]
+    seeds: Sequence[int]
+    #: The number of classes after each task.
+    classes: Sequence[int]
+    #: The number of training images in the first phase.
+    first_images: int
+
+
+@dataclass(frozen=True)
+class Match:
+    row: Published
+    #: Each setting in which the run is known to differ, and each that the source leaves open.
+    departures: list[str]
+    unstated: list[str]
+    #: Which of the source's readings the run follows best.
+    reading: int = 0
+
+
+def counterparts(setting: Setting, rows: Iterable[Published]) -> list[Match]:
+    """Return the rows that were made as this run was, or else those that come nearest."""
+    values = setting.values
+    matches = [
+        min(_matches(setting, row), key=lambda match: len(match.departures))
+        for row in rows
+        if _names(row.method, "model_name", values["model_name"])
+        and _names(row.dataset, "dataset", values["dataset"])
+    ]
+    fewest = min((len(match.departures) for match in matches), default=0)
+    return [match for match in matches if len(match.departures) == fewest]
+
+
+def _names(text: str, key: str, name: str) -> bool:
+    return letters(text) in (letters(name), letters(proper(key, name)))
+
+
+def _matches(setting: Setting, row: Published) -> Iterator[Match]:
+    values = setting.values
+    findings = [
+        *_split(setting, row),
+        *_partial_copy(setting),
+        *_class_order(setting, row),
+        *_stated("the memory", memory_budget(values), row.memory),
+        *_backbone(values["convnet_type"], row.backbone),
+    ]
+    if row.differs:
+        findings.append((True, row.differs))
+    if values["precision"] == "bf16" and "precision=bf16" not in row.settings:
+        findings.append((True, "precision is bf16 here"))
+    if values["plugins"] and row in bundled():
+        findings.append((True, "it loads plugins here"))
+    if not row.classifier:
+        findings.append((False, "the classifier (the head here)"))
+    if "training" in row.unstated or not row.settings:
+        findings.append((False, "most settings of training"))
+    for reading in range(len(row.readings())):
+        found = [*findings, *_other_keys(setting, row, reading)]
+        departures = [text for departs, text in found if departs]
+        yield Match(row, departures, [text for departs, text in found if not departs], reading)
+
+
+#: Whether the run departs in a setting (or else the source does not state it), and the words.
+Findings = Iterator[tuple[bool, str]]
+
+
+def _stated(what: str, ours: str, theirs: str) -> Findings:
+    if not theirs:
+        yield False, f"{what} ({ours} here)"
+    elif ours != theirs:
+        yield True, f"{what} is {ours} here and {theirs} there"
+
+
+def _split(setting: Setting, row: Published) -> Findings:
+    def describe(sizes: Sequence[int]) -> str:
+        if len(set(sizes)) == 1:
+            return f"{len(sizes)} × {sizes[0]} classes"
+        later = describe(sizes[1:]) if len(set(sizes[1:])) == 1 else "classes"
+        return f"{sizes[0]} + {later}" if later != "classes" else f"{list(sizes)} classes"
+
+    sizes = [b - a for a, b in zip([0, *setting.classes], setting.classes, strict=False)]
+    if row.increment is None:
+        return _stated("the split", describe(sizes), "")
+    tasks = row.tasks or len(sizes)
+    theirs = [row.init_cls or row.increment] + [row.increment] * (tasks - 1)
+    return _stated("the split", describe(sizes), describe(theirs))
+
+
+def _class_order(setting: Setting, row: Published) -> Findings:
+    seeds = [row.seed] if row.seed in setting.seeds else setting.seeds
+    theirs = "" if row.seed is None else str(row.seed)
+    return _stated("the seed", ", ".join(map(str, seeds)), theirs)
+
+
+def _backbone(ours: str, theirs: str) -> Findings:
+    (model, _, tag), (their_model, _, their_tag) = ours.partition("."), theirs.partition(".")
+    if not _names(their_model, "convnet_type", model):
+        yield from _stated("the backbone", ours, theirs)
+    elif model.startswith("timm:"):
+        yield from _stated("the weights' tag", tag or "timm's default", their_tag)
+
+
+def _other_keys(setting: Setting, row: Published, reading: int) -> Findings:
+    learner, dataset = setting.values["model_name"], setting.values["dataset"]
+    ours, (theirs, idle) = flatten(setting.values), _reference(row, reading, learner, dataset)
+    names = ours["optimizer.name"], theirs["optimizer.name"]
+    if names[0] != names[1]:
+        yield True, f"the optimizer is {names[0]} here and {names[1]} there"
+    if names[0] != names[1] or names[0] in BASES:
+        idle |= {"optimizer.name", *(f"optimizer.{key}" for key in WHEN_KEYS)}
+    changed = flatten(setting.identity).keys() | flatten(row.readings()[reading]).keys()
+    # A key that only one of the two has counts where somebody has set it.
+    for key in ours.keys() & theirs.keys() | changed:
+        here, there = ours.get(key), theirs.get(key)
+        rules_own = key.startswith("optimizer.") and names[0] != names[1] and None in (here, there)
+        if key.partition(".")[0] in _NOT_COMPARED or key in idle or rules_own:
+            continue
+        if key in row.unstated:
+            yield False, f"{key} ({as_text(here)} here)"
+        elif here != there:
+            yield True, f"{key} is {as_text(here)} here and {as_text(there)} there"
+
+
+@cache
+def _reference(
+    row: Published, reading: int, learner: str, dataset: str
+) -> tuple[Values, frozenset[str]]:
+    """Return the source's value of each dotted key, and the keys that have no effect there.
+
+    No plugin is run for this, so the keys of a user's own parts have only the values in the row.
+    """
+    load_learners()
+    stated = row.readings()[reading]
+    rule = next((name for name in RULES if _names(row.optimizer, "optimizer", name)), row.optimizer)
+    if learner not in LEARNERS or dataset not in DATASETS or (rule and rule not in RULES):
+        general = flatten(_resolved(row, {"model_name": "finetune", "dataset": "digits"}).values())
+        own = LEARNERS["finetune"].Options.model_fields.keys() | DATASETS["digits"].model_fields
+        known = {key: value for key, value in general.items() if key not in own}
+        return known | flatten(stated) | {"optimizer.name": rule or "sgd"}, frozenset()
+    keys: Values = {"model_name": learner, "dataset": dataset, "optimizer.name": rule or "plain"}
+    if row.increment:
+        keys |= {"init_cls": row.init_cls or 0, "increment": row.increment}
+    if row.backbone.startswith("timm:"):
+        keys["convnet_type"] = row.backbone
+    config = _resolved(row, merge(stated, keys))
+    return flatten(config.values()), frozenset(config.options.switched_off())
+
+
+def _resolved(row: Published, values: Values) -> Config:
+    try:
+        return resolve(values)
+    except InputError as error:
+        raise InputError(f"In the settings of {row.method} from {row.source}: {error}") from None
+
+
+def _partial_copy(setting: Setting) -> Findings:
+    ours = setting.first_images
+    whole = _IMAGES_A_CLASS.get(setting.values["dataset"], 0) * setting.classes[0]
+    if ours < whole and not (setting.values["train_per_class"] or setting.values["val_fraction"]):
+        yield True, f"the first task has {ours} training images here and {whole} there"
