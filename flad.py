@@ -37,7 +37,8 @@ __version__ = "0.2.0"
 _PUBLIC = {
     "convs": "Backbone BackboneSpec CosineHead LinearHead StagedBackbone register_backbone",
     "models": """Branches Epochs ExemplarLearner ExpandingLearner Learner LearnerOptions MainOptions
-        MemoryOptions Network Phase Rate Schedule StandardOptions TaskData Temperature Weight
+        LearningRate MemoryOptions Network Phase Schedule StandardOptions TaskData Temperature
+        Weight
         batch_gradients distillation frozen_copy infer new_class_cross_entropy register_learner
         PrototypeHead Reservoir ReservoirLearner ScaledCosineHead StepContext by_class cosines
         features_of named_sum note row_norms""",

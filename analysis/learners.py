@@ -114,6 +114,7 @@ def measure(
         found: dict[str, Any] = {
             "images": sum(objective.sizes),
             "batch_size": max(objective.sizes),
+            "shuffled": True,
             "parameter_count": objective.space.size,
             "loss": objective.value(),
         }

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-Matrix = Sequence[Sequence[float]]
+#: A task without test images has None.
+Matrix = Sequence[Sequence[Any]]
 #: From this many points on, the choice between the head and the nearest mean is worth a remark.
 _NOTABLE_GAP = 10
 
@@ -21,6 +22,10 @@ def hits(scores: Tensor, labels: Tensor, k: int = 1) -> Tensor:
 
 def percent(correct: Tensor) -> float:
     return round(100 * int(correct.sum()) / len(correct), 2)
+
+
+def percent_of_any(correct: Tensor) -> float | None:
+    return percent(correct) if len(correct) else None
 
 
 def class_accuracy(correct: Tensor, labels: Tensor, classes: int) -> list[float | None]:
@@ -56,14 +61,18 @@ def forgetting(matrix: Matrix) -> float | None:
 
     As in PyCIL the maximum includes the last row, so no term is negative.
     """
-    drops = [max(row[j] for row in matrix[j:]) - matrix[-1][j] for j in range(len(matrix) - 1)]
+    drops = [max(row[j] for row in matrix[j:]) - matrix[-1][j] for j in _earlier_tasks(matrix)]
     return statistics.fmean(drops) if drops else None
 
 
 def backward_transfer(matrix: Matrix) -> float | None:
     """Mean over all tasks but the last of a[T][j] − a[j][j] (Lopez-Paz and Ranzato, 2017)."""
-    changes = [matrix[-1][j] - matrix[j][j] for j in range(len(matrix) - 1)]
+    changes = [matrix[-1][j] - matrix[j][j] for j in _earlier_tasks(matrix)]
     return statistics.fmean(changes) if changes else None
+
+
+def _earlier_tasks(matrix: Matrix) -> list[int]:
+    return [j for j in range(len(matrix) - 1) if all(row[j] is not None for row in matrix[j:])]
 
 
 class Spread(NamedTuple):

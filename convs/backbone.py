@@ -28,10 +28,14 @@ class BackboneSpec:
     stem: Stem = "auto"
     hidden_sizes: tuple[int, ...] = (400, 400)
     pretrained: bool = True
-    timm_resize: Literal["bilinear", "published"] = "bilinear"
+    timm_resize: Literal["auto", "bilinear", "published"] = "bilinear"
     timm_normalize: bool = True
     #: The weights that `pretrained` loads, in place of the published ones.
     weights: "Weights | None" = None
+    #: The side of a timm model's input, if it is not the model's own.
+    input_size: int | None = None
+    #: Whether the data set has already cut the images' margins off.
+    cropped: bool = False
 
 
 class Backbone(nn.Module):
@@ -78,6 +82,9 @@ class StagedBackbone(Backbone):
 class FrozenBackbone(Backbone):
     """A backbone that never learns. The passes of one step share one evaluation of it."""
 
+    #: Whether its passes are in bfloat16 outside of training steps too.
+    bf16 = False
+
     def __init__(self, inner: Backbone) -> None:
         super().__init__()
         self.inner, self.feature_size = inner.eval(), inner.feature_size
@@ -89,11 +96,18 @@ class FrozenBackbone(Backbone):
 
     def forward(self, images: Tensor) -> Tensor:
         if not self.training:
-            return self.inner(images)
+            return self.computed(self.inner, images)
         if self._latest is None or self._latest[0] is not images:
             with torch.no_grad():
                 self._latest = images, self.inner(images)
         return self._latest[1]
+
+    def computed(self, function: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+        """Call a function that runs the frozen layers, in their precision."""
+        if not self.bf16 or torch.is_autocast_enabled(images.device.type):
+            return function(images)
+        with torch.autocast(images.device.type, torch.bfloat16):
+            return function(images).to(images.dtype)
 
 
 Builder = Callable[[BackboneSpec], Backbone]

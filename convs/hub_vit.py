@@ -1,4 +1,4 @@
-"""A ViT as the transformers library saves it, on the Hugging Face hub or in a folder."""
+"""A model that timm, or a ViT that the transformers library saved in a folder or on the hub."""
 
 import re
 from functools import cache
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from ..utils.errors import InputError
 from ..utils.extras import import_extra
 from ..utils.files import read_json
-from .weights import SETTINGS_FILES, TENSOR_FILES, Weights, read_tensors
+from .weight_files import read_file
+from .weights import SETTINGS_FILES, TENSOR_FILES, Weights
 
 #: From that library's names of the tensors to timm's.
 _RENAMED = {
@@ -29,23 +30,30 @@ _RENAMED = {
     r"output\.dense": "mlp.fc2",
 }
 _BEYOND_THE_FEATURES = ("classifier.", "pooler.", "decoder.", "embeddings.mask_token")
+_PREPROCESSING = ("mean", "std", "interpolation", "crop_pct", "crop_mode")
 _BICUBIC = 3  # Pillow's number for it
 
 
 def adopt_settings(model: Any, name: str, weights: Weights) -> None:
     """Check that timm's `model` has the saved one's shape, and give it its ε and preprocessing."""
     config, preprocessing = _settings(weights)
+    if saved_by_timm(weights):
+        if name != (own := f"timm:{config['architecture']}"):
+            raise InputError(f"pretrained: {weights.source} was saved from {own}, not {name}.")
+        card = config.get("pretrained_cfg", config)
+        model.pretrained_cfg |= {key: card[key] for key in _PREPROCESSING if key in card}
+        return
     if (kind := config.get("model_type")) != "vit" or config.get("hidden_act", "gelu") != "gelu":
         raise InputError(
             f"pretrained: {weights.source} is no plain ViT of the transformers library (its "
             f"model_type is {kind!r}). A model of the timm library is named as convnet_type, "
             "timm:NAME."
         )
-    keys = ("hidden_size", "num_hidden_layers", "num_attention_heads", "patch_size", "image_size")
+    keys = ("hidden_size", "num_hidden_layers", "num_attention_heads", "patch_size")
     if (saved := tuple(map(config.get, keys))) != _shape(model):
         raise InputError(
-            "pretrained: {} is a ViT of width {} with {} blocks, {} heads, patches of {} and "
-            "images of {} pixels, which {} is not. Set convnet_type to timm's model of that "
+            "pretrained: {} is a ViT of width {} with {} blocks, {} heads and patches of {} "
+            "pixels, which {} is not. Set convnet_type to timm's model of that "
             "shape, such as timm:vit_base_patch16_224.".format(weights.source, *saved, name)
         )
     for module in model.modules():
@@ -61,13 +69,25 @@ def adopt_settings(model: Any, name: str, weights: Weights) -> None:
     }
 
 
+def saved_by_timm(weights: Weights) -> bool:
+    return "architecture" in _settings(weights)[0]
+
+
+def tensor_file(weights: Weights) -> Path:
+    failure = InputError(f"pretrained: {weights.source} has no {' or '.join(TENSOR_FILES)}.")
+    for name in TENSOR_FILES:
+        try:
+            if path := _file(weights, name):
+                return path
+        except InputError as error:  # Offline, the other one may be in the cache.
+            failure = error
+    raise failure
+
+
 def timm_tensors(weights: Weights) -> dict[str, Tensor]:
     """Return the tensors under timm's names, which has one matrix for queries, keys and values."""
-    path = next(filter(None, (_file(weights, name) for name in TENSOR_FILES)), None)
-    if path is None:
-        raise InputError(f"pretrained: {weights.source} has no {' or '.join(TENSOR_FILES)}.")
     state = {}
-    for name, tensor in read_tensors(path).items():
+    for name, tensor in read_file(tensor_file(weights)).items():
         for theirs, ours in _RENAMED.items():
             name = re.sub(theirs, ours, name)
         if not name.startswith(_BEYOND_THE_FEATURES):
@@ -81,8 +101,8 @@ def timm_tensors(weights: Weights) -> dict[str, Tensor]:
 def _shape(model: Any) -> tuple[int, ...] | None:
     if not isinstance(model, import_extra("timm.models", "timm").VisionTransformer):
         return None
-    sides = model.patch_embed.patch_size[0], model.pretrained_cfg["input_size"][1]
-    return model.embed_dim, len(model.blocks), model.blocks[0].attn.num_heads, *sides
+    heads, patch = model.blocks[0].attn.num_heads, model.patch_embed.patch_size[0]
+    return model.embed_dim, len(model.blocks), heads, patch
 
 
 @cache
@@ -90,8 +110,8 @@ def _settings(weights: Weights) -> tuple[dict[str, Any], dict[str, Any]]:
     config, preprocessing = (_file(weights, name) for name in SETTINGS_FILES)
     if config is None:
         raise InputError(
-            f"pretrained: {weights.source} has no config.json. Name a file of weights, or a ViT "
-            "that the transformers library has saved."
+            f"pretrained: {weights.source} has no config.json. Name a file of weights, or a "
+            "folder that timm or the transformers library has saved."
         )
     return read_json(config), read_json(preprocessing) if preprocessing else {}
 
@@ -107,6 +127,8 @@ def _file(weights: Weights, name: str) -> Path | None:
         absent = isinstance(error, hub.errors.EntryNotFoundError)
         if absent and not isinstance(error, hub.errors.LocalEntryNotFoundError):
             return None
+        if absent and hub.try_to_load_from_cache(weights.source, name) is not None:
+            return None  # The cache knows that the repository has no such file.
         reason = str(error).partition("\n")[0]
         raise InputError(
             f"pretrained: {weights.source} is no file or folder, and its {name} could not be "

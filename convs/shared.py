@@ -43,7 +43,7 @@ class SharedBackbone(FrozenBackbone):
         Backbone.__init__(self)
         self._name, self._spec, self._latest, self._loan = name, spec, None, _Loan()
         with torch.device("meta"):
-            self._outline = _Loan(None, TimmBackbone(name, spec, untrained_model(name)))
+            self._outline = _Loan(None, TimmBackbone(name, spec, _untrained(name, spec)))
         self.feature_size = self.outline.feature_size
         self.register_buffer("weights_hash", torch.zeros(8, dtype=torch.uint8))
         self.register_buffer("place", torch.zeros(()), persistent=False)
@@ -74,7 +74,7 @@ class SharedBackbone(FrozenBackbone):
 
     def _load(self) -> bytes:
         self._spec = replace(self._spec, pretrained=True)
-        model = pretrained_model(self._name, self._spec.weights, torch.get_default_dtype())
+        model = _pretrained(self._name, self._spec)
         if not hasattr(model, "tensor_hash"):
             model.tensor_hash = tensor_hash(model)
         return bytes(model.tensor_hash)
@@ -89,14 +89,22 @@ class SharedBackbone(FrozenBackbone):
             )
 
 
+def _untrained(name: str, spec: BackboneSpec) -> Any:
+    return untrained_model(name, size=spec.input_size)
+
+
+def _pretrained(name: str, spec: BackboneSpec) -> Any:
+    return pretrained_model(name, spec.weights, torch.get_default_dtype(), spec.input_size)
+
+
 def _placed(
     name: str, spec: BackboneSpec, device: torch.device, dtype: torch.dtype
 ) -> TimmBackbone:
     if not spec.pretrained:
         with torch.random.fork_rng([]):
-            model = untrained_model(name)
+            model = _untrained(name, spec)
     else:
-        model = pretrained_model(name, spec.weights, torch.get_default_dtype())
+        model = _pretrained(name, spec)
         if (device.type, dtype) != ("cpu", torch.get_default_dtype()):
             model = copy.deepcopy(model)
     return TimmBackbone(name, spec, model).to(device, dtype).eval().requires_grad_(False)

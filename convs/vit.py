@@ -1,6 +1,7 @@
 """timm's Vision Transformer, opened to prompts, prefixes and adapters."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -65,6 +66,16 @@ class TokenViT(Backbone):
         `prefixes` are listed by block. Each block's adapter reads what its MLP reads, before the
         LayerNorm, and its output is added to the MLP's.
         """
+        inserted = partial(self._tokens, prompts=prompts, prefixes=prefixes, adapters=adapters)
+        return self.frozen.computed(inserted, images)
+
+    def _tokens(
+        self,
+        images: Tensor,
+        prompts: Tensor | None,
+        prefixes: Mapping[int, Prefix] | None,
+        adapters: nn.ModuleList | None,
+    ) -> Tensor:
         backbone: Any = self.frozen.inner
         vit, wanted = backbone.model, 1
         x = vit._pos_embed(vit.patch_embed(backbone.fitted(images)))

@@ -9,19 +9,17 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..utils.errors import InputError
-from ..utils.extras import import_extra
 from ..utils.files import user_path
+from .weight_files import backbone_tensors
 
-#: What the transformers library saves. The second name of the tensors is its older one.
+#: What timm and the transformers library save. The second name of the tensors is its older one.
 SETTINGS_FILES = ("config.json", "preprocessor_config.json")
 TENSOR_FILES = ("model.safetensors", "pytorch_model.bin")
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = (".bin", ".ckpt", ".npz", ".pt", ".pth", ".safetensors", ".tar")
-#: Where a checkpoint of a run has its backbone.
-_IN_A_RUN = re.compile(r"^network\.backbone\.(inner\.)?(model\.)?")
 
 
 @dataclass(frozen=True)
@@ -30,6 +28,8 @@ class Weights:
 
     source: str
     hash: str | None = None
+    #: The part of the file to load. None finds it.
+    entry: str | None = None
 
     @classmethod
     def named(cls, text: str, known_hash: str | None = None) -> "Weights":
@@ -96,25 +96,6 @@ def tensor_hash(model: nn.Module) -> bytes:
     return total.digest()[:8]
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
-    """Read a state dict as trainers save it, or the backbone in a checkpoint of a run."""
-    timm = import_extra("timm", "timm")
-    try:
-        state = timm.models.load_state_dict(str(path), weights_only=True)
-    except Exception as error:  # A damaged file can raise nearly anything.
-        reason = str(error).partition("\n")[0][:200]
-        raise InputError(
-            f"pretrained: {path} is damaged, or holds more than tensors ({reason}). "
-            "Save a model with torch.save(model.state_dict(), FILE)."
-        ) from None
-    if state.get("format") == "flad-checkpoint":
-        modules = state["learner"].get("average", state["learner"])["modules"]
-        state = {_IN_A_RUN.sub("", name): v for name, v in modules.items() if _IN_A_RUN.match(name)}
-        # A timm backbone's own numbers depend on the data set, and are no weights.
-        return {name: v for name, v in state.items() if name not in ("scale", "shift")}
-    return dict(state)
-
-
 def load_file_into(model: nn.Module, name: str, weights: Weights) -> None:
     if weights.in_hub_format:
         raise InputError(
@@ -123,7 +104,8 @@ def load_file_into(model: nn.Module, name: str, weights: Weights) -> None:
             "timm:vit_base_patch16_224."
         )
     try:
-        model.load_state_dict(read_tensors(weights.verified_path()))
+        path = weights.verified_path()
+        model.load_state_dict(backbone_tensors(path, model.state_dict(), weights.entry))
     except RuntimeError as error:
         raise misfit(weights, name, error) from None
 

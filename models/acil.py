@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from ..convs import Backbone
 from . import Learner, LearnerOptions, Network, Phase, TaskData, features_of, register_learner
 from .core.analytic_options import AnalyticOptions, flat_keys
-from .core.ridge import Sums, add_rows, ridge_weights
+from .core.ridge import Sums, add_rows, require_room, ridge_weights
 
 Rows = list[tuple[Tensor, Tensor]]  # batches of features, with their labels
 
@@ -78,6 +78,7 @@ class ACIL(Learner):
         return AnalyticHead(features, self.options.buffer_size)
 
     def phases(self) -> list[Phase]:
+        require_room("buffer_size", self.options.buffer_size)
         regression, temporary = Phase.fit("regression", self.fit), self.network.auxiliary
         if temporary is None:
             return [regression]

@@ -13,10 +13,10 @@ from . import (
     Epochs,
     Learner,
     LearnerOptions,
+    LearningRate,
     Network,
     Phase,
     PrototypeHead,
-    Rate,
     ScaledCosineHead,
     Schedule,
     TaskData,
@@ -38,10 +38,14 @@ class APERFinetune(Learner):
 
     class Options(LearnerOptions):
         trained_epoch: Epochs = Field(200, description="Epochs of the first task.")
-        init_lr: Rate = Field(0.01, description="Their first learning rate, on a cosine schedule.")
+        init_lr: LearningRate = Field(
+            0.01, description="Their first learning rate, on a cosine schedule."
+        )
         init_weight_decay: Weight = Field(0.05, description="Weight decay of the first task.")
         tuned_epoch: Epochs = Field(20, description="Epochs of the second task.")
-        finetune_lr: Rate = Field(0.005, description="Their first rate, on a cosine schedule.")
+        finetune_lr: LearningRate = Field(
+            0.005, description="Their first rate, on a cosine schedule."
+        )
         weight_decay: Weight = Field(0.05, description="Weight decay of the second task.")
         min_lr: Weight = Field(1e-8, description="The rate at which both schedules end.")
 

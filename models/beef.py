@@ -4,7 +4,7 @@ import copy
 from typing import Any
 
 import torch
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -16,9 +16,9 @@ from . import (
     Epochs,
     ExemplarLearner,
     InputError,
+    LearningRate,
     MemoryOptions,
     Phase,
-    Rate,
     Samples,
     Schedule,
     StepContext,
@@ -42,15 +42,17 @@ class BEEF(ExemplarLearner):
         defaults = {"fixed_memory": True}
 
         init_epochs: Epochs = Field(200, description="Epochs of the first task.")
-        init_lr: Rate = Field(0.1, description="Its first learning rate; every schedule is cosine.")
+        init_lr: LearningRate = Field(
+            0.1, description="Its first learning rate; every schedule is cosine."
+        )
         init_weight_decay: Weight = Field(5e-4, description="Weight decay of the first task.")
         expansion_epochs: Epochs = Field(170, description="Epochs of expansion.")
-        lr: Rate = Field(0.1, description="Its first learning rate.")
+        lr: LearningRate = Field(0.1, description="Its first learning rate.")
         fusion_epochs: Epochs = Field(60, description="Epochs of fusion.")
-        fusion_lrate: Rate = Field(0.05, description="Its first learning rate.")
+        fusion_lrate: LearningRate = Field(0.05, description="Its first learning rate.")
         weight_decay: Weight = Field(5e-4, description="Weight decay of expansion and fusion.")
         energy_weight: Weight = Field(0.01, description="Weight λ of the energy loss.")
-        logits_alignment: Rate = Field(
+        logits_alignment: PositiveFloat = Field(
             1.7, description="Expansion divides old tasks' logits by it."
         )
         reduce_batch_size: bool = Field(False, description="Shrink batches as backbones are added.")
@@ -59,7 +61,6 @@ class BEEF(ExemplarLearner):
         freeze_statistics: bool = Field(False, description="Run frozen backbones in eval mode.")
 
     ignored_keys = ("T", "is_compress")
-    ignored_by_extend = ("task_sizes",)
 
     @classmethod
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:

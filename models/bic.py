@@ -64,7 +64,6 @@ class BiC(ExemplarLearner):
         )
 
     distils = True
-    ignored_by_extend = ("held_out",)
 
     def new_head(self, features: int) -> nn.Module:
         return CorrectedHead(features, self.task.total)

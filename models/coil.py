@@ -1,7 +1,7 @@
 """Co-transport."""
 
 import torch
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -11,7 +11,6 @@ from . import (
     MainOptions,
     MemoryOptions,
     Phase,
-    Rate,
     Samples,
     ScaledCosineHead,
     StepContext,
@@ -52,8 +51,12 @@ class COIL(ExemplarLearner):
         defaults = {"epochs": 160, "milestones": [80, 120], "weight_decay": 5e-4}
 
         T: Temperature = 2.0
-        sinkhorn: Rate = Field(0.464, description="Weight of the transport plan's entropy.")
-        norm_term: Rate = Field(3.0, description="p of the p-norm between two class centres.")
+        sinkhorn: PositiveFloat = Field(
+            0.464, description="Weight of the transport plan's entropy."
+        )
+        norm_term: PositiveFloat = Field(
+            3.0, description="p of the p-norm between two class centres."
+        )
         reg_term: Weight = Field(1e-3, description="Weight γ of the transport to the old classes.")
         centres_from_exemplars: bool = Field(
             False, description="Take old centres from exemplars. PyCIL reads all old images."
@@ -65,7 +68,6 @@ class COIL(ExemplarLearner):
     default_backbone = "cosine_resnet32"
     distils = True
     ignored_keys = ("calibration_term",)
-    ignored_by_extend = ("period",)
 
     def describe_memory(self) -> str | None:
         options = self.options

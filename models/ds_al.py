@@ -1,11 +1,11 @@
 """Dual-stream analytic learning."""
 
 import torch
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from . import Rate, Weight, register_learner
+from . import Weight, register_learner
 from .acil import ACIL, AnalyticHead, Rows
 from .core.analytic_options import AnalyticOptions
 from .core.ridge import Sums, add_rows, ridge_weights
@@ -39,7 +39,9 @@ class DSAL(ACIL):
     """
 
     class Options(AnalyticOptions):
-        gamma_comp: Rate = Field(0.1, description="γ_c, the second stream's ridge penalty.")
+        gamma_comp: PositiveFloat = Field(
+            0.1, description="γ_c, the second stream's ridge penalty."
+        )
         compensation_ratio: Weight = Field(0.6, description="The second stream's weight.")
         batchwise_residuals: bool = Field(
             True, description="Form residuals after each batch as PyCIL does, not after the task."

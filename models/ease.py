@@ -1,6 +1,6 @@
 """Expandable subspace ensemble."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field
@@ -23,6 +23,7 @@ from . import (
     register_learner,
 )
 from .core.adapters import AdapterLearner, AdapterOptions
+from .core.options import IS_RATE
 from .core.pilot import is_pilots
 from .core.pretrained import COSINE_SCALE
 
@@ -92,7 +93,9 @@ class EASE(AdapterLearner):
 
         init_epochs: Epochs = Field(20, description="Epochs of the first task.")
         later_epochs: int = Field(0, ge=0, description="Those of later tasks; 0 is the same.")
-        later_lr: Weight = Field(0.0, description="Their first rate; 0 is `init_lr`.")
+        later_lr: Annotated[Weight, IS_RATE] = Field(
+            0.0, description="Their first rate; 0 is `init_lr`."
+        )
         alpha: Weight = Field(0.1, description="α, the weight of the other tasks' subspaces.")
         use_reweight: bool = Field(True, description="False takes one cosine over all subspaces.")
         recalc_sim: bool = Field(True, description="Mix all missing prototypes anew in each task.")

@@ -45,8 +45,6 @@ class ERACE(ReservoirLearner):
             False, description="Also mask the highest class so far when it is absent from a batch."
         )
 
-    ignored_by_extend = ("highest_label",)
-
     def before_task(self) -> None:
         super().before_task()
         if self.task.index == 0:

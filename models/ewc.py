@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 
 import torch
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 from torch import Tensor
 
 from . import (
     Batch,
     Learner,
-    Rate,
     StandardOptions,
     TaskData,
     Weight,
@@ -39,7 +38,7 @@ class EWC(Learner):
         defaults = {"epochs": 180, "milestones": [70, 120, 150]}
 
         lamda: Weight = Field(1000.0, description="Weight λ of the penalty.")
-        fishermax: Rate = Field(1e-4, description="Cap on each entry of F.")
+        fishermax: PositiveFloat = Field(1e-4, description="Cap on each entry of F.")
 
     def before_task(self) -> None:
         super().before_task()

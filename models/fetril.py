@@ -12,9 +12,9 @@ from . import (
     Epochs,
     Learner,
     LearnerOptions,
+    LearningRate,
     Network,
     Phase,
-    Rate,
     Schedule,
     TaskData,
     Weight,
@@ -61,13 +61,17 @@ class FeTrIL(Learner):
 
     class Options(LearnerOptions):
         init_epochs: Epochs = Field(200, description="Epochs of the first task.")
-        init_lr: Rate = Field(0.1, description="Their first learning rate, on a cosine schedule.")
+        init_lr: LearningRate = Field(
+            0.1, description="Their first learning rate, on a cosine schedule."
+        )
         init_weight_decay: Weight = Field(5e-4, description="Weight decay of the first task.")
         strong_augmentation: bool = Field(
             True, description="Add AutoAugment and Cutout in the first task."
         )
         epochs: Epochs = Field(50, description="Epochs of the head in later tasks.")
-        lr: Rate = Field(0.05, description="Their first learning rate, on a cosine schedule.")
+        lr: LearningRate = Field(
+            0.05, description="Their first learning rate, on a cosine schedule."
+        )
         weight_decay: Weight = Field(5e-4, description="Weight decay of later tasks.")
         svm: bool = Field(False, description="Also fit a linear SVM, and report it as svm_top1.")
 

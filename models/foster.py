@@ -4,7 +4,7 @@ import copy
 from typing import Literal
 
 import torch
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -13,11 +13,11 @@ from . import (
     Branches,
     Epochs,
     ExemplarLearner,
+    LearningRate,
     LinearHead,
     MemoryOptions,
     Network,
     Phase,
-    Rate,
     Samples,
     Schedule,
     TaskData,
@@ -53,11 +53,15 @@ class FOSTER(ExemplarLearner):
         defaults = {"fixed_memory": True}
 
         init_epochs: Epochs = Field(200, description="Epochs of the first task.")
-        init_lr: Rate = Field(0.1, description="Its first learning rate; every schedule is cosine.")
+        init_lr: LearningRate = Field(
+            0.1, description="Its first learning rate; every schedule is cosine."
+        )
         init_weight_decay: Weight = Field(5e-4, description="Weight decay of the first task.")
         boosting_epochs: Epochs = Field(170, description="Epochs of boosting.")
         compression_epochs: Epochs = Field(130, description="Epochs of compression.")
-        lr: Rate = Field(0.1, description="First learning rate of boosting and compression.")
+        lr: LearningRate = Field(
+            0.1, description="First learning rate of boosting and compression."
+        )
         weight_decay: Weight = Field(5e-4, description="Weight decay of boosting.")
         compression_weight_decay: Weight = Field(0.0, description="Weight decay of compression.")
         beta1: float = Field(0.96, ge=0, lt=1, description="β of the class weights in boosting.")
@@ -69,7 +73,9 @@ class FOSTER(ExemplarLearner):
         )
         is_teacher_wa: bool = Field(False, description="Align the boosted head's weights.")
         is_student_wa: bool = Field(False, description="Align the student head's weights.")
-        wa_value: Rate = Field(1.0, description="Alignment also scales by this to the power K/N.")
+        wa_value: PositiveFloat = Field(
+            1.0, description="Alignment also scales by this to the power K/N."
+        )
 
         def switched_off(self) -> dict[str, str]:
             aligns = self.is_teacher_wa or self.is_student_wa

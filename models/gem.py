@@ -48,8 +48,6 @@ class GEM(ExemplarLearner):
     class Options(StandardOptions, MemoryOptions):
         defaults = {"epochs": 100, "milestones": [30, 60, 80]}
 
-    ignored_by_extend = ("old_tasks",)
-
     def before_task(self) -> None:
         super().before_task()
         if self.task.index == 0:

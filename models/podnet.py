@@ -14,9 +14,9 @@ from . import (
     Epochs,
     ExemplarLearner,
     InputError,
+    LearningRate,
     MemoryOptions,
     Phase,
-    Rate,
     Samples,
     Schedule,
     TaskData,
@@ -62,9 +62,9 @@ class PODNet(ExemplarLearner):
 
     class Options(MemoryOptions):
         epochs: Epochs = Field(160, description="Epochs of every task, on a cosine schedule.")
-        lrate: Rate = Field(0.1, description="Their first learning rate.")
+        lrate: LearningRate = Field(0.1, description="Their first learning rate.")
         ft_epochs: int = Field(20, ge=0, description="Epochs of balanced fine-tuning; 0 skips it.")
-        ft_lrate: Rate = Field(0.005, description="Its first learning rate.")
+        ft_lrate: LearningRate = Field(0.005, description="Its first learning rate.")
         weight_decay: Weight = Field(5e-4, description="Weight decay of every phase.")
         lambda_c_base: Weight = Field(5.0, description="Weight λ_c of the spatial term.")
         lambda_f_base: Weight = Field(1.0, description="Weight λ_f of the feature term.")

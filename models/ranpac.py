@@ -1,6 +1,7 @@
 """Random projections and a ridge regression."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import torch
 from pydantic import Field, PositiveFloat
@@ -13,13 +14,14 @@ from ..utils.logs import warn_of_input
 from . import Network, Phase, TaskData, features_of, register_learner
 from .core.adapters import AdapterLearner, AdapterOptions
 from .core.reference_keys import adam_as_adamw
-from .core.ridge import Sums, add_rows, ridge_weights
+from .core.ridge import Rows, Sums, add_rows, best_ridge, require_room, ridge_weights, trace
 
-CANDIDATES = [10.0**power for power in range(-8, 9)]
 #: A λ below this share of trace(G) would be lost in float64's rounding.
 _RESOLUTION = 1e-13
 #: The regression's outputs lie about between 0 and 1, too close for a softmax to tell apart.
 _SCALE = 10.0
+#: The usual λ as a share of the mean of ‖h‖², and the images from which on a search is sound.
+_USUAL_SHARE, _LARGE_TASK = 0.1, 1000
 
 
 class ProjectedHead(nn.Module):
@@ -42,23 +44,6 @@ class ProjectedHead(nn.Module):
         return _SCALE * F.linear(self.project(features), self.weight)
 
 
-def best_ridge(rows: Tensor, targets: Tensor) -> float:
-    """Return the candidate λ whose fit to the first 80% of the rows errs least on the others.
-
-    One eigendecomposition, of the smaller of HHᵀ and HᵀH, serves all candidates.
-    """
-    count = len(rows) * 4 // 5
-    fitted, held, wanted = rows[:count], rows[count:], targets[:count]
-    if count < rows.shape[1]:
-        gram, held = fitted @ fitted.T, held @ fitted.T
-    else:
-        gram, wanted = fitted.T @ fitted, fitted.T @ wanted
-    values, vectors = torch.linalg.eigh(gram)
-    left, right, values = held @ vectors, vectors.T @ wanted, values.clamp_min(0)
-    errors = [F.mse_loss(left / (values + ridge) @ right, targets[count:]) for ridge in CANDIDATES]
-    return CANDIDATES[int(torch.stack(errors).argmin())]
-
-
 @register_learner("ranpac")
 class RanPAC(AdapterLearner):
     """A ridge regression on randomly projected features (McDonnell et al., NeurIPS 2023).
@@ -68,13 +53,18 @@ class RanPAC(AdapterLearner):
     """
 
     class Options(AdapterOptions):
+        former_defaults = {"ridge": None}
+
         tuned_epoch: int = Field(
             20, ge=0, description="Epochs in which a ViT's adapters learn task 0; 0 skips them."
         )
         M: int = Field(10_000, ge=1, le=100_000, description="Width of the random projection.")
-        ridge: PositiveFloat | None = Field(
-            None, description="λ; null chooses it anew on a fifth of each task's images."
+        ridge: PositiveFloat | Literal["auto"] | None = Field(
+            "auto",
+            description="λ. null chooses it on a fifth of each task's images, as PILOT does. auto "
+            "does so in large tasks only, and otherwise takes a tenth of the mean of ‖h‖².",
         )
+        balance_classes: bool = Field(False, description="Give each class the same weight.")
         cosine: bool = Field(True, description="Rank by cos(h, w_c) as PILOT does, not by h·w_c.")
 
         def switched_off(self) -> dict[str, str]:
@@ -89,10 +79,16 @@ class RanPAC(AdapterLearner):
     sums: Sums
     #: The λ of each task.
     ridges: list[float]
+    class_sizes: list[int]
+    usual_size: float
 
     @classmethod
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
         return adam_as_adamw(super().translate_keys(values))
+
+    @classmethod
+    def implied_by_pilot(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {"ridge": None}
 
     def before_task(self) -> None:
         if self.task.index == 0:
@@ -100,10 +96,11 @@ class RanPAC(AdapterLearner):
             adapts = self.options.tuned_epoch and is_vit(frozen)
             backbone = self.new_adapters(TokenViT(frozen)) if adapts else frozen
             self.network = Network(backbone, ProjectedHead(frozen.feature_size, self.options.M))
-            self.sums, self.ridges = {}, []
+            self.sums, self.ridges, self.class_sizes, self.usual_size = {}, [], [], 0.0
         self.network.head.add_classes(self.task.new)
 
     def phases(self) -> list[Phase]:
+        require_room("M", self.options.M)
         regression, epochs = Phase.fit("regression", self.solve), self.options.tuned_epoch
         if self.task.index or not epochs:
             return [regression]
@@ -115,21 +112,43 @@ class RanPAC(AdapterLearner):
     def solve(self, data: TaskData) -> None:
         head, samples = self.network.head, data.new
         order = torch.randperm(len(samples))
-        rows = head.project(features_of(self.network.backbone, samples)[order]).double()
-        targets = F.one_hot(samples.labels[order], self.task.total).to(rows)
-        add_rows(self.sums, rows, targets)
-        self.ridges.append(self.options.ridge or self._chosen_ridge(rows, targets))
+        features = features_of(self.network.backbone, samples)[order]
+        targets = F.one_hot(samples.labels[order], self.task.total).to(features.device).double()
+        roots = (targets @ self._class_weights(targets)).sqrt()[:, None]
+
+        def rows(part: slice) -> tuple[Tensor, Tensor]:
+            return head.project(features[part]).double() * roots[part], targets[part] * roots[part]
+
+        for batch in Rows(rows, len(samples)).batches():
+            add_rows(self.sums, *batch)
+        self.ridges.append(self._ridge(Rows(rows, len(samples)), int(targets.any(0).sum())))
         weight = ridge_weights(self.sums, self.ridges[-1]).T
         if self.options.cosine:  # Rows of one length rank as cosines do.
             weight = F.normalize(weight, dim=1) * weight.norm(dim=1).mean()
         head.weight.copy_(weight)
 
-    def _chosen_ridge(self, rows: Tensor, targets: Tensor) -> float:
-        # Images of one class cannot show which λ tells classes apart.
-        keep = self.ridges and targets.any(0).sum() == 1
-        ridge = self.ridges[-1] if keep else best_ridge(rows, targets)
-        trace = sum(float(s.diagonal(s.shape[1] - len(s)).sum()) for s in self.sums["gram"])
-        return max(ridge, _RESOLUTION * trace)
+    def _class_weights(self, targets: Tensor) -> Tensor:
+        """Count the images. A balanced class weighs as much as one of the first task's size."""
+        sizes = targets.sum(0)
+        sizes[: len(self.class_sizes)] += sizes.new_tensor(self.class_sizes)
+        self.class_sizes = sizes.long().tolist()
+        self.usual_size = self.usual_size or float(sizes[sizes > 0].mean())
+        balanced = self.usual_size / sizes.clamp_min(1)
+        return balanced if self.options.balance_classes else torch.ones_like(sizes)
+
+    def _ridge(self, rows: Rows, classes: int) -> float:
+        setting, total = self.options.ridge, trace(self.sums)
+        if setting is None:
+            # Images of one class cannot show which λ tells classes apart.
+            ridge = self.ridges[-1] if self.ridges and classes == 1 else best_ridge(rows)
+            return max(ridge, _RESOLUTION * total)
+        if setting != "auto":
+            return float(setting)
+        # A class that an earlier release learned was not counted.
+        usual = _USUAL_SHARE * total / sum(size or self.usual_size for size in self.class_sizes)
+        # On a small or easy task the search finds a λ near 0, which later tasks cannot bear.
+        found = best_ridge(rows) if classes > 1 and rows.count >= _LARGE_TASK else 0
+        return found if found >= usual / 20 else usual
 
     def feature_parts(self) -> list[Backbone]:
         return [self.network.backbone]

@@ -49,7 +49,6 @@ class RMM(ExemplarLearner):
     """
 
     domain_incremental = False
-    ignored_by_extend = ("budget", "class_size", "increment")
     trial_keys = {"m_rate_list": [0.25], "c_rate_list": [0.25]}
 
     @classmethod
@@ -62,7 +61,7 @@ class RMM(ExemplarLearner):
             )
         if values.get("fixed_memory"):
             raise InputError("fixed_memory: must be false, since RMM's rates set the quotas.")
-        return values
+        return values | {"fixed_memory": False}
 
     def describe_memory(self) -> str:
         return (

@@ -9,10 +9,10 @@ from torch import nn
 from ..convs import Backbone
 from . import (
     LearnerOptions,
+    LearningRate,
     Network,
     Phase,
     PrototypeHead,
-    Rate,
     Schedule,
     TaskData,
     Weight,
@@ -33,7 +33,9 @@ class SimpleCIL(PretrainedLearner):
         init_epoch: int = Field(
             200, ge=0, description="Epochs of the first task; 0 by default with pretrained weights."
         )
-        init_lr: Rate = Field(0.01, description="Their first learning rate, on a cosine schedule.")
+        init_lr: LearningRate = Field(
+            0.01, description="Their first learning rate, on a cosine schedule."
+        )
         min_lr: Weight | None = Field(0.0, description="The rate at which it ends; null is 1e-8.")
         init_weight_decay: Weight = Field(5e-4, description="Weight decay of the first task.")
 

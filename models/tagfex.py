@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -16,7 +16,6 @@ from . import (
     LinearHead,
     MemoryOptions,
     Phase,
-    Rate,
     StandardOptions,
     StepContext,
     Weight,
@@ -47,9 +46,13 @@ class TagFex(ExpandingLearner):
         init_interpolation_factor: float = Field(
             0.95, ge=0, le=1, description="The last backbone's share in the next one's weights."
         )
-        infonce_temp: Rate = Field(0.2, description="Temperature κ of the contrastive loss.")
-        infonce_kd_temp: Rate = Field(0.2, description="κ of the contrastive distillation.")
-        kd_temp: Rate = Field(2.0, description="Temperature τ of the transfer from z_m.")
+        infonce_temp: PositiveFloat = Field(
+            0.2, description="Temperature κ of the contrastive loss."
+        )
+        infonce_kd_temp: PositiveFloat = Field(
+            0.2, description="κ of the contrastive distillation."
+        )
+        kd_temp: PositiveFloat = Field(2.0, description="Temperature τ of the transfer from z_m.")
         proj_hidden_dim: PositiveInt = Field(2048, description="Inner width of the projector p.")
         proj_output_dim: PositiveInt = Field(1024, description="Its outputs.")
         attn_num_heads: PositiveInt = Field(8, description="Heads of the attention.")

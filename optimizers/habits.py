@@ -1,18 +1,26 @@
-"""Warnings for habits from ordinary training loops that these optimizers cannot serve."""
+"""Errors for habits from ordinary training loops, which would give a wrong step here."""
 
-import warnings
-from collections.abc import Sequence
+import gc
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+_SCALED = (
+    "GradScaler cannot unscale the gradients that this optimizer takes itself. Return the plain "
+    "loss from the closure, and use bfloat16 autocast, which needs no scaler."
+)
 
 
 class Habits:
-    """Watches one optimizer's steps, and gives each warning once."""
+    """Watches one optimizer's steps."""
 
     def __init__(self) -> None:
-        self._given: set[str] = set()
         self._left: dict[Tensor, int] = {}
+        self._first_step = self._first_loss = True
 
     def after_step(self, parameters: Sequence[Tensor]) -> None:
         """Note the gradients that the step leaves behind, to tell them from the caller's."""
@@ -20,32 +28,60 @@ class Habits:
 
     def before_step(self, parameters: Sequence[Tensor], scaled: bool, alone: bool) -> None:
         """`alone` says that the step takes gradients which no other process will hear of."""
-        left, self._left = self._left, {}
         gradients = (p.grad for p in parameters if p.grad is not None)
         if scaled:
-            self._warn(
-                "GradScaler cannot unscale the gradients that this optimizer takes itself. If the "
-                "closure returns scaler.scale(loss), the step is too long by that scale. Return "
-                "the plain loss, and use bfloat16 autocast, which needs no scaler."
+            raise RuntimeError(_SCALED)
+        if any(self._left.get(g) != g._version and g.abs().sum() != 0 for g in gradients):
+            raise RuntimeError(
+                "The parameters have gradients from a backward() before step(), which it cannot "
+                "use. Put the whole loss into the closure, give step() a list of closures to "
+                "accumulate, and pass clip_norm to create_optimizer to clip. If those gradients "
+                "are for something else, call zero_grad() first."
             )
-        elif any(left.get(g) != g._version and g.abs().sum() != 0 for g in gradients):
-            self._warn(
-                "The gradients of a backward() before step() are dropped, so accumulating or "
-                "clipping them has no effect. Put the whole loss into the closure, or give "
-                "step() a list of closures to accumulate."
+        if alone and self._first_step and _wrapped_for_several_processes(parameters):
+            raise RuntimeError(
+                "This optimizer was made from the model inside DistributedDataParallel, so the "
+                "processes would drift apart. Create it from the wrapped model."
             )
-        if alone and _one_of_several_processes():
-            self._warn(
-                "This optimizer was not given a DistributedDataParallel model, so each process "
-                "follows its own batches. To train them as one, create it from the wrapped model."
-            )
+        self._first_step &= not alone
+        self._left = {}
 
-    def _warn(self, message: str) -> None:
-        if message not in self._given:
-            self._given.add(message)
-            warnings.warn(message, RuntimeWarning, stacklevel=5)
+    def checked(self, closure: Any) -> Any:
+        """Return the closure, or its shares, so that the very first loss is looked at."""
+        if not self._first_loss:
+            return closure
+        if not callable(closure):
+            listed = isinstance(closure, list | tuple)
+            return type(closure)(map(self.checked, closure)) if listed else closure
+
+        def watched() -> Any:
+            loss = closure()
+            if self._first_loss and _is_scaled(loss):
+                raise RuntimeError(_SCALED)
+            self._first_loss = False
+            return loss
+
+        return watched
 
 
-def _one_of_several_processes() -> bool:
+def _is_scaled(loss: Any) -> bool:
+    """Say whether one of the last operations multiplied it by a large power of two in a tensor."""
+    node = getattr(loss, "grad_fn", None)
+    for _ in range(3):
+        factor = (
+            getattr(node, "_saved_other", None) if node and node.name() == "MulBackward0" else None
+        )
+        if isinstance(factor, Tensor) and factor.dtype == torch.float32 and factor.numel() == 1:
+            mantissa, exponent = math.frexp(float(factor.detach()))
+            if not factor.requires_grad and mantissa == 0.5 and exponent > 7:
+                return True
+        node = node.next_functions[0][0] if node and node.next_functions else None
+    return False
+
+
+def _wrapped_for_several_processes(parameters: Iterable[Tensor]) -> bool:
     group = torch.distributed
-    return group.is_available() and group.is_initialized() and group.get_world_size() > 1
+    if not (group.is_available() and group.is_initialized() and group.get_world_size() > 1):
+        return False
+    wrappers = (each for each in gc.get_objects() if type(each) is DistributedDataParallel)
+    return any(not {*parameters}.isdisjoint(wrapper.parameters()) for wrapper in wrappers)

@@ -1,5 +1,7 @@
 """Momentum-SAM."""
 
+from typing import ClassVar
+
 from torch import Tensor
 
 from .probe import Probe
@@ -17,7 +19,8 @@ class MomentumSAM(Rule):
     follows_momentum = True
     replayable = True
 
-    rho: Radius = 3.0
+    rho: Radius = 0.3
+    former_defaults: ClassVar = {"rho": 3.0}
 
     def search(self, probe: Probe) -> Tensor:
         return probe.gradient(-probe.towards(probe.momentum(), self.rho))

@@ -20,7 +20,7 @@ from .memory import Parts, Value, keep, pack, unpack
 from .peers import Peers, Replicas
 from .probe import Probe
 from .rule import RULES, Plain, Rule
-from .shares import Share, SummingProbe, checked_shares
+from .shares import Share, SummingProbe
 from .vectors import ParameterSpace
 
 BASES: dict[str, type[torch.optim.Optimizer]] = {
@@ -63,10 +63,13 @@ class RuleOptimizer(torch.optim.Optimizer):
         if rule.follows_momentum and any(g.get("momentum") == 0 for g in base.param_groups):
             raise ValueError(f"{type(rule).__name__} needs a momentum above 0.")
         self.rule, self.model, self.base, self.average = rule, model, base, average
+        #: If set, a longer direction is shortened to this length.
+        self.clip_norm: float | None = None
         self.sharp, self.tally, self._habits = True, Tally(), Habits()
         self.peers: Peers | None = Replicas.of(model)
         super().__init__(base.param_groups, base.defaults)
         self._share_base_state()
+        self._require_no_rule_options()
         self._space: ParameterSpace | None = None
         self._layout: list[tuple[int, torch.device, torch.dtype]] = []
         self._memory: dict[str, Value] = {}
@@ -110,11 +113,10 @@ class RuleOptimizer(torch.optim.Optimizer):
         if isinstance(closure, Iterator):
             closure = list(closure)
         parameters, plain = self._parameters(), isinstance(self.active_rule, Plain)
-        overflow = getattr(self, "found_inf", None)
         alone = not self.peers and not (plain and callable(closure))
-        self._habits.before_step(parameters, overflow is not None, alone)
-        if overflow:  # A GradScaler asks for this step to be skipped.
-            return _local_loss([closure] if callable(closure) else closure)
+        self._habits.before_step(parameters, hasattr(self, "found_inf"), alone)
+        self._require_no_rule_options()
+        closure = self._habits.checked(closure)
         self.zero_grad(set_to_none=True)
         if self.peers:
             with self.peers.stepping():
@@ -126,6 +128,8 @@ class RuleOptimizer(torch.optim.Optimizer):
             self.tally = self.tally.plus((0, 1, 0))
         else:
             loss = self._follow_rule(closure)
+        if self.clip_norm:
+            nn.utils.clip_grad_norm_(parameters, self.clip_norm)
         self.base.step()
         self._habits.after_step(parameters)
         if self.average:
@@ -174,6 +178,14 @@ class RuleOptimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         # The parent keeps only groups and state. A scheduler's wrapper of `step` cannot be copied.
         return {key: value for key, value in vars(self).items() if key != "step"}
+
+    def _require_no_rule_options(self) -> None:
+        own = {*type(self.rule).model_fields, "clip_norm", "average_decay"} - {*self.base.defaults}
+        for key in (key for group in self.param_groups for key in own & group.keys()):
+            raise ValueError(
+                f"{key} cannot be set in a parameter group, because a rule treats all parameters "
+                "as one vector. Pass it to create_optimizer, and use scale_rho for a schedule."
+            )
 
     def _share_base_state(self) -> None:
         # Schedulers and `add_param_group` act on this object and must reach the base optimizer.
@@ -241,14 +253,16 @@ def create_optimizer(
 
     Options that are not the rule's go to the base optimizer, with torch's defaults. `model` is
     needed for its buffers, which must follow one pass of each step only. With `average_decay`,
-    `optimizer.average.model` is a running average of the model.
+    `optimizer.average.model` is a running average of the model. `clip_norm` shortens each step's
+    direction to at most that length, before momentum and weight decay act.
     """
     _require_known("optimizer", name, RULES)
     _require_known("base optimizer", base, BASES)
     if name in BASES and base not in ("sgd", name):
         raise ValueError(f"{name!r} is itself a base optimizer and cannot run over {base!r}.")
     rule_type, base_type = RULES[name], BASES.get(name, BASES[base])
-    known = [*rule_type.model_fields, *inspect.signature(base_type).parameters, "average_decay"]
+    known = [*rule_type.model_fields, *inspect.signature(base_type).parameters]
+    known += ["average_decay", "clip_norm"]
     for key in options:
         _require_known(f"option of {name}", key, known)
     rule = rule_type(**{k: options.pop(k) for k in rule_type.model_fields if k in options})
@@ -257,14 +271,11 @@ def create_optimizer(
     if (decay := options.pop("average_decay", None)) is not None:
         source = model.module if isinstance(model, DistributedDataParallel) else model
         average = WeightAverage(copy.deepcopy(source).requires_grad_(False), source, decay)
-    return RuleOptimizer(rule, model, base_type(chosen, **options), average)
-
-
-def _local_loss(shares: Iterable[Closure | Share]) -> Tensor:
-    with torch.enable_grad():
-        pairs = [(closure().detach(), weight) for closure, weight in checked_shares(shares)]
-    total = sum(weight for _, weight in pairs)
-    return sum((loss * (weight / total) for loss, weight in pairs), torch.zeros(()))
+    if (clip_norm := options.pop("clip_norm", None)) is not None and not clip_norm > 0:
+        raise ValueError(f"clip_norm must be above 0, not {clip_norm}.")
+    optimizer = RuleOptimizer(rule, model, base_type(chosen, **options), average)
+    optimizer.clip_norm = clip_norm
+    return optimizer
 
 
 def _scale_on(device: torch.device, scale: Tensor) -> Tensor:

@@ -25,7 +25,8 @@ from ..utils.errors import InputError
 from ..utils.files import Paths, digest, user_path, user_paths, write_json
 from ..utils.logs import log
 from ..utils.options import parse
-from ..utils.plotting import save_figure
+from ..utils.own_files import OwnFiles
+from ..utils.plotting import figure_bytes
 from .config.labels import distinguish
 from .store.checkpoints import FORMAT_VERSION, load_file
 from .trained import TrainedRun, named_device, open_run
@@ -46,6 +47,7 @@ def analyze(
     data_path: str | Path | None = None,
     plugins: Sequence[str] = (),
     trust_plugins: bool = False,
+    overwrite: bool = False,
 ) -> list[dict[str, Any]]:
     """Measure one run or several, and write analysis.json and plots into each.
 
@@ -67,11 +69,15 @@ def analyze(
         _write_record(run, chosen, entries)
         folder = {"folder": str(run.folder.path)}
         titled = [(f"{label}, task {entry['task']}", folder | entry) for entry in entries]
-        _draw(titled, run.folder.path, "", min(3, len(titled)))
+        # Beside its analysis.json, a picture is this command's own.
+        _draw(titled, OwnFiles(run.folder.path, "analyze", True), "", min(3, len(titled)))
         together += titled
     if len(opened) > 1:
         columns = len(entries) if len(entries) > 1 else min(3, len(opened))
-        _draw(together, user_path(output or opened[0].folder.path), "comparison-", columns)
+        files = OwnFiles(
+            user_path(output or opened[0].folder.path), "analyze", overwrite or not output
+        )
+        _draw(together, files, "comparison-", columns)
     return [{"label": label} | entry for label, entry in together]
 
 
@@ -169,7 +175,7 @@ def _write_record(run: TrainedRun, options: AnalysisOptions, entries: list[dict[
     log.info("Wrote %s", path)
 
 
-def _draw(measured: Labelled, folder: Path, prefix: str, columns: int) -> None:
+def _draw(measured: Labelled, files: OwnFiles, prefix: str, columns: int) -> None:
     first, figures = measured[0][1], {}
     if first.keys() & {"density", "eigenvalues"}:
         figures["spectrum"] = spectrum_figure(measured)
@@ -178,6 +184,7 @@ def _draw(measured: Labelled, folder: Path, prefix: str, columns: int) -> None:
     elif "landscape" in first:
         figures["landscape"] = plane_figure(measured, columns, surface=False)
         figures["surface"] = plane_figure(measured, columns, surface=True)
-    for name, figure in figures.items():
-        save_figure(figure, folder / f"{prefix}{name}.png")
-        log.info("Wrote %s", folder / f"{prefix}{name}.png")
+    paths = [files.add(f"{prefix}{name}.png", figure_bytes(f)) for name, f in figures.items()]
+    files.write(outdated=rf"{prefix}(spectrum|landscape|surface)\.png")
+    for path in paths:
+        log.info("Wrote %s", path)

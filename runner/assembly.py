@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -54,6 +55,7 @@ def train_run(
     extra_observers: Sequence[Observer],
     sharing: Sharing | None,
     quiet: bool,
+    data_dir: Path,
 ) -> None:
     """Train from the newest checkpoint to the end. Only the first process has the `folder`."""
     settings, machine = config.settings, config.machine
@@ -112,7 +114,9 @@ def train_run(
             average,
         ).train()
         if folder:
-            _finish(config, data, folder, learner, view, observers, current)
+            learners = [learner, *([average] if average else [])]
+            save_memory(folder.path / "memory.pt", config, learners, data, data_dir)
+            _finish(config, data, folder, view, observers, current)
         team().from_first()  # Until the results are written, no process may heed a signal.
 
 
@@ -143,18 +147,16 @@ def _finish(
     config: Config,
     data: ScenarioData,
     folder: RunFolder,
-    learner: Learner,
     view: View,
     observers: list[Observer],
     current: dict[str, Any],
 ) -> None:
     settings, results = config.settings, summarise(config, data.layout, view.progress)
-    results |= view.learner.extra_results()
+    results |= {**data.facts, **view.learner.extra_results()}
     for observer in observers:
         results |= observer.results(view)
     exact = current["hardware"]["device"] == "cpu" and settings.precision == "tf32"
     results |= current | {"precision": "fp32" if exact else settings.precision}
-    save_memory(folder.path / "memory.pt", config, learner, data)
     caption = f"{distinguish([config.values()])[0]} on {settings.dataset}"
     save_figure(accuracy_figure(results, caption), folder.path / "accuracy.png")
     # Written last: its presence is what marks a run as finished.
@@ -227,4 +229,4 @@ def _observers(
         loggers = (LOGGERS[name] for name in config.machine.loggers)
         observers += [logger(folder.path, config.values(), view) for logger in loggers]
     observers += [Console(config, plan, view, quiet), PublishedCurves(config)]
-    return [*observers, Briefing(view, device), Health()]
+    return [*observers, Briefing(config, view, device), Health()]

@@ -13,7 +13,8 @@ from ..utils.data.image_files import ImageFiles
 from ..utils.data.listing import some
 from ..utils.data.samples import Source
 from ..utils.data.scenario import union
-from ..utils.data.sets.folder import list_classes, list_splits
+from ..utils.data.sets.layouts import list_classes, list_splits
+from ..utils.data.sets.lists import listed_splits
 from ..utils.data.transform import Transform
 from ..utils.errors import InputError
 from ..utils.files import digest, user_path, write_json
@@ -85,7 +86,7 @@ def _labelled_images(
     run: TrainedRun, folder: Path, names: list[str], device: torch.device
 ) -> tuple[Samples, list[str]]:
     """Return a folder's images of the known classes, and the names of its other classes."""
-    if splits := list_splits(folder):
+    if splits := list_splits(folder) or listed_splits(folder):
         log.info("%s is split into training and test images. Using the test images.", folder)
     classes = splits["test"] if splits else list_classes(folder)
     labels = {name: label for label, name in enumerate(names)}

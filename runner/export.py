@@ -13,11 +13,13 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from ..convs import FrozenBackbone
 from ..convs.shared import SharedBackbone
 from ..utils.errors import FladError, InputError
 from ..utils.extras import import_extra
 from ..utils.files import user_path, write_atomically
 from ..utils.logs import log
+from ..utils.own_files import not_ours
 from ..utils.seeding import generator
 from .config import without
 from .predict import Classifier
@@ -29,6 +31,7 @@ _OTHER_FORMATS = """.bin .ckpt .engine .gguf .gz .h5 .hdf5 .jit .joblib .json .k
     .tf .tflite .torchscript .trt .ts .xml"""
 #: The most that a probability may differ between ONNX Runtime and torch.
 _TOLERANCE = 1e-3
+_INPUT = "uint8 pixels of shape (n, height, width, channels)"
 
 
 def export(
@@ -39,6 +42,7 @@ def export(
     task: int | None = None,
     plugins: Sequence[str] = (),
     trust_plugins: bool = False,
+    overwrite: bool = False,
 ) -> Path:
     """Write ONNX if `output` ends in .onnx, or else a torch.export program, and return its path.
 
@@ -49,12 +53,16 @@ def export(
     name += "" if classifier == "head" else f"-{classifier}"
     path = user_path(output) if output else trained.folder.path / f"{name}.pt2"
     _check_output(path)
+    if path.exists() and not (overwrite or _is_an_export(path)):
+        raise not_ours([path])
     learner, framing = trained.learner(task), trained.layout.framing
     # The exporter does not expect channels-last weights.
     model = Classifier(trained, learner, classifier).eval()
     model.to(memory_format=torch.contiguous_format)
-    for module in [module for module in model.modules() if isinstance(module, SharedBackbone)]:
-        module.include_weights()
+    for module in [module for module in model.modules() if isinstance(module, FrozenBackbone)]:
+        module.bf16 = False  # Not every runtime has it.
+        if isinstance(module, SharedBackbone):
+            module.include_weights()
     shape = (3, framing.height, framing.width, framing.channels)
     pixels = torch.randint(256, shape, dtype=torch.uint8, generator=generator("export"))
     with torch.no_grad():
@@ -64,7 +72,7 @@ def export(
     metadata = {
         "class_names": model.names,
         "classifier": classifier,
-        "input": "uint8 pixels of shape (n, height, width, channels)",
+        "input": _INPUT,
         "output": "probabilities of shape (n, classes)",
         "framing": without(asdict(framing), "resized_crop", "least_area"),
         "task": learner.task.index,
@@ -98,7 +106,17 @@ def _check_output(path: Path) -> None:
         )
 
 
+def _is_an_export(path: Path) -> bool:
+    """Both formats hold the metadata as it is, near the end of the file."""
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - (16 << 20)))
+        return f'"input": "{_INPUT}"'.encode() in file.read()
+
+
 def _as_archive(program: ExportedProgram, metadata: dict[str, Any]) -> bytes:
+    for module in program.graph_module.modules():
+        for node in getattr(module, "graph", torch.fx.Graph()).nodes:
+            node.meta.pop("stack_trace", None)  # It has the paths of this machine.
     buffer = io.BytesIO()
     torch.export.save(program, buffer, extra_files={"metadata.json": json.dumps(metadata)})
     return buffer.getvalue()

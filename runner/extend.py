@@ -1,12 +1,12 @@
 """Teaching a finished run new classes, or more images of the classes that it knows."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ..utils.data import Dataset, TaskOptions
 from ..utils.data.listing import some
+from ..utils.data.sets.layouts import require_plain_classes
 from ..utils.errors import InputError
 from ..utils.files import user_path
 from ..utils.logs import log, to_console
@@ -16,7 +16,7 @@ from .run import Launch, run_seeds
 from .trained import open_run
 from .training.plan import added_classes
 
-_FIXED_BY_THE_RUN = ("image_size", "pixel_range", "mean", "std", "stream")
+_FIXED_BY_THE_RUN = ("image_size", "pixel_range", "mean", "std", "stream", "background")
 
 
 def extend(
@@ -40,7 +40,7 @@ def extend(
     if config.dataset.domains() is not None:
         raise InputError("Only a class-incremental run can be extended.")
     kept = without(config.values(), *type(config.dataset).model_fields, *TaskOptions.model_fields)
-    augmentation = config.dataset.model_dump(include=set(default_values(Dataset)))
+    augmentation = config.dataset.model_dump(include={*default_values(Dataset), "copies", "layout"})
     augmentation["augmentations"] = config.dataset.named_augmentations()
     values = (
         kept
@@ -53,6 +53,7 @@ def extend(
             "std": parent.layout.std,
             "shuffle": False,
             "continues": str(path),
+            "image_size": 32,  # The run's own framing counts.
         }
     )
     launch = Launch(
@@ -64,24 +65,12 @@ def extend(
     if not any(key in SPLIT_KEYS for key, _ in overrides):
         extension = load_config(values | {"increment": len(new) or 1}, overrides)
     with to_console(quiet):
-        _announce(new, revisited, parent.layout.class_names)
+        if getattr(extension.dataset, "layout", "") == "auto":
+            require_plain_classes(new, parent.layout.class_names)
+        for title, names in (("New classes", new), ("More images of known classes", revisited)):
+            if names:
+                log.info("%s: %s", title, some(names, 20))
         for key in (key for key, _ in overrides if key in _FIXED_BY_THE_RUN):
             log.warning("%s has no effect: an extension reads images as its run did.", key)
         results = run_seeds(extension, launch)
     return results if len(results) > 1 else results[0]
-
-
-def _announce(new: list[str], revisited: list[str], known: list[str]) -> None:
-    for title, names in (("New classes", new), ("More images of known classes", revisited)):
-        if names:
-            log.info("%s: %s", title, some(names, 20))
-    spellings = {_letters(name): name for name in known}
-    for name in new:
-        if twin := spellings.get(_letters(name)):
-            log.warning(
-                "%r becomes a new class beside %r. If they are one, rename the folder.", name, twin
-            )
-
-
-def _letters(name: str) -> str:
-    return re.sub(r"[\s_-]", "", name.casefold())

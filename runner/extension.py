@@ -1,5 +1,6 @@
 """Going on from a finished run with more images, without its own training images."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,6 @@ import numpy as np
 import torch
 
 from ..models import ExemplarLearner, Learner
-from ..models.core.state import learner_state, possible_rows
 from ..utils.data import Shape, Split
 from ..utils.data.decoding import read_images
 from ..utils.data.image_files import Framing, ImageFiles
@@ -20,55 +20,56 @@ from ..utils.data.scenario import (
     fingerprint,
     join,
     load_scenario,
-    load_split,
+    read_content,
 )
 from ..utils.data.sets.folder import Folder
-from ..utils.errors import InputError, StaleRunError
+from ..utils.errors import FladError, InputError, StaleRunError
 from ..utils.files import digest
-from ..utils.logs import log
+from ..utils.logs import log, warn_of_input
 from .config import Config, resolve
 from .store.folder import RunFolder
-from .store.memory import Memory, image_hashes
+from .store.memory import Examination, Memory, image_hashes
 from .store.progress import Progress
 from .training.plan import earlier_layout, extended_tasks
 
+_NO_ROWS = np.zeros(0, np.int64)
 
-def save_memory(path: Path, config: Config, learner: Learner, data: ScenarioData) -> None:
-    """Store the images that the learner refers to, and the test images unless they have a name."""
-    lists = learner.exemplars if isinstance(learner, ExemplarLearner) else []
-    rows, labels = [row for part in lists for row in part.tolist()], data.train.labels
-    state = learner_state(learner)
-    if config.optimizer.options.average_decay is not None:  # The twin has attributes of its own.
-        checkpoints = RunFolder(path.parent).checkpoints()
-        state, _ = checkpoints.load(checkpoints.task_path(learner.task.index))
-    # Rows cannot be told from other whole numbers, so none is rewritten: their images keep them.
-    others = _other_numbers(config, state)
-    candidates = set().union(*others.values()) - set(rows)
-    rows += sorted(row for row in candidates if 0 <= row < len(labels) and labels[row] >= 0)
-    trained_on = (
-        set(_earlier_memory(config).trained_on or ()) if config.machine.continues else set()
-    )
-    if config.dataset.users_own:
-        trained_on.update(image_hashes(data.train.images, np.flatnonzero(labels >= 0)))
-    images = data.test.images
-    from_files = isinstance(images, ImageFiles) and isinstance(images.files[0], str)
+
+def save_memory(
+    path: Path, config: Config, learners: Sequence[Learner], data: ScenarioData, data_dir: Path
+) -> None:
+    """Store the images that the learners keep, and in the data's cache what tests them."""
+    lists = learners[0].exemplars if isinstance(learners[0], ExemplarLearner) else []
+    rows = [row for part in lists for row in part.tolist()]
+    kept = [torch.as_tensor(each.kept_rows()).flatten().tolist() for each in learners]
+    only_exemplars = all(own == rows for own in kept)
+    rows += sorted({row for own in kept for row in own} - {*rows})
+    own = config.dataset.users_own
     Memory(
         data.train[np.array(rows, np.int64)],
         [len(part) for part in lists],
-        data.test if config.dataset.users_own or from_files else None,
-        (rows, len(labels)) if others else None,
-        sorted(trained_on),
+        None if only_exemplars else (rows, len(data.train.labels)),
+        _examination_of(config, data, data_dir).save(data_dir / "cache") if own else None,
     ).save(path)
 
 
-def _other_numbers(config: Config, state: dict[str, Any]) -> dict[str, set[int]]:
-    """Return what may be training rows in a checkpoint's state, apart from the exemplars."""
-    found: dict[str, set[int]] = {}
-    for each in filter(None, [state, state.get("average")]):
-        for name, numbers in possible_rows(config.learner, each).items():
-            if name != "exemplars" or not issubclass(config.learner, ExemplarLearner):
-                found.setdefault(name, set()).update(numbers)
-    return found
+def _examination_of(config: Config, data: ScenarioData, data_dir: Path) -> Examination:
+    earlier = _earlier_examination(config, data_dir) if config.machine.continues else None
+    trained_on = {*image_hashes(data.train.images, np.flatnonzero(data.train.labels >= 0))}
+    return Examination(data.test, sorted(trained_on.union((earlier and earlier.trained_on) or ())))
+
+
+def _earlier_examination(config: Config, data_dir: Path) -> Examination | None:
+    """Look in the data's cache, and then where the earlier run's images were."""
+    framing = earlier_layout(config).framing
+    if found := _earlier_memory(config).examination_in(data_dir / "cache", framing):
+        return found
+    try:
+        return _examination_of(
+            _parents_config(config), _all_earlier_data(config, data_dir), data_dir
+        )
+    except FladError:
+        return None
 
 
 def _parent(config: Config) -> RunFolder:
@@ -86,38 +87,51 @@ def _earlier_memory(config: Config) -> Memory:
 def load_extension(config: Config, data_dir: Path) -> ScenarioData:
     """Put the earlier run's kept training images and its test images before the added ones."""
     old, memory = earlier_layout(config), _earlier_memory(config)
+    examination = _earlier_examination(config, data_dir)
     if config.learner.reads_old_data:
         whole = _all_earlier_data(config, data_dir)
         old_train, old_test = whole.train, whole.test
     else:
-        old_train, old_test = memory.training_rows(), _old_test(config, memory, old, data_dir)
+        old_train = memory.training_rows()
+        old_test = _old_test(config, examination, data_dir) if examination else old_train[_NO_ROWS]
     added = _added_data(config, old, isinstance(old_train.images, ImageFiles), data_dir)
     train, test = added.train, added.test
     if added.layout.tasks[len(old.tasks)].revisited:
-        if memory.trained_on is None and not config.learner.reads_old_data:
-            log.warning(
-                "Release 0.1 kept no list of the images that %s was trained on. If some are among "
-                "this folder's test images, the accuracy will be too high.",
-                _parent(config).path,
-            )
+        _require_known_sides(config, examination)
         known = np.unique(train.labels[train.labels < old.tasks[-1].total])
         trained, tested = (
-            image_hashes(part.images, np.flatnonzero(np.isin(part.labels, known)))
+            {*image_hashes(part.images, np.flatnonzero(np.isin(part.labels, known)))}
             for part in (old_train, old_test)
         )
-        train, test = _without_repeats(
-            added, old, {*trained, *(memory.trained_on or ())}, {*tested}
+        trained.update((examination and examination.trained_on) or ())
+        train, test = _without_repeats(config, added, old, trained, tested)
+    test_images = fingerprint([], Split(old_test.images, old_test.labels))
+    combined = digest([_parent(config).read("run.json")["data"], added.fingerprint, test_images])
+    train, test, facts = join([old_train, train]), join([old_test, test]), dict(added.facts)
+    if untested := added.layout.tasks[-1].total - len(np.unique(test.labels)):
+        facts["untested_classes"] = untested
+        warn_of_input(
+            f"The test images of {untested} earlier classes are neither in {data_dir / 'cache'} "
+            "nor where they were, so this run is tested on the other classes only."
         )
-    combined = digest(
-        [
-            _parent(config).read("run.json")["data"],
-            added.fingerprint,
-            fingerprint([], Split(old_test.images, old_test.labels)),
-        ]
-    )
-    return ScenarioData(
-        added.layout, join([old_train, train]), join([old_test, test]), None, combined
-    )
+    return ScenarioData(added.layout, train, test, None, combined, facts)
+
+
+def _require_known_sides(config: Config, examination: Examination | None) -> None:
+    """More images of known classes may include some that the earlier run has trained on."""
+    parent = _parent(config).path
+    if examination is None and not getattr(config.dataset, "has_test_split", False):
+        raise InputError(
+            f"The list of the images that {parent} was trained on is not at hand, so a drawn split "
+            "might test on them. Pass the --data-dir that it was trained with, or lay the folder "
+            "out as train/CLASS/* and test/CLASS/*."
+        )
+    if examination and examination.trained_on is None and not config.learner.reads_old_data:
+        log.warning(
+            "Release 0.1 kept no list of the images that %s was trained on. If some are among "
+            "this folder's test images, the accuracy will be too high.",
+            parent,
+        )
 
 
 def _added_data(config: Config, old: Layout, streamed: bool, data_dir: Path) -> ScenarioData:
@@ -135,7 +149,10 @@ def _added_data(config: Config, old: Layout, streamed: bool, data_dir: Path) -> 
         def framing(self, root: Path) -> Framing:
             return old.framing
 
-    dataset = Framed.model_validate(config.dataset.model_dump() | {"stream": streamed})
+    if config.dataset.pixel_range not in ("auto", None, list(old.framing.pixel_range)):
+        raise InputError("pixel_range: an extension reads images as the run before it did.")
+    keys = config.dataset.model_dump() | {"stream": streamed, "pixel_range": None}
+    dataset = Framed.model_validate(keys)
     any_tasks = config.split.model_copy(update={"init_cls": 0, "increment": 1, "task_sizes": None})
     data = load_scenario(dataset, any_tasks, config.seed, data_dir, continued=True)
     classes = zip(data.layout.class_names, data.layout.class_order, strict=True)
@@ -153,11 +170,11 @@ def _added_data(config: Config, old: Layout, streamed: bool, data_dir: Path) -> 
         Assigned(part.images, labels[part.labels], tasks[part.labels])
         for part in (data.train, data.test)
     )
-    return ScenarioData(layout, train, test, None, data.fingerprint)
+    return ScenarioData(layout, train, test, None, data.fingerprint, data.facts)
 
 
 def _without_repeats(
-    added: ScenarioData, old: Layout, trained: set[int], tested: set[int]
+    config: Config, added: ScenarioData, old: Layout, trained: set[int], tested: set[int]
 ) -> tuple[Assigned, Assigned]:
     """Keep each image that the run has met on its side: a grown folder splits differently."""
 
@@ -172,11 +189,8 @@ def _without_repeats(
     if (trained_again | leaked).all():
         raise InputError("The run already knows all these classes and their training images.")
     first_task, unfit = added.test.tasks == len(old.tasks), memorised | tested_again
-    if not (first_task & ~unfit).any():
-        if not (first_task & ~memorised).any():
-            raise InputError("The run has trained on all the test images here. Add other ones.")
-        unfit = memorised
-        log.warning("The folder has no new test image, so its old ones count twice in top1.")
+    if getattr(config.dataset, "copies", "") == "anywhere" and not (first_task & ~unfit).any():
+        unfit = memorised  # The old test images serve the new task too.
     if leaked.any() or unfit.any():
         log.warning(
             "Leaving out %d training image(s) that the run tests on, and %d test image(s) that it "
@@ -202,18 +216,19 @@ def _all_earlier_data(config: Config, data_dir: Path) -> ScenarioData:
     return data
 
 
-def _old_test(config: Config, memory: Memory, layout: Layout, data_dir: Path) -> Assigned:
-    if (test := memory.test) is None:
+def _old_test(config: Config, examination: Examination, data_dir: Path) -> Assigned:
+    layout = earlier_layout(config)
+    if (test := examination.test) is None:
         earlier = _parents_config(config)
         earlier.dataset.download(data_dir)
-        images = load_split(earlier.dataset, data_dir, "test")
+        images = read_content(earlier.dataset, data_dir).test
         return assign_test(earlier.dataset, earlier.split, images, layout)
     if isinstance(test.images, ImageFiles):
-        # The others are held whole in memory.pt, so they cannot have changed.
+        # The others are held whole, so they cannot have changed.
         paths = [file for file in test.images.files if isinstance(file, str)]
-        checked = read_images(paths, layout.framing, False, data_dir / "cache")
+        checked = read_images(paths, layout.framing, False, data_dir / "cache").images
         assert isinstance(checked, ImageFiles)
-        return replace(test, images=replace(checked, files=test.images.files))
+        return replace(test, images=replace(checked, files=test.images.files, hashes=None))
     return test
 
 
@@ -225,13 +240,6 @@ def inherited_state(config: Config) -> tuple[dict[str, Any], Progress]:
     )
     if memory.numbering or config.learner.reads_old_data:
         return state, progress
-    if others := _other_numbers(config, state):
-        log.warning(
-            "Release 0.1 stored no images for the numbers in %s. If they are training rows, they "
-            "now point at other images: train %s again with --fresh, and extend that.",
-            ", ".join(others),
-            _parent(config).path,
-        )
     if sizes := memory.list_sizes:
         for each in filter(None, [state, state.get("average")]):
             each["attributes"]["exemplars"] = list(torch.arange(sum(sizes)).split(sizes))

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from ..models import Learner
 from ..models.core.network import unit_rows
-from ..utils.data.image_files import ImageFiles, find_images
+from ..utils.data.image_files import ImageFiles
+from ..utils.data.listing import find_images
 from ..utils.data.transform import Transform
 from ..utils.errors import InputError
 from ..utils.files import Paths, user_paths

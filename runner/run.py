@@ -13,6 +13,7 @@ from ..utils.extras import import_extra
 from ..utils.files import digest, user_path
 from ..utils.logs import to_console, to_file
 from ..utils.team import team
+from .admission import admit
 from .assembly import train_run
 from .config import Config, load_config
 from .extension import load_extension
@@ -84,7 +85,7 @@ def run_seeds(config: Config, launch: Launch) -> list[Results]:
         configs = [config.for_seed(seed) for seed in config.seeds]
         folders = (RunFolder(launch.output / folder_name(each)) for each in configs)
         if launch.fresh or not all(folder.started for folder in folders):
-            config.require_weights(launch.data_dir)
+            admit(config, plan, launch.data_dir)
         if launch.fresh and len(configs) > 1:
             set_aside([locate(each, launch)[0] for each in configs if team().first])
             launch = replace(launch, fresh=False)
@@ -162,6 +163,7 @@ def _run_seed(config: Config, plan: list[PlannedPhase], launch: Launch) -> Resul
                             launch.observers,
                             launch.sharing,
                             launch.quiet,
+                            launch.data_dir,
                         )
                 except BaseException as error:
                     log.debug("Stopped: %s", error)
@@ -181,6 +183,6 @@ def _assist(config: Config, plan: list[PlannedPhase], launch: Launch) -> Results
     if not finished:
         data = load_data(config, launch.data_dir)
         with deferred(launch.stop_signals) as stop:
-            train_run(config, plan, data, None, stop, launch.observers, None, quiet=True)
+            train_run(config, plan, data, None, stop, launch.observers, None, True, launch.data_dir)
         stop.check()
     return team().from_first()

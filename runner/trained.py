@@ -16,7 +16,7 @@ from ..utils.errors import InputError, StaleRunError
 from ..utils.files import user_path
 from ..utils.options import parse
 from .config import Config, resolve, untrusted
-from .config.plugins import load_plugins
+from .config.plugins import load_plugins, loaded_twins
 from .config.settings import Machine
 from .run import load_data
 from .store.fingerprints import Stamp, describe_changes
@@ -59,7 +59,7 @@ class TrainedRun:
             values |= {"pretrained": str(beside)} if beside.exists() else {}
         try:
             # The user may have loaded the same code already, by --plugin or in a notebook.
-            config = resolve(values)
+            config = resolve(values | {"plugins": loaded_twins(copies)})
         except InputError:
             if not copies:
                 raise

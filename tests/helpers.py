@@ -52,6 +52,7 @@ def tiny(learner="replay", **changes):
         "epoch_scale": 0.012,
         "device": "cpu",
     }
+    keys |= {"fixed_memory": True} if learner in ("foster", "beefiso") else {}
     return keys | (LEARNERS[learner].trial_keys if learner in LEARNERS else {}) | changes
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from helpers import cli, tiny, train, write_config
 
-from flad.analysis.health import dead_tasks
+from flad.analysis.health import dead_tasks, usual_causes
 
 
 def small(learner="replay", **changes):
@@ -40,3 +40,15 @@ def test_sound_training_and_mere_forgetting_are_not():
     forgetful = {"classes_seen": [2, 4], "top1": [99, 49], "new_top1": [99, 98], "phases": []}
     assert not dead_tasks(forgetful)
     assert list(dead_tasks(forgetful | {"new_top1": [99, 0]})) == [1]
+
+
+def test_a_loss_of_zero_is_no_sign_where_prototypes_do_the_learning():
+    phases = [
+        {"task": 1, "final_loss": 0.0, "steps": 4},
+        {"task": 1, "final_loss": None, "steps": 0},
+    ]
+    results = {"classes_seen": [2, 3], "top1": [100, 100], "new_top1": [100, 100]}
+    assert not dead_tasks(results | {"phases": phases})
+    assert dead_tasks(results | {"phases": phases[:1]})
+    assert "learning rate" in usual_causes({"phases": phases}, 1)
+    assert "learning rate" not in usual_causes({"phases": phases[1:]}, 1)

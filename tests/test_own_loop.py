@@ -1,7 +1,6 @@
 """Habits and layers that users bring to `create_optimizer` and the flatness measures."""
 
 import threading
-import warnings
 
 import pytest
 import torch
@@ -28,33 +27,56 @@ def setting(name="sam"):
 @pytest.mark.parametrize("name", ["sgd", "sam"])
 def test_gradients_from_before_the_step_are_not_dropped_in_silence(name):
     _, optimizer, loss = setting(name)
-    with warnings.catch_warnings(action="error"):
-        optimizer.step(loss), optimizer.step(loss)
-        optimizer.zero_grad(set_to_none=False)
-        optimizer.step(loss)
+    optimizer.step(loss), optimizer.step(loss)
+    optimizer.zero_grad(set_to_none=False)
+    optimizer.step(loss)
     loss().backward()
-    with pytest.warns(RuntimeWarning, match="backward.. before step.. are dropped"):
-        optimizer.step(loss)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"backward\(\) before step.*clip_norm"):
+            optimizer.step(loss)
 
 
-def test_a_gradient_scaler_is_named_and_may_still_skip_a_step():
-    (model, optimizer, loss), scaler = setting(), torch.amp.GradScaler("cpu")
+@pytest.mark.parametrize("name", ["sgd", "sam"])
+def test_a_scaled_loss_is_refused_before_any_step(name):
+    (model, optimizer, loss), scaler = setting(name), torch.amp.GradScaler("cpu")
     before = model.weight.detach().clone()
-    scaler.scale(loss() * torch.inf).backward()
-    with pytest.warns(RuntimeWarning, match="GradScaler"):
+    for closure in (lambda: scaler.scale(loss()), [(lambda: scaler.scale(loss()) / 2, 3)]):
+        with pytest.raises(RuntimeError, match="GradScaler"):
+            optimizer.step(closure)
+    scaler.scale(loss()).backward()
+    with pytest.raises(RuntimeError, match="GradScaler"):
         scaler.step(optimizer, loss)
     assert torch.equal(model.weight, before)
 
 
-def test_several_processes_are_warned_that_they_drift(monkeypatch):
+@pytest.mark.parametrize("name", ["sgd", "sam"])
+def test_clipping_shortens_the_step(name):
+    model, _, loss = setting()
+    before = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+    create_optimizer(name, model, lr=0.1, clip_norm=0.01).step(loss)
+    after = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+    assert float((after - before).norm()) == pytest.approx(0.1 * 0.01, rel=1e-4)
+
+
+def test_a_radius_in_a_parameter_group_is_refused():
+    model, optimizer, loss = setting()
+    with pytest.raises(ValueError, match="rho cannot be set in a parameter group"):
+        create_optimizer("sam", model, [{"params": model.parameters(), "rho": 1.0}], lr=0.1)
+    optimizer.param_groups[0]["rho"] = 0.5
+    with pytest.raises(ValueError, match="scale_rho"):
+        optimizer.step(loss)
+
+
+def test_the_model_inside_a_wrapper_for_several_processes_is_refused(monkeypatch):
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
-    _, optimizer, loss = setting()
-    with warnings.catch_warnings(action="error"):
-        optimizer.sharp = False
-        optimizer.step(loss)
-    optimizer.sharp = True
-    with pytest.warns(RuntimeWarning, match="DistributedDataParallel"):
+    _, independent, loss = setting()
+    independent.step(loss)
+    model, optimizer, loss = setting()
+    wrapper = object.__new__(nn.parallel.DistributedDataParallel)
+    nn.Module.__init__(wrapper)
+    wrapper.module = model
+    with pytest.raises(RuntimeError, match="DistributedDataParallel"):
         optimizer.step(loss)
 
 

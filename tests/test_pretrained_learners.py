@@ -24,7 +24,7 @@ import flad
 from flad.convs.vit import TokenViT
 from flad.models import features_of, infer
 from flad.models.coda_prompt import CodaSchedule, orthogonal_rows
-from flad.models.ranpac import CANDIDATES, best_ridge
+from flad.models.core.ridge import CANDIDATES, Rows, best_ridge
 from flad.runner.config import load_config
 from flad.runner.trained import TrainedRun
 from flad.runner.training.plan import CPU, plan_run
@@ -126,7 +126,7 @@ def test_aper_joins_the_prototypes_from_before_and_after_adapting():
 
 
 @pytest.mark.parametrize("width", [10, 100])
-def test_ranpac_chooses_the_ridge_that_a_direct_search_does(width):
+def test_ranpac_chooses_the_ridge_that_a_direct_search_does(width, monkeypatch):
     rows, targets = torch.randn(50, width).double() + 1, F.one_hot(torch.arange(50) % 3).double()
     rows[:, :3] += 3 * targets
     rows *= torch.linspace(1, 3, width)
@@ -135,7 +135,9 @@ def test_ranpac_chooses_the_ridge_that_a_direct_search_does(width):
         fit = Ridge(ridge, fit_intercept=False, solver="svd").fit(rows[:40], targets[:40])
         return np.square(fit.predict(rows[40:]) - targets[40:].numpy()).mean()
 
-    assert error(best_ridge(rows, targets)) == pytest.approx(min(map(error, CANDIDATES)))
+    monkeypatch.setattr("flad.models.core.ridge._BATCH", 7)
+    found = best_ridge(Rows(lambda part: (rows[part], targets[part]), 50))
+    assert error(found) == pytest.approx(min(map(error, CANDIDATES)))
 
 
 @pytest.mark.parametrize("cosine", [False, True])
@@ -154,7 +156,7 @@ def test_ranpac_on_any_backbone_is_one_regression_on_all_images(cosine, caplog):
 
 
 def test_ranpac_keeps_its_ridge_through_tasks_of_one_class():
-    results = train(tiny("ranpac", tuned_epoch=0, M=20, task_sizes=[4, 1, 1]))
+    results = train(tiny("ranpac", tuned_epoch=0, M=20, ridge=None, task_sizes=[4, 1, 1]))
     assert results["ridge"][0] in CANDIDATES and len(set(results["ridge"])) == 1
 
 

@@ -1,8 +1,6 @@
 """The token-level ViT, and weights from files, folders and the hub."""
 
 import hashlib
-import json
-import re
 import shutil
 import sys
 from pathlib import Path
@@ -10,10 +8,10 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
-import timm
 import torch
 from helpers import assert_same_run, final_state, interrupted, learner_of, tiny, train, write_images
 from safetensors.torch import save_file
+from vits import IMAGES, features, loaded, on_file, saved_by_transformers, saved_vit
 
 import flad
 from flad.convs import BackboneSpec, FrozenBackbone, create_backbone, pretrained
@@ -25,48 +23,11 @@ from flad.runner.training.plan import plan_run
 from flad.utils.data.image_files import Framing, ImageFiles
 from flad.utils.errors import InputError
 
-SHAPE = {"patch_size": 8, "embed_dim": 16, "depth": 2, "num_heads": 2, "mlp_ratio": 1}
-
-
-@timm.models.register_model
-def vit_for_tests(pretrained=False, **options):
-    """A model of timm's that is quick, and has no published weights."""
-    overlay = {"input_size": (3, 16, 16)} | (options.pop("pretrained_cfg_overlay", None) or {})
-    options |= SHAPE | {"pretrained_cfg_overlay": overlay, "pretrained_cfg": None}
-    if pretrained and not {"state_dict", "file"} & overlay.keys():
-        raise OSError("no network")
-    return timm.models.vit_tiny_patch16_224(pretrained, **options)
-
-
-def saved_vit(path="vit.pt"):
-    model = timm.create_model("vit_for_tests", num_classes=7).eval()
-    for parameter in model.parameters():
-        parameter.data += 0.2 * torch.randn_like(parameter)
-    torch.save(model.state_dict(), path)
-    return model
-
-
-def on_file(learner="l2p", **changes):
-    keys = {"convnet_type": "timm:vit_for_tests", "pretrained": "vit.pt", "max_classes": 4}
-    return tiny(learner, **keys | changes)
-
-
-def features(model, images):
-    """timm's own features of images from 0 to 1."""
-    return model.forward_features(2 * images - 1)[:, 0]
-
-
-def loaded(source, name="timm:vit_for_tests"):
-    return create_backbone(name, BackboneSpec(weights=Weights.named(str(source)))).eval()
-
 
 @pytest.fixture
 def vit():
     saved_vit()
     return TokenViT(FrozenBackbone(loaded("vit.pt")))
-
-
-IMAGES = torch.rand(3, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 
 
 def test_prompts_are_more_input_tokens_at_the_class_tokens_position(vit):
@@ -122,38 +83,6 @@ def test_a_runs_checkpoint_is_a_backbone_for_another_run():
     assert [phase["steps"] for phase in second["phases"]] == [0, 0, 0]
     theirs, ours = (learner_of(run).network.backbone.parameters() for run in (first, second))
     torch.testing.assert_close(list(ours), list(theirs), rtol=0, atol=0)
-
-
-def saved_by_transformers(model, folder="hub", **changes):
-    names = {
-        "cls_token": "embeddings.cls_token",
-        "pos_embed": "embeddings.position_embeddings",
-        "patch_embed.proj": "embeddings.patch_embeddings.projection",
-        "blocks": "encoder.layer",
-        "norm1": "layernorm_before",
-        "norm2": "layernorm_after",
-        "attn.proj": "attention.output.dense",
-        "mlp.fc1": "intermediate.dense",
-        "mlp.fc2": "output.dense",
-        "^norm": "layernorm",
-    }
-    state = {}
-    for name, tensor in model.state_dict().items():
-        for ours, theirs in names.items():
-            name = re.sub(ours, theirs, name)
-        if "qkv" in name:
-            for kind, part in zip(("query", "key", "value"), tensor.chunk(3), strict=True):
-                state["vit." + name.replace("attn.qkv", f"attention.attention.{kind}")] = (
-                    part.clone()
-                )
-        else:
-            state[name.replace("head", "classifier") if "head" in name else f"vit.{name}"] = tensor
-    config = {"model_type": "vit", "hidden_size": 16, "num_hidden_layers": 2, "patch_size": 8}
-    config |= {"num_attention_heads": 2, "image_size": 16, "layer_norm_eps": 0.01} | changes
-    Path(folder).mkdir()
-    save_file(state, f"{folder}/model.safetensors")
-    Path(folder, "config.json").write_text(json.dumps(config))
-    Path(folder, "preprocessor_config.json").write_text('{"image_mean": [0.25, 0.5, 0.75]}')
 
 
 def test_a_vit_of_the_transformers_library_brings_its_own_settings(monkeypatch):

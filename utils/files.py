@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,6 +12,8 @@ from typing import Any
 from .errors import FladError, InputError
 
 PROJECT_ROOT = Path(__file__).resolve().parent.parent
+#: An absolute path up to its last name: a whole text that is one, or else a word in a text.
+_FOLDERS = re.compile(r"^(~|[A-Za-z]:)?[/\\].*[/\\]|(?<![^\s(='\"])(~|[A-Za-z]:)?[/\\]\S*[/\\]")
 Paths = str | Path | Iterable[str | Path]
 
 
@@ -27,6 +30,15 @@ def user_path(text: str | Path) -> Path:
 def user_paths(paths: Paths) -> list[Path]:
     """Read one path or several."""
     return [user_path(path) for path in ([paths] if isinstance(paths, str | Path) else paths)]
+
+
+def without_paths(value: Any) -> Any:
+    """Cut each absolute path in JSON data down to its last name."""
+    if isinstance(value, dict):
+        return {without_paths(key): without_paths(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_paths(item) for item in value]
+    return _FOLDERS.sub("", value) if isinstance(value, str) else value
 
 
 def write_atomically(path: Path, content: bytes | memoryview | str) -> None:
@@ -49,8 +61,12 @@ def write_atomically(path: Path, content: bytes | memoryview | str) -> None:
             partial.unlink()
 
 
+def as_json(content: Any) -> str:
+    return json.dumps(content, indent=2, allow_nan=False) + "\n"
+
+
 def write_json(path: Path, content: Any) -> None:
-    write_atomically(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
+    write_atomically(path, as_json(content))
 
 
 def read_text(path: Path) -> str:

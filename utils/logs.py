@@ -16,9 +16,15 @@ def warn_of_input(message: str) -> None:
     log.warning(message, extra={"of_input": True})
 
 
+def tell_of_input(message: str) -> None:
+    """Say how the user's input was read: once in a command, and again in each run's log."""
+    log.info(message, extra={"of_input": True})
+
+
 class _Console(logging.Handler):
     def __init__(self, level: int) -> None:
-        super().__init__(level)
+        super().__init__(logging.INFO)
+        self._shown_from = level
         self.input_warnings: dict[str, logging.LogRecord] = {}
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -27,6 +33,8 @@ class _Console(logging.Handler):
             if message in self.input_warnings:
                 return
             self.input_warnings[message] = record
+        if record.levelno < self._shown_from:
+            return
         with suppress(OSError, UnicodeError):  # A closed pipe must not end a run.
             stream = sys.stderr if warning else sys.stdout
             tqdm.write(("Warning: " if warning else "") + message, file=stream)

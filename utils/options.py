@@ -23,6 +23,8 @@ class Options(BaseModel):
     defaults: ClassVar[dict[str, Any]] = {}
     #: The defaults that differ under `"recipe": "cflat"`.
     cflat_defaults: ClassVar[dict[str, Any]] = {}
+    #: Where a default has changed, the one before. See `identifying_values`.
+    former_defaults: ClassVar[dict[str, Any]] = {}
 
     @classmethod
     def overridden_defaults(cls, recipe: str) -> dict[str, Any]:
@@ -57,7 +59,25 @@ def default_values(model: type[BaseModel], recipe: str = "pycil") -> dict[str, A
 
 def changed_values(options: BaseModel, recipe: str = "pycil") -> dict[str, Any]:
     """Return the keys that differ from their defaults, as JSON data."""
-    defaults, changed = default_values(type(options), recipe), {}
+    return _differing(options, default_values(type(options), recipe), recipe)
+
+
+def identifying_values(options: BaseModel, recipe: str = "pycil") -> dict[str, Any]:
+    """Return the keys that differ from their first defaults.
+
+    They name a run. So a stored run keeps its name when a default changes, and a run under the new
+    default gets another.
+    """
+    former: dict[str, Any] = {}
+    for own in map(vars, reversed(type(options).__mro__)):
+        for key in (*own.get("defaults", ()), *own.get("__annotations__", ())):
+            former.pop(key, None)  # A subclass's own default has not changed.
+        former |= own.get("former_defaults", {})
+    return _differing(options, default_values(type(options), recipe) | former, recipe)
+
+
+def _differing(options: BaseModel, defaults: dict[str, Any], recipe: str) -> dict[str, Any]:
+    changed = {}
     for key, plain in options.model_dump(mode="json").items():
         value = getattr(options, key)
         if key not in defaults or value != defaults[key]:

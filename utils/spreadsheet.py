@@ -27,7 +27,7 @@ def read_rows(path: Path, model: type[Model]) -> list[Model]:
     delimiter = max(",;\t", key=text.partition("\n")[0].count)
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
     try:
-        lines = [(reader.line_num, [cell.strip() for cell in line]) for line in reader]
+        lines = [(reader.line_num, [" ".join(cell.split()) for cell in line]) for line in reader]
     except csv.Error as error:
         raise InputError(f"{path}, line {reader.line_num}: {error}.") from None
     lines = [(number, cells) for number, cells in lines if any(cells)]
@@ -49,7 +49,7 @@ def _columns(path: Path, titles: list[str], model: type[BaseModel]) -> list[str]
         spelling = re.sub(r"[\s-]+", "_", title.lower())
         if title and spelling not in known:
             hint = suggestion(title, known) or f"Choose from: {', '.join(model.model_fields)}."
-            raise InputError(f"{path}: unknown column {title!r}. {hint}")
+            raise InputError(f"{path}: its first line names the unknown column {title!r}. {hint}")
         if title and known[spelling] in columns:
             raise InputError(f"{path}: the column {known[spelling]} appears twice.")
         columns.append(known.get(spelling, ""))

@@ -4,12 +4,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from ...utils.errors import InputError, suggestion
 from ...utils.logs import warn_of_input
 from ...utils.options import scale_half_up
-from .options import LearnerOptions, Rate, Weight
+from .options import LearnerOptions, LearningRate, Weight
 from .phase import Schedule
 
 #: The keys of PyCIL's `scheduler` object, with their names here.
@@ -42,18 +42,18 @@ class AnalyticOptions(LearnerOptions):
     """The backbone's training in the first task, and the regression."""
 
     init_epochs: int = Field(160, ge=0, description="Epochs of the first task; 0 skips them.")
-    init_lr: Rate = Field(0.1, description="Their learning rate.")
+    init_lr: LearningRate = Field(0.1, description="Their learning rate.")
     init_schedule: Literal["MultiStep", "CosineAnnealing"] = Field(
         "MultiStep", description="Whether it drops in steps, or along a cosine to 1e-6."
     )
     init_milestones: list[PositiveInt] = Field(
         [120, 140], description="Epochs after which it drops."
     )
-    init_lr_decay: Rate = Field(0.1, description="The factor of each drop.")
+    init_lr_decay: PositiveFloat = Field(0.1, description="The factor of each drop.")
     init_warmup: int = Field(0, ge=0, description="Epochs of warm-up, which delay that schedule.")
     init_weight_decay: Weight = Field(5e-4, description="Weight decay of the first task.")
     buffer_size: int = Field(8192, ge=1, description="D, the number of random features.")
-    gamma: Rate = Field(0.1, description="γ, the ridge penalty.")
+    gamma: PositiveFloat = Field(0.1, description="γ, the ridge penalty.")
     IL_batch_size: int = Field(4096, ge=1, description="Images that join the regression at once.")
     inplace_repeat: int = Field(1, ge=1, description="How many times each image counts in it.")
 

@@ -29,9 +29,6 @@ class Learner(nn.Module):
     domain_incremental: ClassVar[bool] = False
     #: Whether it reads `TaskData.seen`, so that it cannot go on without the old images.
     reads_old_data: ClassVar[bool] = False
-    #: `extend` carries over the image of every whole number in the state that could be a training
-    #: row, except in these attributes.
-    ignored_by_extend: ClassVar[Sequence[str]] = ()
     #: Whether `before_task` keeps the previous network as `teacher`.
     distils: ClassVar[bool] = False
     #: The phases in which the C-Flat repository leaves plain SGD.
@@ -107,6 +104,12 @@ class Learner(nn.Module):
 
     def remember(self, data: TaskData) -> None:
         """Update the exemplars, if the learner keeps any."""
+
+    def kept_rows(self) -> Tensor:
+        """Return the training rows that a later task will read. Only their images are stored."""
+        parts: list[Any] = [part for part in self.modules() if part is not self]
+        kept = [part.kept_rows() for part in parts if hasattr(part, "kept_rows")]  # a Reservoir
+        return torch.cat([torch.zeros(0, dtype=torch.int64), *kept])
 
     def other_networks(self) -> dict[str, nn.Module]:
         """Networks to evaluate beside `network`; results call them NAME_top1."""

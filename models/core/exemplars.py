@@ -91,6 +91,9 @@ class ExemplarLearner(Learner):
         """Say what is stored or read of earlier tasks, if the memory's keys do not tell it all."""
         return None
 
+    def kept_rows(self) -> Tensor:
+        return torch.cat([*(rows.cpu() for rows in self.exemplars), super().kept_rows()])
+
     def memory(self, data: TaskData) -> Samples:
         return data.select(torch.cat(self.exemplars)) if self.exemplars else data.new[:0]
 

@@ -3,6 +3,8 @@
 import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -81,13 +83,34 @@ def infer(network: nn.Module, samples: Samples) -> tuple[Tensor, Tensor]:
     has_maps = any(isinstance(module, nn.Conv2d | SharedBackbone) for module in network.modules())
     size, members = samples.source.evaluation_batch if has_maps else 2048, team()
     if members.size == 1 or not samples:
-        return _joined(network(batch.images)[:2] for batch in samples.batches(size))
+        with passes_through(batch_outputs) as outputs:  # A network may call `infer` itself.
+            return _joined(outputs(network, samples, size))
     numbers = members.own(math.ceil(len(samples) / size))
     own = samples[numbers.start * size : numbers.stop * size]
     with working_in(ALONE):
         found = [tensor.cpu() for tensor in infer(network, own)] if own else []
     logits, features = _joined(filter(None, members.gather(found)))
     return logits.to(samples.source.device), features.to(samples.source.device)
+
+
+def batch_outputs(
+    network: nn.Module, samples: Samples, size: int
+) -> Iterator[tuple[Tensor, Tensor]]:
+    return (network(batch.images)[:2] for batch in samples.batches(size))
+
+
+Pass = Callable[[nn.Module, Samples, int], Iterable[tuple[Tensor, Tensor]]]
+_pass: ContextVar[Pass] = ContextVar("pass", default=batch_outputs)
+
+
+@contextmanager
+def passes_through(outputs: Pass) -> Iterator[Pass]:
+    """Let `infer` get its batches' outputs from this function. Yields the one before."""
+    before, token = _pass.get(), _pass.set(outputs)
+    try:
+        yield before
+    finally:
+        _pass.reset(token)
 
 
 def _joined(outputs: Iterable[Sequence[Tensor]]) -> tuple[Tensor, Tensor]:

@@ -2,13 +2,15 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from ...utils.options import Options
 from .phase import Schedule
 
 Epochs = Annotated[int, Field(ge=1, le=1_000_000)]
-Rate = Annotated[float, Field(gt=0)]
+#: Marks the keys whose defaults follow the base optimizer, and which `optimizer.lr` replaces.
+IS_RATE = "a learning rate"
+LearningRate = Annotated[float, Field(gt=0), IS_RATE]
 Weight = Annotated[float, Field(ge=0)]
 Temperature = Annotated[float, Field(gt=0, description="Distillation temperature τ.")]
 
@@ -19,15 +21,19 @@ class LearnerOptions(Options):
     batch_size: int = Field(128, ge=1, description="Images per training step.")
 
 
+def rate_keys(options: type[LearnerOptions]) -> list[str]:
+    return [key for key, field in options.model_fields.items() if IS_RATE in field.metadata]
+
+
 class MainOptions(LearnerOptions):
     """A stepped schedule."""
 
     epochs: Epochs = Field(170, description="Epochs of the main phase.")
-    lrate: Rate = Field(0.1, description="Its learning rate.")
+    lrate: LearningRate = Field(0.1, description="Its learning rate.")
     milestones: list[PositiveInt] = Field(
         [80, 120, 150], description="Epochs after which it drops."
     )
-    lrate_decay: Rate = Field(0.1, description="The factor of each drop.")
+    lrate_decay: PositiveFloat = Field(0.1, description="The factor of each drop.")
     weight_decay: Weight = Field(2e-4, description="Weight decay of the main phase.")
 
     def main_schedule(self) -> Schedule:
@@ -45,11 +51,11 @@ class StandardOptions(MainOptions):
     """One stepped schedule for the first task and another for later ones."""
 
     init_epoch: Epochs = Field(200, description="Epochs of the first task.")
-    init_lr: Rate = Field(0.1, description="Its learning rate.")
+    init_lr: LearningRate = Field(0.1, description="Its learning rate.")
     init_milestones: list[PositiveInt] = Field(
         [60, 120, 170], description="Epochs after which it drops."
     )
-    init_lr_decay: Rate = Field(0.1, description="The factor of each drop.")
+    init_lr_decay: PositiveFloat = Field(0.1, description="The factor of each drop.")
     init_weight_decay: Weight = Field(5e-4, description="Weight decay of the first task.")
 
     def initial_schedule(self) -> Schedule:
@@ -68,7 +74,9 @@ class MemoryOptions(LearnerOptions):
 
     memory_size: int = Field(2000, ge=0, description="Exemplars shared between all classes.")
     memory_per_class: int = Field(20, ge=0, description="Exemplars a class under `fixed_memory`.")
-    fixed_memory: bool = Field(False, description="Use `memory_per_class`, not `memory_size`.")
+    fixed_memory: bool = Field(
+        False, description="Use `memory_per_class`. By default, the budget that is given counts."
+    )
     exemplar_selection: Literal["herding", "random"] = Field(
         "herding", description="How each class's exemplars are chosen."
     )

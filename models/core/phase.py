@@ -88,7 +88,7 @@ class TaskData:
         if (samples.labels < 0).any():
             raise InputError(
                 "The learner asks for training images that the earlier run did not store. "
-                "Keep their rows in an attribute, as whole numbers."
+                "Return their rows from its kept_rows()."
             )
         return samples
 

@@ -19,6 +19,14 @@ def is_pilots(values: Mapping[str, Any]) -> bool:
     return "backbone_type" in values
 
 
+def pilots_backbone(name: str) -> str | None:
+    """Return the `convnet_type` that one of PILOT's names stands for."""
+    if found := _BACKBONE.fullmatch(name.lower()):
+        return IN21K if found[1] else IN1K
+    resnet = re.match(r"pretrained_(resnet\d+)", name.lower())
+    return f"timm:{resnet[1]}.tv_in1k" if resnet else None
+
+
 def from_pilot(
     values: Mapping[str, Any], suffix: str, implied: Mapping[str, Any]
 ) -> dict[str, Any]:
@@ -38,7 +46,7 @@ def from_pilot(
     if isinstance(given.get("prefix"), str):
         given["prefix"] = given["prefix"].strip()
     usual = {
-        "convnet_type": IN21K if found[1] else IN1K,
+        "convnet_type": pilots_backbone(name),
         "timm_normalize": False,
         "timm_resize": "bilinear",
         "precision": "fp32",

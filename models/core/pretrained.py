@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from ...convs import FrozenBackbone
 from ...convs.shared import SharedBackbone
 from .base import Learner
-from .options import LearnerOptions, Rate, Weight
+from .options import LearnerOptions, LearningRate, Weight
 from .phase import Schedule
 from .pilot import IN1K, from_pilot, is_pilots, without_fixed_keys
 
@@ -21,14 +21,14 @@ COSINE_SCALE = 20.0
 class TuningOptions(LearnerOptions):
     """The schedule on which prompts or adapters learn, under PILOT's names."""
 
-    init_lr: Rate = Field(0.01, description="The first learning rate of each task.")
+    init_lr: LearningRate = Field(0.01, description="The first learning rate of each task.")
     weight_decay: Weight = Field(5e-4, description="Weight decay of all that learns.")
     scheduler: Literal["constant", "cosine", "steplr"] = Field(
         "cosine", description="How the rate falls."
     )
     min_lr: Weight = Field(0.0, description="The rate at which a cosine ends.")
     init_milestones: list[PositiveInt] = Field([], description="Epochs after which steplr drops.")
-    init_lr_decay: Rate = Field(0.1, description="The factor of each drop.")
+    init_lr_decay: PositiveFloat = Field(0.1, description="The factor of each drop.")
 
     def switched_off(self) -> dict[str, str]:
         readers = {"min_lr": "cosine", "init_milestones": "steplr", "init_lr_decay": "steplr"}
@@ -83,10 +83,7 @@ class PretrainedLearner(Learner):
     def frozen_backbone(self) -> FrozenBackbone:
         """Return a backbone that never learns. Checkpoints name its weights, if they can."""
         source: Any = self.new_backbone
-        if build := getattr(source, "build_shared", None):
-            return build(source.pretrained)
-        backbone = source()
-        return backbone if isinstance(backbone, FrozenBackbone) else FrozenBackbone(backbone)
+        return source.build_frozen(source.pretrained)
 
     def extra_results(self) -> dict[str, Any]:
         shared = [module for module in self.modules() if isinstance(module, SharedBackbone)]

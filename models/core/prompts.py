@@ -54,6 +54,10 @@ class PoolOptions(PromptOptions):
         reasons = super().switched_off()
         if not self.pull_constraint:
             reasons["pull_constraint_coeff"] = "pull_constraint is false"
+        if self.use_prompt_mask:
+            reasons["batchwise_prompt"] = (
+                "use_prompt_mask chooses the entries, while the pool lasts"
+            )
         if self.scheduler == "constant":
             reasons["reinit_optimizer"] = "scheduler is constant"
         return reasons

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 import torch
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -12,7 +12,7 @@ from .base import Learner
 from .class_statistics import ClassStatistics
 from .losses import row_norms
 from .network import features_of
-from .options import Epochs, LearnerOptions, Rate, Weight
+from .options import Epochs, LearnerOptions, LearningRate, Weight
 from .phase import Phase, Schedule, TaskData
 
 
@@ -20,11 +20,13 @@ class PrototypeOptions(LearnerOptions):
     """One stepped schedule for every task, and the weights of the loss."""
 
     epochs: Epochs = Field(101, description="Epochs of every task.")
-    lr: Rate = Field(0.001, description="Their first learning rate.")
+    lr: LearningRate = Field(0.001, description="Their first learning rate.")
     step_size: Epochs = Field(45, description="It drops after every so many epochs.")
-    gamma: Rate = Field(0.1, description="The factor of each drop.")
+    gamma: PositiveFloat = Field(0.1, description="The factor of each drop.")
     weight_decay: Weight = Field(2e-4, description="Weight decay of every task.")
-    temp: Rate = Field(0.1, description="κ, which divides the logits in every cross-entropy.")
+    temp: PositiveFloat = Field(
+        0.1, description="κ, which divides the logits in every cross-entropy."
+    )
     lambda_fkd: Weight = Field(10.0, description="Weight of the distance to the old features.")
     lambda_proto: Weight = Field(10.0, description="Weight of the loss on the old prototypes.")
 

@@ -38,6 +38,9 @@ class Reservoir(nn.Module):
     def filled(self) -> int:
         return min(int(self.offers), len(self.rows))
 
+    def kept_rows(self) -> Tensor:
+        return self.rows[: self.filled].cpu()
+
     def offer(self, rows: Tensor, **stored: Tensor) -> None:
         """Offer number n takes slot n if there is one, or else slot j, drawn from 0 to n."""
         numbers = int(self.offers) + torch.arange(len(rows))

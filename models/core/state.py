@@ -1,6 +1,6 @@
 """Moving a learner from task to task, and in and out of checkpoints."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,9 +20,9 @@ class BackboneSource:
     """A learner's `new_backbone`. `build` is told whether to load pretrained weights."""
 
     build: Callable[[bool], Backbone]
+    #: Builds one that never learns, and is left out of checkpoints if its weights allow that.
+    build_frozen: Callable[[bool], FrozenBackbone]
     pretrained: bool
-    #: Builds one that never learns and is left out of checkpoints, if its weights allow that.
-    build_shared: Callable[[bool], FrozenBackbone] | None = None
 
     def __call__(self) -> Backbone:
         return self.build(self.pretrained)
@@ -64,25 +64,6 @@ def restore_learner(
     if isinstance(learner.new_backbone, BackboneSource):
         # No checkpoint will fill the backbones that are made from here on.
         learner.new_backbone.pretrained = True
-
-
-def possible_rows(learner: type[Learner], state: dict[str, Any]) -> dict[str, set[int]]:
-    """Return the whole numbers under each name in a state. Any of them may be a training row."""
-
-    def numbers(value: Any) -> Iterator[int]:
-        if type(value) is int:
-            yield value
-        elif isinstance(value, Tensor) and value.dtype in (torch.int16, torch.int32, torch.int64):
-            yield from value.unique().tolist()
-        elif isinstance(value, list | tuple | dict):
-            for item in value.items() if isinstance(value, dict) else value:
-                yield from numbers(item)
-
-    # BatchNorm's counters have no dimension.
-    buffers = {name: tensor for name, tensor in state["modules"].items() if tensor.dim()}
-    held = buffers | state["attributes"]
-    found = {name: set(numbers(held[name])) for name in held.keys() - {*learner.ignored_by_extend}}
-    return {name: found[name] for name in sorted(found) if found[name]}
 
 
 def structure(learner: Learner) -> dict[str, torch.Size]:

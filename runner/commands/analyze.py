@@ -38,6 +38,7 @@ def add_commands(commands: Any) -> None:
     )
     shared.add_stored_data(parser)
     shared.add_device(parser)
+    shared.add_overwrite(parser)
     shared.add_plugin(parser)
 
 
@@ -63,6 +64,7 @@ def analyze(arguments: Arguments) -> None:
         device=arguments.device,
         data_dir=arguments.data_dir,
         data_path=arguments.data_path,
+        overwrite=arguments.overwrite,
         **shared.code(arguments),
     )
     used = default_values(AnalysisOptions) | options

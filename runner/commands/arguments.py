@@ -33,6 +33,12 @@ def add_data_dir(parser: Parser) -> None:
     )
 
 
+def add_overwrite(parser: Parser) -> None:
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace files that this command did not write"
+    )
+
+
 def add_plugin(parser: Parser) -> None:
     parser.add_argument(
         "--plugin",

@@ -30,11 +30,12 @@ def add_commands(commands: Any) -> None:
         "--output", type=user_path, metavar="DIR", help="where to write (default: the first folder)"
     )
     shared.add_data_dir(parser)
+    shared.add_overwrite(parser)
 
 
 def compare(arguments: Arguments) -> None:
     """Set runs beside published figures."""
-    keys = {key: vars(arguments)[key] for key in ("published", "output", "data_dir")}
+    keys = {key: vars(arguments)[key] for key in ("published", "output", "data_dir", "overwrite")}
     found = flad.compare(arguments.sources, **keys)
     for table in found.tables:
         print(f"{printable(table.title)}\n")

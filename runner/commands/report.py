@@ -41,6 +41,7 @@ def add_commands(commands: Any) -> None:
         "--save", type=user_path, metavar="FILE", help="add the runs to a file of records"
     )
     shared.add_data_dir(parser)
+    shared.add_overwrite(parser)
     parser = shared.add_command(commands, "rerun", rerun)
     parser.add_argument("--config", required=True, metavar="FILE", help="a sweep file with select")
     parser.add_argument(
@@ -50,6 +51,7 @@ def add_commands(commands: Any) -> None:
         "--done", action="append", default=[], metavar="FILE", help="records of finished runs"
     )
     shared.add_launch(parser)
+    shared.add_overwrite(parser)
     parser.add_argument(
         "--jobs", type=int, default=1, metavar="N", help="runs at a time on this machine"
     )
@@ -59,7 +61,7 @@ def add_commands(commands: Any) -> None:
 
 def report(arguments: Arguments) -> None:
     """Write tables and figures of runs."""
-    keys = ("data_dir", "output", "rows", "baseline", "formats", "save")
+    keys = ("data_dir", "output", "rows", "baseline", "formats", "save", "overwrite")
     given = {
         key: value for key, value in vars(arguments).items() if key in keys and value is not None
     }
@@ -72,7 +74,9 @@ def rerun(arguments: Arguments) -> int:
     from ..report import rerun as winners
 
     tuning = arguments.config, shared.overrides(arguments)
-    keys = shared.folders(arguments) | {"seeds": arguments.seeds, "done": arguments.done}
+    keys = shared.folders(arguments) | {
+        key: vars(arguments)[key] for key in ("seeds", "done", "overwrite")
+    }
     if arguments.dry_run:
         del keys["fresh"], keys["allow_stale"]
         print(f"Wrote {winners.write_final_sweep(*tuning, **keys)}")

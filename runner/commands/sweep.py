@@ -51,6 +51,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument(
         "--write-configs", type=user_path, metavar="DIR", help="write each run as a plain config"
     )
+    shared.add_overwrite(parser)
     parser = shared.add_command(commands, "status", status)
     parser.add_argument("folder", type=user_path, nargs="?", default="runs", metavar="DIR")
     shared.add_data_dir(parser)
@@ -74,7 +75,7 @@ def sweep(arguments: Arguments) -> int:
         if not cells:
             print("Nothing is left to run.")
         elif arguments.write_configs:
-            write_configs(cells, arguments.write_configs)
+            write_configs(cells, arguments.write_configs, arguments.overwrite)
             print(f"Wrote {len(cells)} config(s) to {arguments.write_configs}")
         else:
             _print_costs(cells, arguments)
@@ -132,6 +133,10 @@ def _dead(run: "Run") -> str:
     return describe_dead(run.results) if run.results else ""
 
 
+def _remarks(run: "Run") -> list[str]:
+    return [run.detail, _dead(run), run.stale_analysis, "from a record" * bool(run.record)]
+
+
 def _print_costs(cells: list["Cell"], arguments: Arguments) -> None:
     from ..sweep.cost import estimate
 
@@ -164,7 +169,7 @@ def status(arguments: Arguments) -> None:
         [
             run.path.relative_to(top if top.is_dir() else top.parent),
             run.state + (", DEAD" if _dead(run) else ""),
-            "; ".join(filter(None, [run.detail, _dead(run), "from a record" * bool(run.record)])),
+            "; ".join(filter(None, _remarks(run))),
         ]
         for run in runs
     ]

@@ -70,12 +70,14 @@ def extend(arguments: Arguments) -> None:
 
 
 def _print_plan(config: "Config", launch: "Launch", processes: int) -> None:
+    from ..admission import admit
     from ..store.folder import folder_name
     from ..training.plan import plan_run, plan_warnings
     from ..training.split import for_processes
 
     plan, name = plan_run(config, launch.data_dir), config.optimizer.options.name
     config = for_processes(config, plan, processes)
+    admit(config, plan, launch.data_dir, fetch=False)
     print(json.dumps(config.values(), indent=2), end="\n\n")
     rows: list[list[object]] = [
         [
@@ -150,6 +152,10 @@ def _print_summary(runs: list["Results"]) -> None:
         )
         if dead := describe_dead(results):
             print(f"DEAD: these figures come from {dead}.")
+        if count := results.get("test_images_in_training"):
+            print(f"LEAK: {count} test image(s) are training images too.")
+        if count := results.get("untested_classes"):
+            print(f"PARTLY TESTED: the last figures leave out {count} classes without test images.")
         if keys := results.get("batch_dependent"):
             print(
                 f"BATCH-DEPENDENT: under {' and '.join(keys)}, top-1 depends on the test batches."

@@ -40,6 +40,7 @@ def add_commands(commands: Any) -> None:
     shared.add_stored_data(for_evaluate)
     for parser in (for_predict, for_evaluate):
         shared.add_device(parser)
+    shared.add_overwrite(for_export)
     for_export.add_argument(
         "--output",
         type=user_path,
@@ -108,5 +109,5 @@ def evaluate(arguments: Arguments) -> int:
 
 def export(arguments: Arguments) -> None:
     """Write the model as ONNX or a torch.export program, which load without this project."""
-    options = _model(arguments) | shared.code(arguments)
+    options = _model(arguments) | shared.code(arguments) | {"overwrite": arguments.overwrite}
     print(f"Wrote {flad.export(arguments.run, arguments.output, **options)}")

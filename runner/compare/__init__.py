@@ -33,6 +33,7 @@ def compare(
     published: Paths = (),
     data_dir: str | Path = "data",
     output: str | Path | None = None,
+    overwrite: bool = False,
 ) -> Ledger:
     """Set runs beside published figures, and write compare.md with the curves.
 
@@ -42,9 +43,9 @@ def compare(
     paths = user_paths(sources) or [Path("runs")]
     found = ledger(read_sources(paths, user_path(data_dir))[0], rows)
     title, usual = home(paths)
-    files = Output((usual if output is None else user_path(output)).resolve(), "compare")
+    files = Output((usual if output is None else user_path(output)).resolve(), "compare", overwrite)
     pictures = files.add_figures(curve_drawings(found.comparisons), ("png", "pdf"))
-    page = files.write("compare.md", markdown(title, found.tables, pictures))
+    page = files.add("compare.md", markdown(title, found.tables, pictures))
     files.finish()
     return Ledger(found.comparisons, found.tables, [page, *map(page.with_name, pictures)])
 

@@ -10,9 +10,16 @@ from ...utils.config_files import Values, find_config, merge, read_config
 from ...utils.data import DATASETS, Dataset, TaskOptions
 from ...utils.errors import InputError
 from ...utils.files import digest, read_json, user_path
-from ...utils.options import changed_values, parse
+from ...utils.options import changed_values, identifying_values, parse
 from ...utils.registry import canonical_name
-from .backbones import require_weights, with_located_weights
+from .backbones import with_located_weights
+from .defaults import (
+    with_backbone_defaults,
+    with_image_defaults,
+    with_memory_defaults,
+    with_rate_defaults,
+)
+from .earlier import upgraded
 from .idle_keys import idle_keys
 from .keys import LATER_KEYS, check_keys, part_name, required_name
 from .keys import SHORTHAND_KEYS as SHORTHAND_KEYS
@@ -28,6 +35,8 @@ BACKBONE_KEYS = (
     "hidden_sizes",
     "pretrained",
     "pretrained_hash",
+    "pretrained_entry",
+    "timm_input_size",
     "timm_resize",
     "timm_normalize",
     "freeze_backbone",
@@ -76,11 +85,11 @@ class Config:
     def identity(self) -> Values:
         """The keys that make this experiment what it is, apart from its seeds.
 
-        Keys at their defaults are left out, so that adding a key renames no run.
+        Keys at their first defaults are left out, so that a new key or default renames no run.
         """
         identity: Values = {}
         for part in (self.settings, self.dataset, self.split, self.options):
-            identity |= changed_values(part, self.settings.recipe)
+            identity |= identifying_values(part, self.settings.recipe)
         identity["optimizer"] = self.optimizer.changed()
         if self.machine.continues:
             parent = read_json(Path(self.machine.continues) / "run.json")
@@ -88,11 +97,6 @@ class Config:
         if self.settings.pretrained_hash:
             del identity["pretrained"]  # What the file holds counts, and not where it lies.
         return without(identity, *SEED_KEYS, "data_path")
-
-    def require_weights(self, data_dir: Path) -> None:
-        """Refuse pretrained weights that are missing or do not fit. An extension has its run's."""
-        if not self.machine.continues:
-            require_weights(self.settings, self.dataset.framing(data_dir))
 
 
 def as_pairs(overrides: Overrides) -> list[tuple[str, Any]]:
@@ -120,10 +124,10 @@ def load_values(
 ) -> Values:
     if isinstance(source, Mapping):
         parent = load_values(source["extends"], (), trust_plugins) if "extends" in source else {}
-        values = merge(parent, without(source, "extends", "$schema"))
+        values = upgraded(merge(parent, without(source, "extends", "$schema")))
     else:
         path = find_config(source)
-        values = read_config(path)
+        values = upgraded(read_config(path))
         if values.get("plugins") and path.with_name("run.json").exists():
             if not trust_plugins:
                 raise untrusted(path.parent, values["plugins"])
@@ -167,16 +171,8 @@ def resolve(given: Mapping[str, Any]) -> Config:
         "recipe", values.get("recipe", "pycil"), ("pycil", "cflat")
     )
     phases = list(learner.cflat_phases) if recipe == "cflat" else "all"
-    values = learner.translate_keys(values)
-    optimizer = OptimizerChoice.parse(
-        values.pop("optimizer", {}), phases, learner.optimizer_defaults
-    )
-    if (usual := learner.optimizer_defaults.get("base")) not in (None, optimizer.options.base):
-        notes.append(
-            f"{values['model_name']}'s rates are meant for {usual}, and this run uses "
-            f'{optimizer.options.base}. "optimizer": "plain" is each learner\'s own base.'
-        )
-    notes += check_keys(values, learner, dataset_type)
+    values = with_memory_defaults(learner.translate_keys(values), learner)
+    notes += check_keys(without(values, "optimizer"), learner, dataset_type)
 
     def part(model: Any) -> Any:
         own = (learner.Options, dataset_type)
@@ -186,30 +182,35 @@ def resolve(given: Mapping[str, Any]) -> Config:
         keys = [key for key in model.model_fields if key in values and key not in claimed]
         return parse(model, {key: values[key] for key in keys}, recipe)
 
-    machine = part(Machine)
+    def choice() -> OptimizerChoice:
+        section = values.get("optimizer", {})
+        return OptimizerChoice.parse(section, phases, learner.optimizer_defaults)
+
+    machine, split = part(Machine), part(TaskOptions)
     if machine.continues:
         continues = str(user_path(machine.continues).resolve())
         machine = machine.model_copy(update={"continues": continues})
-    dataset, split, settings = part(dataset_type), part(TaskOptions), part(Settings)
-    if dataset.domains() is not None:
-        _check_domain_incremental(settings, learner, split)
     if split.init_cls == split.increment:
         split = split.model_copy(update={"init_cls": 0})
+    settings = _with_backbone(part(Settings), learner, split)
+    values = with_image_defaults(values, dataset_type, settings)
+    idle = part(learner.Options).switched_off()
+    values = with_rate_defaults(values, learner, settings, choice(), idle)
+    dataset, options, optimizer = part(dataset_type), part(learner.Options), choice()
+    if dataset.domains() is not None:
+        _check_domain_incremental(settings, learner, split)
+    notes += idle_keys(settings, split, dataset, options, optimizer)
+    return Config(settings, machine, dataset, split, learner, options, optimizer, tuple(notes))
+
+
+def _with_backbone(settings: Settings, learner: type[Learner], split: TaskOptions) -> Settings:
     backbone = part_name("convnet_type", settings.convnet_type or learner.default_backbone)
     derived = {"convnet_type": backbone}
     if settings.stem == "auto" and settings.dataset.startswith("imagenet") and split.init_cls:
         # PyCIL's rule: a large first task keeps more resolution.
-        keeps_its_stem = backbone == "memo_resnet18" or settings.dataset in (
-            "imageneta",
-            "imagenetr",
-        )
-        derived |= {} if keeps_its_stem else {"stem": "3x3_pooled"}
-    settings, options = (
-        with_located_weights(settings.model_copy(update=derived)),
-        part(learner.Options),
-    )
-    notes += idle_keys(settings, split, dataset, options, optimizer)
-    return Config(settings, machine, dataset, split, learner, options, optimizer, tuple(notes))
+        usual = backbone == "memo_resnet18" or settings.dataset in ("imageneta", "imagenetr")
+        derived |= {} if usual else {"stem": "3x3_pooled"}
+    return with_backbone_defaults(with_located_weights(settings.model_copy(update=derived)))
 
 
 def _expand_shorthands(values: Values) -> list[str]:

@@ -51,6 +51,8 @@ def backbone_source(
         settings.timm_resize,
         settings.timm_normalize,
         _weights(settings),
+        settings.timm_input_size,
+        framing.zoom > 1,
     )
 
     def chosen(fetch: bool) -> BackboneSpec:
@@ -58,25 +60,37 @@ def backbone_source(
 
     def build(fetch: bool) -> Backbone:
         backbone = create_backbone(name, chosen(fetch))
-        return FrozenBackbone(backbone) if settings.freeze_backbone else backbone
+        return in_precision(FrozenBackbone(backbone)) if settings.freeze_backbone else backbone
 
-    def build_shared(fetch: bool) -> FrozenBackbone:
-        return SharedBackbone(timm_name(name), chosen(fetch))
+    def build_frozen(fetch: bool) -> FrozenBackbone:
+        if spec.pretrained and name.startswith(PREFIX):
+            return in_precision(SharedBackbone(timm_name(name), chosen(fetch)))
+        return in_precision(FrozenBackbone(create_backbone(name, chosen(fetch))))
 
-    shareable = spec.pretrained and name.startswith(PREFIX)
-    return BackboneSource(build, pretrained, build_shared if shareable else None)
+    def in_precision(frozen: FrozenBackbone) -> FrozenBackbone:
+        frozen.bf16 = settings.bf16_inference
+        return frozen
+
+    return BackboneSource(build, build_frozen, pretrained)
 
 
 def require_weights(settings: Settings, framing: Framing) -> None:
     """Load the weights now, so that missing or unfit ones are named before any work."""
     if settings.pretrained and settings.convnet_type.startswith(PREFIX):
         name = timm_name(settings.convnet_type)
-        pretrained_model(name, _weights(settings), torch.get_default_dtype())
+        weights, size = _weights(settings), settings.timm_input_size
+        model = pretrained_model(name, weights, torch.get_default_dtype(), size)
+        if "patch_embed.proj.weight" in getattr(model, "resampled", ()):
+            raise InputError(
+                f"pretrained: {settings.pretrained} has patches of another size than "
+                f"{settings.convnet_type}. Set convnet_type to the model that it was saved from."
+            )
     elif _weights(settings):
         with torch.random.fork_rng([]):
             backbone_source(settings, framing, [0.0], [1.0], pretrained=True)()
 
 
 def _weights(settings: Settings) -> Weights | None:
-    source = settings.pretrained
-    return Weights(source, settings.pretrained_hash) if isinstance(source, str) else None
+    if not isinstance(source := settings.pretrained, str):
+        return None
+    return Weights(source, settings.pretrained_hash, settings.pretrained_entry)

@@ -6,8 +6,9 @@ from pydantic import BaseModel
 
 from ...convs import BACKBONES, mlp, pretrained, rep_resnet, resnet, vit
 from ...models import LearnerOptions, MemoryOptions
+from ...models.core.options import rate_keys
 from ...utils.data import Dataset, TaskOptions
-from ...utils.options import changed_values
+from ...utils.options import changed_values, identifying_values
 from .optimizer_choice import OptimizerChoice, OptimizerOptions
 from .settings import Settings
 
@@ -16,6 +17,7 @@ Reasons = dict[str, str]  # a key → why it has no effect
 _BACKBONE_KEYS = {
     "stem": (resnet.__name__, rep_resnet.__name__),
     "hidden_sizes": (mlp.__name__,),
+    "timm_input_size": (pretrained.__name__,),
     "timm_resize": (pretrained.__name__, vit.__name__),
     "timm_normalize": (pretrained.__name__, vit.__name__),
 }
@@ -30,7 +32,7 @@ def idle_keys(
 ) -> list[str]:
     """Return a warning for each. None names the idle value, so that a sweep can give it once."""
     groups: list[tuple[str, BaseModel, Reasons]] = [
-        ("", settings, _of_other_backbones(settings)),
+        ("", settings, _of_other_backbones(settings) | _of_weights(settings)),
         ("", split, {}),
         ("", dataset, {}),
         ("", options, _of_memory(options) | _of_schedules(options, optimizer.options)),
@@ -42,7 +44,9 @@ def idle_keys(
 def _warnings(prefix: str, group: BaseModel, reasons: Reasons, recipe: str) -> Iterator[str]:
     # Rules are plain pydantic models, which need not have the method.
     reasons = reasons | getattr(group, "switched_off", dict)()
-    for key in changed_values(group, recipe):
+    for key in filter(
+        identifying_values(group, recipe).__contains__, changed_values(group, recipe)
+    ):
         if key in reasons:
             yield f"{prefix}{key} has no effect, because {reasons[key]}."
         elif isinstance(inner := getattr(group, key), BaseModel):
@@ -53,14 +57,8 @@ def _of_memory(options: LearnerOptions) -> Reasons:
     if not isinstance(options, MemoryOptions):
         return {}
     if options.fixed_memory:
-        return {
-            "memory_size": "fixed_memory is true, so each class keeps memory_per_class images. "
-            "Set fixed_memory to false to use it"
-        }
-    return {
-        "memory_per_class": "fixed_memory is false, so all classes share memory_size images. "
-        "Set fixed_memory to true to use it"
-    }
+        return {"memory_size": "fixed_memory is true, so each class keeps memory_per_class images"}
+    return {"memory_per_class": "fixed_memory is false, so all classes share memory_size images"}
 
 
 def _of_schedules(options: LearnerOptions, optimizer: OptimizerOptions) -> Reasons:
@@ -71,11 +69,15 @@ def _of_schedules(options: LearnerOptions, optimizer: OptimizerOptions) -> Reaso
         elif getattr(options, milestones, None) == []:
             reasons[decay] = f"{milestones} is empty"
     for key in type(options).model_fields:
-        if optimizer.lr is not None and (key in ("lr", "init_lr") or key.endswith("lrate")):
+        if optimizer.lr is not None and key in rate_keys(type(options)):
             reasons[key] = "optimizer.lr replaces every phase's rate"
         if optimizer.weight_decay is not None and key.endswith("weight_decay"):
             reasons[key] = "optimizer.weight_decay replaces every phase's decay"
     return reasons
+
+
+def _of_weights(settings: Settings) -> Reasons:
+    return {} if settings.pretrained_hash else {"pretrained_entry": "pretrained names no file"}
 
 
 def _of_other_backbones(settings: Settings) -> Reasons:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ...convs import backbone_name
 from ...models import LEARNERS, Learner
+from ...models.core.pilot import pilots_backbone
 from ...optimizers import RULES
 from ...utils.config_files import Values
 from ...utils.data import DATASETS, Dataset, TaskOptions
@@ -19,6 +20,12 @@ SHORTHAND_KEYS = ("cflat", "rho", "lamb")
 LATER_KEYS = (
     "augmentations",
     "accumulate",
+    "background",
+    "bf16_inference",
+    "copies",
+    "layout",
+    "pretrained_entry",
+    "timm_input_size",
     "processes",
     "image_size",
     "imbalance_factor",
@@ -57,7 +64,20 @@ def part_name(key: str, name: object) -> str:
     try:
         return spelling(name)
     except InputError as error:
-        raise InputError(f"{error} {others}") from None
+        raise InputError(_in_other_toolboxes(key, str(name)) or f"{error} {others}") from None
+
+
+def _in_other_toolboxes(key: str, name: str) -> str:
+    """Point from a name that PILOT or its authors' other repositories use to ours."""
+    ours = re.sub(r"^adam_", "aper_", re.sub(r"^slca_.*", "slca", name.lower()))
+    if key == "model_name" and ours != name.lower() and ours in LEARNERS:
+        return f"model_name: {name!r} is called {ours!r} here."
+    if key == "convnet_type" and (weights := pilots_backbone(name)):
+        return (
+            f"convnet_type: {name!r} is a name of PILOT's. Write {weights!r}, or give it as "
+            "backbone_type to get all of PILOT's conventions."
+        )
+    return ""
 
 
 def required_name(key: str, values: Values, choices: list[str]) -> str:
@@ -85,7 +105,7 @@ def check_keys(values: Values, learner: type[Learner], dataset: type[Dataset]) -
             f"{learner.__name__} or {dataset.__name__} reuses the general keys {clashes}."
         )
     unknown = [key for key in values if key not in names]
-    unused = [key for key in unknown if key in (*learner.ignored_keys, "debug")]
+    unused = [key for key in unknown if key in (*learner.ignored_keys, "debug", "print_forget")]
     if problems := [_unknown_key(key, names, values) for key in unknown if key not in unused]:
         raise InputError("\n".join(problems))
     return [f"{values['model_name']} has no use for: {', '.join(unused)}."] if unused else []

@@ -12,7 +12,7 @@ from ...convs import Backbone
 from ...models import Schedule
 from ...optimizers import BASES, RULES, Rule, RuleOptimizer
 from ...utils.errors import InputError, suggestion
-from ...utils.options import Options, changed_values, parse, scale_half_up
+from ...utils.options import Options, changed_values, identifying_values, parse, scale_half_up
 from ...utils.registry import canonical_name
 
 _BASE_KEYS = {"sgd": {"momentum", "nesterov"}, "adam": {"betas", "eps"}, "adamw": {"betas", "eps"}}
@@ -117,7 +117,7 @@ class OptimizerChoice:
         """The keys that differ from their defaults and have an effect."""
         if self.is_plain:
             return {"name": self.options.name} | self.base_settings()
-        return changed_values(self.options) | changed_values(self.rule)
+        return changed_values(self.options) | identifying_values(self.rule)
 
     def base_settings(self) -> dict[str, Any]:
         """The changed keys that also shape plain steps."""

@@ -55,6 +55,17 @@ def plugins_at_hand(run: Path, names: list[str]) -> list[str]:
     return found
 
 
+def loaded_twins(copies: Iterable[str]) -> list[str]:
+    """Return the plugins that have been loaded, and that a run's copies were or are made from."""
+    twins = []
+    for copy in map(Path, copies):
+        content, name = copy.read_bytes(), copy.name.partition("-")[2]
+        same = [path for path, source in loaded_sources.items() if source == content]
+        found = [*same, *(path for path in loaded_sources if path.name == name)]
+        twins += [str(path) for path in found if path.is_file()][:1]
+    return twins
+
+
 def load_plugin(name: str) -> Path:
     """Run a plugin, unless this very text has run already, and return its full path."""
     path = user_path(name).resolve()

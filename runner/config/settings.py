@@ -31,6 +31,8 @@ class StepEvaluation(Options):
 class Settings(Options):
     """Keys that shape a result."""
 
+    former_defaults = {"timm_resize": "bilinear"}
+
     model_name: str = Field(description="The learner.")
     dataset: str = Field(description="The data set.")
     recipe: Recipe = Field(
@@ -56,10 +58,17 @@ class Settings(Options):
         pattern="^[0-9a-f]{16}$",
         description="The first 16 digits of that file's SHA-256; null computes them.",
     )
-    timm_resize: Literal["bilinear", "published"] = Field(
-        "bilinear",
-        description="How images reach a timm backbone's size: stretched, or resized and cropped "
-        "as for its published accuracy.",
+    pretrained_entry: str | None = Field(
+        None,
+        description="The part of that file to load, as model or teacher.backbone; null finds it.",
+    )
+    timm_input_size: int | None = Field(
+        None, ge=8, le=2048, description="Side of a timm backbone's input; null is its own."
+    )
+    timm_resize: Literal["auto", "bilinear", "published"] = Field(
+        "auto",
+        description="How images reach that size: resized and cropped as for the weights' published "
+        "accuracy, or stretched. auto is the former, but crops nothing twice.",
     )
     timm_normalize: bool = Field(
         True, description="Normalise images as a timm backbone expects; false gives it 0 to 1."
@@ -85,6 +94,9 @@ class Settings(Options):
     )
     precision: Literal["fp32", "tf32", "bf16"] = Field(
         "tf32", description="Arithmetic of convolutions and matrix products; tf32 is fp32 on a CPU."
+    )
+    bf16_inference: bool = Field(
+        False, description="Take a frozen backbone's passes in bf16; by default, if `precision` is."
     )
     compile: bool | Literal["auto"] = Field(
         "auto", description="Use compiled kernels; auto does in phases long enough to repay it."

@@ -35,6 +35,7 @@ def report(
     baseline: str | float | None = None,
     formats: Sequence[str] = FORMATS,
     save: str | Path | None = None,
+    overwrite: bool = False,
 ) -> list[Path]:
     """Write tables and figures of runs, and return the main files' paths.
 
@@ -50,18 +51,18 @@ def report(
     parts = comparisons(runs, studies, rows, baseline)
     title, usual = home(paths)
     folder = (usual if output is None else user_path(output)).resolve()
-    files = Output(folder)
+    files = Output(folder, overwrite=overwrite)
     pictures = files.add_figures(_drawings(studies, parts), formats)
     everything = name_groups([group for _, groups in parts for group in groups])
     appendix = [tables.problem_table(runs, folder), tables.settings_table(everything)]
     files.add_tables(results := _tables(parts))
     shown = results + [table for table in appendix if table.rows]
     written = [
-        files.write("report.md", markdown(title, shown, pictures)),
-        files.write("report.csv", spreadsheet(numbers(everything))),
-        files.write("report.tex", latex(title, shown)),
-        files.write("report.html", page(title, shown, pictures)),
-        files.write("report-runs.csv", spreadsheet(long_form(everything))),
+        files.add("report.md", markdown(title, shown, pictures)),
+        files.add("report.csv", spreadsheet(numbers(everything))),
+        files.add("report.tex", latex(title, shown)),
+        files.add("report.html", page(title, shown, pictures)),
+        files.add("report-runs.csv", spreadsheet(long_form(everything))),
     ]
     files.finish()
     return written

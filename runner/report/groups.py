@@ -11,7 +11,7 @@ from ...analysis.health import describe_dead
 from ...analysis.metrics import Spread
 from ...optimizers import BASES
 from ...utils.data import DATASETS, TaskOptions
-from ...utils.files import digest
+from ...utils.files import digest, without_paths
 from ..config import BACKBONE_KEYS, OBSERVER_KEYS, SEED_KEYS, SPLIT_KEYS, optimizer_choice, without
 from ..config.labels import (
     as_text,
@@ -20,6 +20,7 @@ from ..config.labels import (
     flatten,
     is_our_variant,
     listed_place,
+    memory_budget,
     proper,
     setting_name,
     varying,
@@ -79,7 +80,7 @@ class Group:
     rivals: list["Group"] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.identity, self.config = self.runs[0].identity, self.runs[0].config
+        self.identity, self.config = self.runs[0].identity, without_paths(self.runs[0].config)
         self.learner, self.rule = self.config["model_name"], self.config["optimizer"]["name"]
         self.finished = {run.seeds: run.results for run in self.runs if run.results}
         self.data = next((run.data for run in self.runs if run.data), None)
@@ -87,7 +88,7 @@ class Group:
         self.dead = sum(bool(describe_dead(results)) for results in self.finished.values())
         #: Whether a test image's answer depended on the other images of its batch.
         self.batch_dependent = any("batch_dependent" in r for r in self.finished.values())
-        self.labels = without(self.runs[0].labels, *SEED_KEYS)
+        self.labels = without_paths(without(self.runs[0].labels, *SEED_KEYS))
         # Some learners use their own form of a backbone, which is still that backbone.
         backbone = self.config["convnet_type"].removeprefix("cosine_").removeprefix("memo_")
         #: The dotted keys that differ from their defaults, and all dotted keys.
@@ -119,6 +120,16 @@ class Group:
         return f"{self.learner}, {self.method}"
 
     @property
+    def memory(self) -> str:
+        """The budget of images, with the number that were kept in the end if that is more."""
+        budget = memory_budget(self.config)
+        counts = self.by_seed(lambda results: results.get("kept_images", [None])[-1])
+        kept = max(counts.values(), default=0)
+        if budget.isdigit() and kept <= int(budget):
+            return budget
+        return f"{budget} ({kept} kept)" if kept else budget
+
+    @property
     def gaps(self) -> str:
         """Say which runs have no result, such as "1 failed, 2 missing"."""
         counts = Counter(run.state for run in self.runs if not run.results)
@@ -131,6 +142,8 @@ class Group:
             f"{self.dead} of {len(self.finished)} dead": self.dead,
             "STALE": self.stale,
             BATCH_DEPENDENT: self.batch_dependent,
+            "tested on training images": any(self.by_seed("test_images_in_training").values()),
+            "partly tested": any(self.by_seed("untested_classes").values()),
         }
         return [mark for mark, holds in marks.items() if holds]
 

@@ -2,11 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
-from ...utils.errors import InputError
-from ...utils.files import read_json, write_atomically, write_json
+from ...utils.own_files import OwnFiles
 from ...utils.plotting import figure_bytes, paper_style
 from .drawing import Drawing
 from .formats import Picture, Table, fragment
@@ -16,31 +14,25 @@ FORMATS = ("png", "pdf", "svg")
 _OWN_FILE = r"-\d+\.png|-(figures|tables)/[a-z0-9-]+\.(png|pdf|svg|tex)"
 
 
-class Output:
-    """Writes into a folder, and at the end removes what only an earlier report wrote there."""
+class Output(OwnFiles):
+    """Collects the files, and at the end also removes those that only an earlier report wrote."""
 
-    def __init__(self, folder: Path, name: str = "report") -> None:
-        self.folder, self._name = folder, name
-        self._written: list[str] = []
-
-    def write(self, name: str, content: str | bytes) -> Path:
-        data = content.encode(errors="replace") if isinstance(content, str) else content
-        write_atomically(self.folder / name, data)
-        self._written.append(name)
-        return self.folder / name
+    def __init__(self, folder: Path, name: str = "report", overwrite: bool = False) -> None:
+        super().__init__(folder, name, overwrite)
+        self._name = name
 
     def _stem(self, folder: str, title: str) -> str:
         """Name a file after its title, so that a paper's link to it outlasts further runs."""
         words = "-".join(re.findall("[a-z0-9]+", title.lower()))
         words = words if len(words) <= 120 else f"{words[:60]}-{words[-60:]}"
         stem = f"{self._name}-{folder}/{words}"
-        taken = {name.rpartition(".")[0] for name in self._written}
+        taken = {name.rpartition(".")[0] for name in self.contents}
         stems = [stem, *(f"{stem}-{number}" for number in range(2, len(taken) + 2))]
         return next(free for free in stems if free not in taken)
 
     def add_tables(self, tables: Sequence[Table]) -> None:
         for table in tables:
-            self.write(f"{self._stem('tables', table.title)}.tex", fragment(condensed(table)))
+            self.add(f"{self._stem('tables', table.title)}.tex", fragment(condensed(table)))
 
     def add_figures(
         self, drawings: Sequence[Drawing], formats: Sequence[str]
@@ -53,18 +45,11 @@ class Output:
                 png = figure_bytes(figure, "png", 300)
                 figure.set_layout_engine(None)  # Once is enough for all formats.
                 for kind in formats:
-                    self.write(
-                        f"{stem}.{kind}", png if kind == "png" else figure_bytes(figure, kind)
-                    )
-            file = self.write(f"{self._name}-{number}.png", png)
+                    self.add(f"{stem}.{kind}", png if kind == "png" else figure_bytes(figure, kind))
+            file = self.add(f"{self._name}-{number}.png", png)
             pictures[file.name] = Picture(drawing.caption, png)
         return pictures
 
     def finish(self) -> None:
         """A figure or table that is left from other runs would look as current as the rest."""
-        index = self.folder / f".{self._name}-files.json"
-        with suppress(InputError):
-            for name in set(map(str, read_json(index).get("files", []))) - set(self._written):
-                if re.fullmatch(f"{self._name}({_OWN_FILE})", name):
-                    (self.folder / name).unlink(missing_ok=True)
-        write_json(index, {"files": self._written})
+        self.write(f"{self._name}({_OWN_FILE})")

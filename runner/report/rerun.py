@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from ...utils.errors import InputError
-from ...utils.files import Paths, digest, user_path, user_paths, write_json
+from ...utils.files import Paths, as_json, digest, user_path, user_paths
 from ...utils.logs import log, to_console
+from ...utils.own_files import OwnFiles
 from ..config import SEED_KEYS, Overrides, as_pairs, without
 from ..sweep.cluster import as_it_was_run
 from ..sweep.definition import Sweep, load_sweep
@@ -28,6 +29,7 @@ def rerun(
     output: str | Path = "runs",
     data_dir: str | Path = "data",
     quiet: bool = False,
+    overwrite: bool = False,
     **launch: Any,
 ) -> Outcome:
     """Train the settings that a sweep with `select` chose, on all training images and new seeds.
@@ -35,7 +37,7 @@ def rerun(
     `config`, `overrides` and `output` are those of that sweep. Other keywords are `sweep`'s.
     """
     with to_console(quiet):
-        file = write_final_sweep(config, overrides, seeds, done, output, data_dir)
+        file = write_final_sweep(config, overrides, seeds, done, output, data_dir, overwrite)
     return sweep(file, done=done, output=output, data_dir=data_dir, quiet=quiet, **launch)
 
 
@@ -46,6 +48,7 @@ def write_final_sweep(
     done: Paths = (),
     output: str | Path = "runs",
     data_dir: str | Path = "data",
+    overwrite: bool = False,
 ) -> Path:
     """Write OUTPUT/NAME-final.json, an ordinary sweep file of the winners, and return its path."""
     tuning, data = load_sweep(config, as_pairs(overrides)), user_path(data_dir)
@@ -68,8 +71,9 @@ def write_final_sweep(
             raise InputError(f"Every setting has a failed run in the case of {cell.title}.")
     for choice in choices:
         (log.warning if choice.group.marks else log.info)("Chosen on validation: %s", choice)
-    path = user_path(output) / f"{tuning.name}-final.json"
-    write_json(path, _final_file(tuning, choices, seeds))
+    files = OwnFiles(user_path(output), "rerun", overwrite)
+    path = files.add(f"{tuning.name}-final.json", as_json(_final_file(tuning, choices, seeds)))
+    files.write()
     _require_the_winners(as_it_was_run(load_sweep(path), found, data), tuning, choices)
     return path
 

@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from ...analysis.health import describe_dead
+from ...utils.files import without_paths
 from ..config.labels import assignments, flatten
 from ..sweep.runs import Run
 from . import cost
@@ -41,9 +42,11 @@ def paper_table(groups: list[Group]) -> Table:
     lines = []
     contrast = next((g.place.contrast for g in groups if g.place.minus), None)
     rows: list[list[Text]] = []
+    unlike_memories = any(len({peer.memory for peer in g.place.peers}) > 1 for g in groups)
     for line in partition(groups, lambda g: (g.place.block, g.place.name)).values():
         by_column = {group.place.column: group for group in line}
         cells = [_measured(by_column.get(c), figure) for c in columns for figure in FIGURES]
+        cells += [", ".join(dict.fromkeys(group.memory for group in line))] * unlike_memories
         rows.append([*cells, _contrast(line)] if contrast else cells)
         lines.append(line[0])
     header = [figure_title(groups[0], figure) for _ in columns for figure in FIGURES]
@@ -57,6 +60,9 @@ def paper_table(groups: list[Group]) -> Table:
     )
     note += _also_differing(groups) + _DEAD * any(group.dead for group in groups)
     note += _BATCH_DEPENDENT * any(group.batch_dependent for group in groups)
+    if unlike_memories:
+        header, spans = [*header, "Memory"], spans and [*spans, ""]
+        note += " The rows that are compared keep unlike numbers of images, which Memory gives."
     if contrast:
         lead = next(group.place for group in groups if group.place.minus)
         assert lead.minus
@@ -160,7 +166,9 @@ def problem_table(runs: list[Run], folder: Path) -> Table:
         inside = run.path.is_relative_to(folder)
         name = str(run.path.relative_to(folder) if inside else Path(*run.path.parts[-2:]))
         if run.state not in ("finished", "missing", "dead"):
-            rows.append((name, run.state, run.detail))
+            rows.append((name, run.state, without_paths(run.detail)))
+        if run.stale_analysis:
+            rows.append((name, "stale analysis", run.stale_analysis))
         if run.results and (reason := describe_dead(run.results)):
             rows.append((name, "dead", reason))
     title = "Failed, unfinished, stale and dead runs"

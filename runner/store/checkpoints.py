@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import pickle
+import shutil
 import time
 import zipfile
 from collections.abc import Callable
@@ -117,6 +118,8 @@ class Checkpoints:
         self._keep_all = keep_all
         self._folder, self._run_id, self._seconds = folder, run_id, seconds
         self._recent = [folder / "latest.pt", folder / "previous.pt"]
+        #: Where the outputs of long passes over images are kept until the run ends.
+        self.passes = folder / "passes"
         self._saved_at, self._save_seconds = time.monotonic(), 0.0
 
     def task_path(self, task: int) -> Path:
@@ -186,3 +189,4 @@ class Checkpoints:
     def drop_recent(self) -> None:
         for path in self._recent:
             path.unlink(missing_ok=True)
+        shutil.rmtree(self.passes, ignore_errors=True)

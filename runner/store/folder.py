@@ -16,6 +16,7 @@ from ...utils.data.scenario import ScenarioData
 from ...utils.errors import FladError, InputError, StaleRunError
 from ...utils.files import digest, write_atomically, write_json
 from ..config import Config, without
+from ..config.earlier import upgraded
 from ..config.plugins import loaded_sources
 from ..config.settings import Machine
 from .checkpoints import (
@@ -27,6 +28,7 @@ from .checkpoints import (
     require_readable_version,
 )
 from .fingerprints import Stamp, describe_changes, is_live, unchanged_in_format_1
+from .outdated import wrong_figures
 
 log = logging.getLogger("flad")
 SUPERSEDED = ".superseded-"
@@ -67,7 +69,7 @@ class RunFolder:
         return content
 
     def config_values(self) -> dict[str, Any]:
-        return read_stored_json(self.path / "config.json", _REPAIR)
+        return upgraded(read_stored_json(self.path / "config.json", _REPAIR))
 
     def checkpoints(self, seconds: float = 60, keep_all: bool = True) -> Checkpoints:
         return Checkpoints(
@@ -260,6 +262,8 @@ class RunFolder:
         other_data = [DATA_CHANGED] if record["data"] != data.fingerprint else []
         self.update(stale=describe_changes(list(filter(is_live, changed))) + other_data)
         reasons = describe_changes(changed) + other_data
+        with suppress(DamagedFileError):
+            reasons += wrong_figures(stored, self.read("results.json")) if self.finished else []
         if differing:
             reasons.append(f"the default of {', '.join(differing)} has changed")
         if reasons and not allow_stale:

@@ -10,7 +10,38 @@ import torch
 
 from ...utils.data.image_files import File, Framing, ImageFiles
 from ...utils.data.scenario import Assigned
+from ...utils.errors import FladError, InputError
+from ...utils.hashing import checksum
+from ...utils.logs import log
+from ..config import without
 from .checkpoints import load_file, save_file
+
+
+@dataclass(frozen=True)
+class Examination:
+    """What an extension needs to test the earlier classes. It stays out of the run's folder."""
+
+    #: The test images, unless they can be loaded by the data set's name.
+    test: Assigned | None
+    #: The `image_hashes` of the user's images that were trained on. None in format 1.
+    trained_on: list[int] | None
+
+    def save(self, cache: Path) -> str:
+        """Write it into the data's cache, and return its name there."""
+        content = {"trained_on": self.trained_on} | (
+            {"test": _pack(self.test)} if self.test else {}
+        )
+        name = f"tests-{checksum([content])[:16]}.pt"
+        try:
+            save_file(cache / name, "memory", content)
+        except FladError:
+            log.warning("Cannot write to %s, so extend will need this run's images.", cache)
+        return name
+
+    @classmethod
+    def of(cls, stored: dict[str, Any], framing: Framing) -> "Examination":
+        test = _unpack(stored["test"], framing) if "test" in stored else None
+        return cls(test, stored.get("trained_on"))
 
 
 @dataclass(frozen=True)
@@ -19,25 +50,17 @@ class Memory:
     kept: Assigned
     #: The length of each list of exemplars.
     list_sizes: list[int]
-    #: The test images, unless they can be loaded by the data set's name.
-    test: Assigned | None = None
     #: The row of each kept image, and the number of rows in all. None if only exemplars are kept.
-    numbering: tuple[list[int], int] | None = None
-    #: The `image_hashes` of the user's images that were trained on. None in release 0.1.
-    trained_on: list[int] | None = None
+    numbering: tuple[list[int], int] | None
+    #: Its name in the data's cache, or None for a published data set. Older files hold it whole.
+    examination: str | Examination | None
 
     def save(self, path: Path) -> None:
         kept = self.kept
         if isinstance(kept.images, ImageFiles):
             files = [_content(file) for file in kept.images.files]
             kept = replace(kept, images=replace(kept.images, files=files))
-        content = {
-            "exemplars": _pack(kept),
-            "list_sizes": self.list_sizes,
-            "numbering": self.numbering,
-            "trained_on": self.trained_on,
-        }
-        save_file(path, "memory", content | ({"test": _pack(self.test)} if self.test else {}))
+        save_file(path, "memory", without(vars(self), "kept") | {"exemplars": _pack(kept)})
 
     @classmethod
     def load(cls, path: Path, framing: Framing) -> "Memory":
@@ -45,10 +68,17 @@ class Memory:
         return cls(
             _unpack(stored["exemplars"], framing),
             stored["list_sizes"],
-            _unpack(stored["test"], framing) if "test" in stored else None,
             stored.get("numbering"),
-            stored.get("trained_on"),
+            stored["examination"] if "examination" in stored else Examination.of(stored, framing),
         )
+
+    def examination_in(self, cache: Path, framing: Framing) -> Examination | None:
+        if not isinstance(self.examination, str):
+            return self.examination or Examination(None, [])
+        try:
+            return Examination.of(load_file(cache / Path(self.examination).name, "memory"), framing)
+        except InputError:
+            return None
 
     def training_rows(self) -> Assigned:
         """Return the kept images, under `numbering` at their old rows. Gaps have the label −1."""

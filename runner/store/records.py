@@ -8,10 +8,12 @@ from typing import Any
 from filelock import FileLock
 
 from ...utils.errors import InputError
-from ...utils.files import write_atomically
+from ...utils.files import without_paths, write_atomically
+from ..config.earlier import upgraded
 from .checkpoints import FORMAT_VERSION, require_readable_version
 from .fingerprints import Stamp
 from .folder import RunFolder
+from .outdated import wrong_figures
 
 Record = dict[str, Any]
 _FORMAT = "flad-record"
@@ -38,6 +40,12 @@ def record_of(folder: RunFolder, labels: dict[str, Any]) -> Record:
         "stale": folder.last_seen() + stored["mixed"],
         **figures,
     }
+
+
+def _without_paths(record: Record) -> Record:
+    """Records are sent to others, and a path names its user and machine."""
+    config = record["config"] | ({"data_path": None} if "data_path" in record["config"] else {})
+    return without_paths(record | {"config": config})
 
 
 def stamp_of(record: Record) -> Stamp:
@@ -71,7 +79,8 @@ def read_records(path: Path) -> list[Record]:
         require_readable_version(record, path)
         if missing := sorted(_KEYS - record.keys()):
             raise InputError(f"{path}, line {number}: the record lacks {', '.join(missing)}.")
-        records.append(record)
+        stale = dict.fromkeys(record["stale"] + wrong_figures(record["config"], record["results"]))
+        records.append(record | {"config": upgraded(record["config"]), "stale": list(stale)})
     return records
 
 
@@ -96,6 +105,9 @@ def save_records(path: Path, records: Iterable[Record]) -> int:
             old = kept.setdefault(key := (record["folder"], record["data"]), record)
             if old is not record and _worth(record) >= _worth(old):
                 kept[key] = record
-        lines = (json.dumps(kept[key], separators=(",", ":")) + "\n" for key in sorted(kept))
+        lines = (
+            json.dumps(_without_paths(kept[key]), separators=(",", ":")) + "\n"
+            for key in sorted(kept)
+        )
         write_atomically(path, "".join(lines))
     return len(kept)

@@ -9,8 +9,8 @@ from ..config import Config
 from .checkpoints import FORMAT_VERSION
 from .progress import Progress
 
-#: Release 0.1 did not measure these, so a run that it began has them for its later tasks only.
-_LATER_FIGURES = ("balanced_top1", "class_accuracy")
+#: An earlier release did not measure these, so a run that it began has them for later tasks.
+_LATER_FIGURES = ("balanced_top1", "class_accuracy", "kept_images")
 
 
 def _rounded(value: float | None) -> float | None:

@@ -8,8 +8,10 @@ from typing import NamedTuple
 from ...utils.data import Dataset
 from ...utils.errors import InputError
 from ...utils.extras import import_extra
-from ...utils.files import Paths, digest, user_path, write_json
+from ...utils.files import Paths, as_json, digest, user_path
 from ...utils.logs import log, to_console
+from ...utils.own_files import OwnFiles
+from ..admission import admit
 from ..config import Overrides, as_pairs
 from ..run import Launch, locate
 from ..store.folder import RunFolder
@@ -94,7 +96,7 @@ def sweep(
                 {device_warning(c.config.machine.device) or "" for c in cells} - {""}
             ):
                 log.warning(text)
-        _require_weights(cells, launch)
+        _admit(cells, plans, launch)
         write_manifest(folder, definition, data)
         if elsewhere:
             save_records(folder / "done.jsonl", elsewhere.values())
@@ -122,12 +124,14 @@ def _placed(cell: Cell, launch: Launch) -> Cell:
     return replace(cell, folder=locate(cell.config, launch)[0].path.relative_to(launch.output))
 
 
-def _require_weights(cells: list[Cell], launch: Launch) -> None:
-    """Fetch each backbone's pretrained weights once, for the runs that will begin with them."""
-    new = (c for c in cells if launch.fresh or not RunFolder(launch.output / c.folder).started)
-    kinds = {(c.config.settings.convnet_type, c.config.settings.pretrained): c for c in new}
-    for cell in kinds.values():
-        cell.config.require_weights(launch.data_dir)
+def _admit(cells: list[Cell], plans: list[list[PlannedPhase]], launch: Launch) -> None:
+    """Check the runs that are new, and fetch each backbone's pretrained weights once."""
+    fetched = set()
+    for cell, plan in zip(cells, plans, strict=True):
+        if launch.fresh or not RunFolder(launch.output / cell.folder).started:
+            weights = cell.config.settings.convnet_type, cell.config.settings.pretrained
+            admit(cell.config, plan, launch.data_dir, fetch=weights not in fetched)
+            fetched.add(weights)
 
 
 def _jobs(
@@ -170,7 +174,9 @@ def _fetch_data(cells: list[Cell], data_dir: Path) -> dict[Path, str]:
     return lacking
 
 
-def write_configs(cells: list[Cell], folder: Path) -> None:
+def write_configs(cells: list[Cell], folder: Path, overwrite: bool = False) -> None:
     """Write each run as a plain config."""
+    files = OwnFiles(folder, "sweep", overwrite)
     for cell in cells:
-        write_json(folder / f"{'-'.join(cell.folder.parts)}.json", cell.config.values())
+        files.add(f"{'-'.join(cell.folder.parts)}.json", as_json(cell.config.values()))
+    files.write()

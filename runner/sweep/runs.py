@@ -1,17 +1,19 @@
 """Finding runs in folders and records, from JSON alone: no plugin of theirs is run."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ...utils.data import DATASETS
-from ...utils.data.scenario import fingerprint, load_split
+from ...utils.data.scenario import fingerprint, read_content
 from ...utils.errors import InputError
 from ...utils.files import Paths, digest, user_path, user_paths
 from ...utils.options import parse
 from ..store.fingerprints import describe_changes
 from ..store.folder import DATA_CHANGED, SUPERSEDED, RunFolder
+from ..store.outdated import CLASS_ORDER, measured_in_class_order, wrong_figures
 from ..store.records import (
     Record,
     figures_of,
@@ -43,6 +45,7 @@ class Run:
     #: Set if the run is known only from a file of records, and has no folder here.
     record: Record | None = None
     tasks_done: int = 0
+    stale_analysis: str = ""
 
     @property
     def seeds(self) -> tuple[int, int]:
@@ -161,11 +164,16 @@ def _read_run(folder: RunFolder, data_dir: Path | None, fingerprints: dict[str, 
         return run
     run.results, run.tasks_done = folder.read("results.json"), run.tasks
     reasons = describe_changes(folder.stamp().changed_on_disk()) + folder.last_seen()
+    reasons += wrong_figures(config, run.results)
     if data_dir and (today := current_data(config, data_dir, fingerprints)):
         reasons = [reason for reason in reasons if reason != DATA_CHANGED]
         reasons += [] if today == run.data else [DATA_CHANGED]
     run.detail = "; ".join(dict.fromkeys([*reasons, *record["mixed"]]))
     run.state = "stale" if run.detail else "finished"
+    with suppress(InputError, KeyError):
+        analysis = folder.read("analysis.json")
+        if measured_in_class_order(analysis["options"], analysis["tasks"]):
+            run.stale_analysis = f"analysis.json is stale: {CLASS_ORDER}. Run analyze again"
     return run
 
 
@@ -179,8 +187,8 @@ def current_data(config: dict[str, Any], root: Path, known: dict[str, str | None
     if key not in known:
         try:
             dataset = parse(kind, values)
-            splits = load_split(dataset, root, "train"), load_split(dataset, root, "test")
-            known[key] = fingerprint(dataset.class_names(root), *splits)
+            _, train, test = read_content(dataset, root)
+            known[key] = fingerprint(dataset.class_names(root), train, test)
         except InputError:
             known[key] = None
     return known[key]

@@ -1,15 +1,14 @@
 """Keeping the processes of a run alike, so that each is a copy of the first."""
 
-import hashlib
 import io
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...models import Learner
 from ...models.core.state import learner_state, place_attributes
 from ...utils.errors import InputError
+from ...utils.hashing import checksum
 from ...utils.team import team
 
 
@@ -46,20 +45,3 @@ def take_state(learner: Learner, state: dict[str, Any]) -> None:
     learner.load_state_dict(state["modules"])
     vars(learner).update(state["attributes"])
     place_attributes(learner, learner.device)
-
-
-def checksum(values: list[Any]) -> str:
-    total = hashlib.sha256()
-
-    def add(value: Any) -> None:
-        if isinstance(value, Tensor):
-            flat = value.detach().cpu().to_dense().contiguous().view(-1)
-            total.update(flat.view(torch.uint8).numpy().data)
-        elif isinstance(value, list | tuple | dict):
-            for item in value.items() if isinstance(value, dict) else value:
-                add(item)
-        else:
-            total.update(repr(value).encode())
-
-    add(values)
-    return total.hexdigest()

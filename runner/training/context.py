@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +14,13 @@ from ...optimizers import RuleOptimizer
 from ...utils.data.scenario import Scenario
 from ...utils.modes import undisturbed
 from ...utils.seeding import seed_globally
+from ...utils.team import team
 from ..config import Config
 from ..store.checkpoints import Checkpoints
 from ..store.progress import Progress
 from .agreement import keep_alike
 from .feature_cache import FeatureCache
+from .long_passes import LongPasses
 from .observers import Observer, View
 from .plan import PlannedPhase
 from .sharing import SharedPhases, TeamPhases
@@ -44,14 +47,21 @@ class RunContext:
     def __post_init__(self) -> None:
         self.learners = [self.learner, *([self.average] if self.average else [])]
         self.view = View(self.learners[-1], self.scenario, self.progress)
-        self._clock, self.features = time.perf_counter(), FeatureCache()
+        self._clock, self.features = time.perf_counter(), FeatureCache(self.resumable)
+
+    def resumable(self, *name: Any) -> AbstractContextManager[None]:
+        """Within this block, a long pass over images shows its progress and can be stopped."""
+        if not self.checkpoints or team().size > 1:
+            return nullcontext()
+        seconds = self.config.machine.checkpoint_seconds
+        return LongPasses(self.checkpoints.passes, self.stop, seconds).named(*name)
 
     def call(self, purpose: str, hook: Any, *arguments: Any) -> Any:
         """Run a learner's hook from a state that does not depend on how it was reached."""
         self.seed(purpose)
         for each in self.learners:
             each.eval()
-        with torch.no_grad():
+        with torch.no_grad(), self.resumable(*self.name(purpose)):
             result = hook(*arguments)
         for each in self.learners:
             place_attributes(each, self.device)

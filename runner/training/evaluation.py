@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...analysis.metrics import balanced_accuracy, class_accuracy, hits, percent
+from ...analysis.metrics import balanced_accuracy, class_accuracy, hits, percent, percent_of_any
 from ...models import Learner, Network, infer
 from ...models.core.network import unit_rows
 from ...utils.data import Samples
@@ -64,15 +64,15 @@ def evaluate(
     """
     samples, sizes = union(tests), [len(test) for test in tests]
     labels, scores = samples.labels.to(learner.device), scores or class_scores(learner, samples)
-    correct = hits(scores[""], labels)
+    old, new = hits(scores[""], labels).split([sum(sizes[:-1]), sizes[-1]])
     record = figures(scores, labels) | {
-        "old_top1": percent(correct[: -sizes[-1]]) if len(tests) > 1 else None,
-        "new_top1": percent(correct[-sizes[-1] :]),
+        "old_top1": percent_of_any(old),
+        "new_top1": percent_of_any(new),
         "one_answer": len(scores[""].argmax(1).unique()) == 1,
     }
     for prefix, values in scores.items():
         parts = hits(values, labels).split(sizes)
-        record[f"{prefix}accuracy_matrix"] = [percent(part) for part in parts]
+        record[f"{prefix}accuracy_matrix"] = [percent_of_any(part) for part in parts]
     for name, network in learner.other_networks().items():
         frozen = learner.feature_parts() == [getattr(network, "backbone", None)]
         if frozen and features is not None and type(network) is Network:

@@ -1,5 +1,7 @@
 """Test features that are computed once for each part of a backbone that has stopped changing."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from weakref import WeakKeyDictionary
 
 import torch
@@ -15,7 +17,8 @@ from ...utils.data.scenario import union
 class FeatureCache:
     """Holds each part's features of each task's test set, for as long as its weights stay."""
 
-    def __init__(self) -> None:
+    def __init__(self, resumable: Callable[..., AbstractContextManager[None]]) -> None:
+        self._resumable = resumable
         self._parts: WeakKeyDictionary[Backbone, tuple[list[float], dict[Samples, Tensor]]]
         self._parts = WeakKeyDictionary()
 
@@ -23,18 +26,21 @@ class FeatureCache:
     def infer(self, learner: Learner, tests: list[Samples]) -> tuple[Tensor, Tensor]:
         """Return the network's logits and features on these sets together."""
         if not (parts := learner.feature_parts()):
-            return learner.test_outputs(union(tests))
-        features = torch.cat([self._features(part, tests) for part in parts], 1)
+            with self._resumable(learner.task.index, tests[0].source.labels):
+                return learner.test_outputs(union(tests))
+        features = torch.cat([self._features(*each, tests) for each in enumerate(parts)], 1)
         scores = map(learner.network.eval().classify, features.split(1024))
         return torch.cat(list(scores)), features
 
-    def _features(self, part: Backbone, tests: list[Samples]) -> Tensor:
+    def _features(self, number: int, part: Backbone, tests: list[Samples]) -> Tensor:
         mark = _checksums(part)
         if part not in self._parts or self._parts[part][0] != mark:
             self._parts[part] = mark, {}
         kept = self._parts[part][1]
         # Set by set, so that a resumed run forms the same batches and rounds alike.
-        kept |= {test: features_of(part, test) for test in tests if len(test) and test not in kept}
+        for test in (test for test in tests if len(test) and test not in kept):
+            with self._resumable("part", number, test.source.labels):
+                kept[test] = features_of(part, test)
         return torch.cat([kept[test] for test in tests if len(test)])
 
 

@@ -11,6 +11,7 @@ from ...optimizers import NoSecondDerivative
 from ...utils.data import Samples
 from ...utils.data.scenario import union
 from ...utils.errors import InputError
+from ...utils.logs import log
 from ...utils.modes import kept_modes
 from ...utils.team import team
 from ..store.progress import PhaseProgress
@@ -59,6 +60,7 @@ class Trainer(RunContext):
     def _fit(self, phase: Phase, data: TaskData, averaged: Phase | None = None) -> None:
         """Run a phase that takes no step."""
         _, plan = self._planned(phase, len(data.new))
+        log.info("Task %d %s: %d images", plan.task, plan.name, plan.images)
         started, worked = self.synchronised_time(), time.process_time()
         for each in filter(None, [phase, averaged]):
             self.call("fit", each.compute, data)
@@ -134,6 +136,8 @@ class Trainer(RunContext):
             held_out = self.scenario.validation[:seen]
             logits, _ = self.features.infer(learner, held_out)
             record["val_top1"] = percent(hits(logits, union(held_out).labels.to(logits.device)))
+        everything = union(self.scenario.train[:seen])
+        record["kept_images"] = len(everything if learner.reads_old_data else learner.kept_rows())
         progress.tasks.append(record)
         self.notify(lambda observer: observer.task_finished(self.view, record))
         progress.task, progress.phase, progress.task_steps = seen, 0, 0

@@ -7,8 +7,7 @@ from pathlib import Path
 import torch
 
 from ...analysis.learners import matching_parameters, measurable_phase
-from ...convs import LinearHead
-from ...convs.pretrained import PREFIX
+from ...convs import Backbone, LinearHead
 from ...models import Learner, Network, Phase, Schedule
 from ...models.core.state import begin_task
 from ...optimizers import Passes
@@ -44,6 +43,7 @@ class PlannedPhase:
     batch_statistics: bool = False
     #: Whether feature vectors stand in for its images.
     on_features: bool = False
+    trains_backbone: bool = False
 
     def passes(self, rule: Passes) -> Passes:
         """Estimate the work of the whole phase."""
@@ -181,9 +181,15 @@ def declared_phases(config: Config, sketch: Outline) -> list[PlannedPhase]:
                 ordinary,
                 *kind,
                 bool(phase.features),
+                _trains_backbone(phase),
             )
         )
     return phases
+
+
+def _trains_backbone(phase: Phase) -> bool:
+    inside = {p for m in phase.model.modules() if isinstance(m, Backbone) for p in m.parameters()}
+    return any(p in inside for group in phase.parameter_groups() for p in group["params"])
 
 
 def _has_batch_statistics(learner: Learner, phase: Phase) -> bool:
@@ -245,9 +251,7 @@ def plan_warnings(config: Config, plan: list[PlannedPhase]) -> list[str]:
                 f"optimizer.transition {options.transition} leaves {idle} no epoch of the "
                 f"{phase.schedule.epochs} in phase {phase.name}."
             )
-    if options.base != "sgd" and any(phase.schedule.lr >= 0.1 for phase in plan):
-        warnings.append(f"A rate of 0.1 suits SGD, but rarely {options.base}: see optimizer.lr.")
-    return list(dict.fromkeys(warnings + _timm_warnings(config)))
+    return list(dict.fromkeys(warnings))
 
 
 def _idle_rule(
@@ -267,14 +271,3 @@ def _idle_rule(
             f"{options.name} acts up to task {last} only: later, {learner} takes no gradient step."
         ]
     return []
-
-
-def _timm_warnings(config: Config) -> list[str]:
-    settings = config.settings
-    chosen = "timm_resize" in settings.model_fields_set
-    if chosen or not (settings.pretrained and settings.convnet_type.startswith(PREFIX)):
-        return []
-    return [
-        f"Images are stretched bilinearly to the size of {settings.convnet_type}. Set timm_resize "
-        'to "published" for its own filter and centre crop, or to "bilinear" to keep this.'
-    ]

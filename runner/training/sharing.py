@@ -17,12 +17,13 @@ from ...models.core.state import learner_state
 from ...optimizers import Rule
 from ...utils.errors import InputError
 from ...utils.files import digest
+from ...utils.hashing import checksum
 from ...utils.team import ALONE, team, working_in
 from ..config import Config, without
 from ..store.checkpoints import Checkpoints, UnreadableFileError, load_file, save_file
 from ..store.fingerprints import Stamp, format_1_fingerprint
 from ..store.progress import PhaseProgress, Progress
-from .agreement import checksum, copied_from_first, keep_alike, take_state
+from .agreement import copied_from_first, keep_alike, take_state
 from .plan import PlannedPhase
 from .signals import Interrupted, StopRequest
 

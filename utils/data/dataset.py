@@ -32,6 +32,14 @@ class Split(NamedTuple):
     labels: np.ndarray
 
 
+class Content(NamedTuple):
+    """Both splits, and the framing that they were read with."""
+
+    framing: Framing
+    train: Split
+    test: Split
+
+
 def _known_augmentations(names: list[str]) -> list[str]:
     try:
         return augmentation_names(names)
@@ -65,6 +73,14 @@ class Dataset(Options):
 
     def load(self, root: Path, part: Part) -> Split:
         raise NotImplementedError
+
+    def read(self, root: Path) -> Content:
+        """Load both splits. One of them may depend on the other, as a drawn split does."""
+        return Content(self.framing(root), self.load(root, "train"), self.load(root, "test"))
+
+    def identities(self, images: np.ndarray | ImageFiles) -> list[bytes] | None:
+        """Name each image so that copies have one name, if a drawn split must not part them."""
+        return None
 
     def class_names(self, root: Path) -> list[str]:
         return [str(number) for number in range(self.shape(root).classes)]

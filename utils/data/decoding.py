@@ -2,58 +2,79 @@
 
 import hashlib
 import io
-import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
 from ..errors import FladError, InputError
 from ..files import digest, write_atomically
-from ..logs import warn_of_input
+from ..logs import log, warn_of_input
 from .image_files import Framing, ImageFiles, quiet_pillow
-from .lost_detail import Trace, decoding_warnings
+from .listing import some
 
-log = logging.getLogger("flad")
 _CHUNK = 256
-Decoded = tuple[np.ndarray, list[str]]  # each image's pixels or only their hash, and warnings
+Arrays = dict[str, np.ndarray]
 
 
-def read_images(
-    paths: list[str], framing: Framing, in_memory: bool, cache_folder: Path
-) -> np.ndarray | ImageFiles:
+@dataclass(frozen=True)
+class Decoded:
+    """Images that are known to be readable, and what was seen in each."""
+
+    images: np.ndarray | ImageFiles
+    #: Each image's lowest and highest value as stored, or NaN if it has only 8 bits.
+    extremes: np.ndarray
+    #: Its darkest and brightest level after decoding.
+    levels: np.ndarray
+    #: Whether it has colours of 16 bits, of which Pillow keeps the top 8.
+    truncated: np.ndarray
+
+    def part(self, rows: np.ndarray) -> np.ndarray | ImageFiles:
+        images = self.images[rows]
+        if isinstance(images, ImageFiles):
+            return replace(images, checksum=pixel_checksum(image_hashes(images), hashed=True))
+        return images
+
+
+def read_images(paths: list[str], framing: Framing, in_memory: bool, cache_folder: Path) -> Decoded:
     """Return the pixels, or else files known to be readable. Corrupt files are all named."""
     place = digest([os.path.abspath(paths[0]), astuple(framing), in_memory])
     cache, signature = cache_folder / f"{place}.npz", digest([_stamp(path) for path in paths])
-    if (decoded := _read_cache(cache, signature)) is None:
-        decoded = _decode(paths, framing, in_memory)
-        buffer = io.BytesIO()
-        np.savez(
-            buffer, signature=signature, content=decoded[0], warnings=np.array(decoded[1], str)
-        )
+    if (found := _read_cache(cache, signature)) is None:
+        found, buffer = _decode(paths, framing, in_memory), io.BytesIO()
+        arrays: dict[str, Any] = found | {"signature": signature}
+        np.savez(buffer, **arrays)
         try:
             write_atomically(cache, buffer.getbuffer())
         except FladError:
             log.warning("Cannot write the cache %s: the next run decodes the images again.", cache)
-    content, warnings = decoded
-    for warning in warnings:
-        warn_of_input(warning)
-    return (
-        content if in_memory else ImageFiles(paths, framing, pixel_checksum(content, hashed=True))
-    )
+    if several := [paths[row] for row in np.flatnonzero(found["more_frames"])]:
+        warn_of_input(f"Only the first frame or page is used of {some(several, 3)}.")
+    content, seen = found["content"], (found["extremes"], found["levels"], found["truncated"])
+    if in_memory:
+        return Decoded(content, *seen)
+    return Decoded(ImageFiles(paths, framing, pixel_checksum(content, hashed=True), content), *seen)
 
 
 def _image_hash(pixels: np.ndarray) -> np.ndarray:
     return np.frombuffer(hashlib.sha256(np.ascontiguousarray(pixels).data).digest(), np.uint8)
 
 
+def image_hashes(images: np.ndarray | ImageFiles) -> np.ndarray:
+    """Return 32 bytes for each image, which are equal where the network sees equal pixels."""
+    if isinstance(images, ImageFiles):
+        assert images.hashes is not None
+        return images.hashes
+    return np.array([_image_hash(image) for image in images], np.uint8).reshape(-1, 32)
+
+
 def pixel_checksum(images: np.ndarray, hashed: bool = False) -> str:
     """Hash the images' hashes, which gives one answer whether or not they all fit in memory."""
-    rows = images if hashed else np.stack([_image_hash(image) for image in images])
-    return hashlib.sha256(rows.tobytes()).hexdigest()[:16]
+    return hashlib.sha256((images if hashed else image_hashes(images)).tobytes()).hexdigest()[:16]
 
 
 def _stamp(path: str) -> tuple[str, int, int, int]:
@@ -65,31 +86,38 @@ def _stamp(path: str) -> tuple[str, int, int, int]:
     return path, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _read_cache(cache: Path, signature: str) -> Decoded | None:
+def _read_cache(cache: Path, signature: str) -> Arrays | None:
     try:
         with cache.open("rb") as file, np.load(file) as stored:
-            if stored["signature"] != signature:
-                return None
-            return stored["content"], stored["warnings"].tolist()
+            return dict(stored) if stored["signature"] == signature else None
     except Exception:  # However a cache is damaged, the images are decoded again.
         return None
 
 
-def _decode(paths: list[str], framing: Framing, in_memory: bool) -> Decoded:
+def _decode(paths: list[str], framing: Framing, in_memory: bool) -> Arrays:
     shape = (framing.height, framing.width, framing.channels) if in_memory else (32,)
-    content, problems = np.empty((len(paths), *shape), np.uint8), []
-    traces: dict[int, Trace] = {}
+    count = len(paths)
+    found: Arrays = {
+        "content": np.empty((count, *shape), np.uint8),
+        "extremes": np.empty((count, 2)),
+        "levels": np.empty((count, 2), int),
+        "truncated": np.empty(count, bool),
+        "more_frames": np.empty(count, bool),
+    }
+    problems = []
 
     def decode_chunk(start: int) -> None:
         for row, path in enumerate(paths[start : start + _CHUNK], start):
             try:
                 pixels, info = framing.read(path)
-                content[row] = pixels if in_memory else _image_hash(pixels)
-                traces[row] = Trace.of(pixels, info)
             except InputError as error:
                 problems.append(str(error))
+                continue
+            info["content"] = pixels if in_memory else _image_hash(pixels)
+            for key, value in (info | {"levels": (pixels.min(), pixels.max())}).items():
+                found[key][row] = value
 
-    starts = range(0, len(paths), _CHUNK)
+    starts = range(0, count, _CHUNK)
     with quiet_pillow(), ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
         chunks = pool.map(decode_chunk, starts)
         list(
@@ -100,4 +128,4 @@ def _decode(paths: list[str], framing: Framing, in_memory: bool) -> Decoded:
     if problems:
         listed = "\n  ".join(sorted(problems)[:20])
         raise InputError(f"{len(problems)} image(s) cannot be used. Mend or remove:\n  {listed}")
-    return content, decoding_warnings(paths, [traces[row] for row in range(len(paths))])
+    return found

@@ -13,10 +13,6 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from ..errors import InputError
-from .listing import SUFFIXES as SUFFIXES
-from .listing import find_images as find_images
-from .listing import plain_name as plain_name
-from .listing import visible_entries as visible_entries
 
 MAX_PIXELS = 150_000_000
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
@@ -39,29 +35,32 @@ def as_file(pixels: np.ndarray) -> bytes:
     return b"P6 %d %d 255\n" % (pixels.shape[1], pixels.shape[0]) + pixels.tobytes()
 
 
-def open_image(
-    file: File, pixel_range: Sequence[float] = (), as_stored: bool = False
-) -> Image.Image:
-    """Decode an image to upright 8-bit RGB, with black behind any transparency.
+def open_image(file: File, framing: "Framing") -> Image.Image:
+    """Decode an image to upright 8-bit RGB.
 
-    Its `info` says what was lost: "more_frames", and for over 8 bits the "extremes" of its values.
-    `as_stored` ignores the EXIF orientation and transparency, as torchvision's loader does.
+    Its `info` says what was lost: "more_frames", "truncated" colours of 16 bits, and for greys of
+    over 8 bits the "extremes" of their values.
     """
     try:
         source = file if isinstance(file, str) else io.BytesIO(file)
         with quiet_pillow(), Image.open(source, formats=_FORMATS) as stored:
             if stored.width * stored.height > MAX_PIXELS:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
-            image, extremes = stored if as_stored else _upright(stored), None
+            truncated = stored.mode.startswith("RGB") and ";16" in str(stored.tile)
+            image, extremes = stored if framing.as_stored else _upright(stored), (np.nan, np.nan)
             if image.mode.startswith("I") or image.mode == "F":
                 # Pillow's own conversion clips these at 255, which turns them white.
                 values, white = np.asarray(image), 1.0 if image.mode == "F" else 65535.0
-                image = Image.fromarray(to_8_bits(values, pixel_range, white))
-                extremes = float(values.min()), float(values.max())
+                low, high = extremes = float(values.min()), float(values.max())
+                own = (low, high if high > low else low + 1) if framing.stretch else ()
+                image = Image.fromarray(to_8_bits(values, framing.pixel_range or own, white))
             # A phone's JPEG ("MPO") has a preview or a depth map as its second frame.
             more_frames = stored.format != "MPO" and getattr(stored, "is_animated", False)
-            image = image.convert("RGB") if as_stored else _on_black(image)
-            image.info = {"extremes": extremes, "more_frames": more_frames}
+            if image.has_transparency_data and not framing.as_stored:
+                ground = Image.new("RGBA", image.size, (*[framing.background] * 3, 255))
+                image = Image.alpha_composite(ground, image.convert("RGBA"))
+            image = image.convert("RGB")
+            image.info = {"extremes": extremes, "more_frames": more_frames, "truncated": truncated}
             return image
     except MemoryError:
         raise
@@ -81,12 +80,6 @@ def _upright(image: Image.Image) -> Image.Image:
     for key in ("exif", "Raw profile type exif"):
         image.info.pop(key, None)
     return ImageOps.exif_transpose(image)
-
-
-def _on_black(image: Image.Image) -> Image.Image:
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
-    return image.convert("RGB")
 
 
 def to_8_bits(values: np.ndarray, pixel_range: Sequence[float], white: float) -> np.ndarray:
@@ -110,7 +103,7 @@ class Framing:
     The centre is cut out after resizing to cover that size, enlarged by `zoom`. With
     `resized_crop`, training draws a random region instead, of at least the share `least_area`. With
     `averaged`, each pixel of a shrunken image is the mean of those it covers. Resizing is otherwise
-    bilinear, or for the centre `bicubic`. `pixel_range` and `as_stored` are those of `open_image`.
+    bilinear, or for the centre `bicubic`.
     """
 
     height: int
@@ -119,14 +112,20 @@ class Framing:
     zoom: float = 1.0
     resized_crop: bool = False
     averaged: bool = False
+    #: The values of black and white in an image of over 8 bits.
     pixel_range: tuple[float, ...] = ()
     least_area: float = 0.08
     bicubic: bool = False
+    #: Whether to ignore the EXIF orientation and transparency, as torchvision's loader does.
     as_stored: bool = False
+    #: The grey level behind transparent parts.
+    background: int = 0
+    #: Without a `pixel_range`, whether each image's own extremes are black and white.
+    stretch: bool = False
 
     def read(self, file: File, draw: float | None = None) -> tuple[np.ndarray, dict[Any, Any]]:
         """Return a file's framed pixels, and the `info` of `open_image`."""
-        image = open_image(file, self.pixel_range, self.as_stored)
+        image = open_image(file, self)
         try:
             with quiet_pillow():
                 return self.apply(image, draw), image.info
@@ -184,12 +183,15 @@ class ImageFiles:
     files: Sequence[File]
     framing: Framing
     checksum: str = ""
+    #: A hash of each image's pixels, if they have all been decoded once.
+    hashes: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.files)
 
     def __getitem__(self, rows: np.ndarray) -> "ImageFiles":
-        return replace(self, files=[self.files[row] for row in rows])
+        hashes = None if self.hashes is None else self.hashes[rows]
+        return replace(self, files=[self.files[row] for row in rows], hashes=hashes)
 
     def decode(self, rows: Sequence[int], draws: Sequence[float] | None = None) -> np.ndarray:
         drawn = [None] * len(rows) if draws is None else draws

@@ -14,7 +14,7 @@ from torch.utils import data
 from ..seeding import generator
 from .image_files import ImageFiles
 from .transform import DRAWS, Transform
-from .workers import obey_only_the_run, start_workers
+from .workers import obey_only_the_run, start_workers, usable_cores
 
 Request = tuple[Tensor, Tensor | None]  # rows, and their draws when augmenting
 
@@ -60,12 +60,16 @@ class Source:
             images if isinstance(images, ImageFiles) else torch.tensor(images, device=device)
         )
         self.labels = torch.tensor(labels, dtype=torch.int64)
-        self.transform, self.device, self._workers = transform.to(device), device, workers
+        self.transform, self.device = transform.to(device), device
+        self._workers = min(workers, usable_cores())
         self._device_labels = self.labels.to(device)
         streamed = isinstance(self.images, ImageFiles)
         #: Where `fetch` wants its requests.
         self.request_device = torch.device("cpu") if streamed else device
         self.evaluation_batch = 512 if device.type == "cuda" and not streamed else 128
+        side = images.framing.height if isinstance(images, ImageFiles) else images.shape[1]
+        if device.type == "cpu" and side > 128:  # A ViT would take a minute for a batch.
+            self.evaluation_batch = 32
 
     def select(self, rows: Tensor | np.ndarray) -> "Samples":
         return Samples(self, torch.as_tensor(rows, dtype=torch.int64).cpu())
@@ -123,9 +127,7 @@ class Samples:
         return list(order.split(labels.unique_consecutive(return_counts=True)[1].tolist()))
 
     def subset(self, count: int | None, *seed: int | str) -> "Samples":
-        """Return `count` samples chosen at random, or all if there are no more."""
-        if count is None or count >= len(self):
-            return self
+        """Return `count` samples, or all if there are no more, in a random order."""
         return self[torch.randperm(len(self), generator=generator(*seed))[:count]]
 
     def batches(self, size: int | None = None) -> Iterator[Batch]:

@@ -1,6 +1,7 @@
 """A data set laid out as the tasks of one run."""
 
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,11 @@ import torch
 from ..errors import InputError
 from ..files import digest
 from ..logs import warn_of_input
-from .dataset import Dataset, Part, Split
-from .decoding import pixel_checksum
+from .dataset import Content, Dataset, Part, Shape, Split
+from .decoding import image_hashes, pixel_checksum
 from .image_files import Framing, ImageFiles
 from .samples import Samples, Source
-from .tasks import Task, TaskOptions, hold_out, thinned, with_noisy_labels
+from .tasks import Task, TaskOptions, held_out, thinned, with_noisy_labels
 from .transform import Transform
 
 STATISTICS_IMAGES = 5000
@@ -66,7 +67,7 @@ class Assigned:
 def join(parts: list[Assigned]) -> Assigned:
     images: Any = [part.images for part in parts]
     if isinstance(images[0], ImageFiles):
-        images = replace(images[0], files=[file for part in images for file in part.files])
+        images = replace(images[0], files=[f for part in images for f in part.files], hashes=None)
     else:
         images = np.concatenate(images)
     labels, tasks = zip(*((part.labels, part.tasks) for part in parts), strict=True)
@@ -82,6 +83,8 @@ class ScenarioData:
     test: Assigned
     validation: Assigned | None
     fingerprint: str
+    #: What results.json should say of these images.
+    facts: Mapping[str, int] = field(default_factory=dict)
 
 
 class Scenario:
@@ -113,9 +116,14 @@ def union(parts: list[Samples]) -> Samples:
     return sum(parts[1:], parts[0])
 
 
-def load_split(dataset: Dataset, root: Path, part: Part) -> Split:
-    """Load one split and check that it is what the data set declared."""
-    (images, labels), shape = dataset.load(root, part), dataset.shape(root)
+def read_content(dataset: Dataset, root: Path) -> Content:
+    """Load both splits, and check that they are what the data set declared."""
+    (framing, train, test), shape = dataset.read(root), dataset.shape(root)
+    return Content(framing, _checked(train, shape, "train"), _checked(test, shape, "test"))
+
+
+def _checked(split: Split, shape: Shape, part: Part) -> Split:
+    images, labels = split
     expected = (len(labels), shape.height, shape.width, shape.channels)
     if isinstance(images, np.ndarray) and (images.dtype != np.uint8 or images.shape != expected):
         raise InputError(
@@ -148,32 +156,34 @@ def load_scenario(
     names = dataset.class_names(root)
     tasks = options.tasks(len(names), dataset.domains())
     order = options.order(names, seed, shuffled=dataset.domains() is None)
-    train, test = load_split(dataset, root, "train"), load_split(dataset, root, "test")
+    framing, train, test = read_content(dataset, root)
     mean, std = _normalisation(dataset, train)
-    layout = Layout(tasks, order, [names[c] for c in order], dataset.framing(root), mean, std)
+    layout = Layout(tasks, order, [names[c] for c in order], framing, mean, std)
     kept = _first_of_each_class(train, layout, options.train_per_class)
     if options.label_noise:
         kept = with_noisy_labels(kept, options.label_noise, seed)
     # After the noise, which would flood the rare classes with wrong images of the common ones.
     kept = _long_tailed_or_few_shot(kept, options, 0 if continued else tasks[0].total, seed)
-    held = [
-        hold_out(len(rows), options.val_fraction, seed, label) if options.val_fraction else rows < 0
-        for label, rows in enumerate(kept)
-    ]
     validation = None
     if options.val_fraction:
-        if not all(marks.any() for marks in held):
+        seeds = [(seed, label) for label in range(len(kept))]
+        held = held_out(kept, options.val_fraction, seeds, dataset.identities(train.images))
+        if any(marks.all() or not marks.any() for marks in held):
             raise InputError("val_fraction: every class needs at least two training images.")
-        validation = _assign(
-            dataset, train, [r[h] for r, h in zip(kept, held, strict=True)], layout
-        )
-    return ScenarioData(
-        layout,
-        _assign(dataset, train, [rows[~h] for rows, h in zip(kept, held, strict=True)], layout),
-        assign_test(dataset, options, test, layout),
-        validation,
-        fingerprint(names, train, test),
-    )
+        pairs = list(zip(kept, held, strict=True))
+        validation = _assign(dataset, train, [rows[marks] for rows, marks in pairs], layout)
+        kept = [rows[~marks] for rows, marks in pairs]
+    parts = _assign(dataset, train, kept, layout), assign_test(dataset, options, test, layout)
+    facts = {"test_images_in_training": _shared_images(*parts)} if dataset.users_own else {}
+    return ScenarioData(layout, *parts, validation, fingerprint(names, train, test), facts)
+
+
+def _shared_images(train: Assigned, test: Assigned) -> int:
+    trained = {row.tobytes() for row in image_hashes(train.images)}
+    count = sum(row.tobytes() in trained for row in image_hashes(test.images))
+    if count:
+        warn_of_input(f"{count:,} of the {len(test.labels):,} test images are training images too.")
+    return count
 
 
 def _long_tailed_or_few_shot(

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Literal
@@ -11,7 +11,6 @@ import numpy as np
 from pydantic import Field, PositiveInt, field_validator
 
 from ..errors import InputError, suggestion
-from ..logs import warn_of_input
 from ..options import Options
 from .listing import plain_name
 
@@ -122,14 +121,30 @@ class TaskOptions(Options):
         count = self._class_count(len(names))
         if self.class_order is not None:
             order = [c if isinstance(c, int) else _number(c, names) for c in self.class_order]
-            if isinstance(self.class_order[0], int):
-                _warn_if_meant_as_names(order, names)
         elif self.shuffle and shuffled:
             # NumPy's legacy generator, since its newer one gives another order than PyCIL's.
             order = np.random.RandomState(seed).permutation(len(names)).tolist()
         else:
             order = list(range(len(names)))
         return order[:count]
+
+    def require_one_reading(self, names: Sequence[str]) -> None:
+        """Refuse numbers in `class_order` that are also in other classes' names: 2, 02, class_2."""
+        numbered = {
+            int(found[1] or found[2]): name
+            for name in names
+            if (found := re.fullmatch(r"(-\d+)|\D*(\d+)\D*", name))
+        }
+        places = [entry for entry in self.class_order or () if isinstance(entry, int)]
+        if not all(place in numbered for place in places):
+            return
+        used, named = [names[place] for place in places], [numbered[place] for place in places]
+        if used != named:
+            raise InputError(
+                "class_order: these numbers could be the classes' names, or their places in the "
+                f"sorted list. For the former write [{_quoted(named, 100)}], and for the latter "
+                f"[{_quoted(used, 100)}]."
+            )
 
     def image_limits(self, usual: float, classes: int, full_classes: int, seed: int) -> np.ndarray:
         """Return the most training images that each class keeps, in the order of arrival.
@@ -184,10 +199,26 @@ def _tasks_ending_at(totals: list[int]) -> list[Task]:
     ]
 
 
-def hold_out(size: int, fraction: float, *seed: int) -> np.ndarray:
-    """Mark a seeded share of `size` items: at least one, and never all."""
-    count = min(size - 1, max(1, round(size * fraction)))
-    return np.random.RandomState(list(seed)).permutation(size) < count
+def held_out(
+    classes: Sequence[np.ndarray],
+    fraction: float,
+    seeds: Sequence[Sequence[int]],
+    identities: Sequence[Hashable] | None = None,
+) -> list[np.ndarray]:
+    """Mark a seeded share of each class's rows: at least one, and never all.
+
+    Rows of equal identity count as one, and so fall on the same side, in whichever class they are.
+    """
+    sides: dict[Hashable, bool] = {}
+    marks = []
+    for rows, seed in zip(classes, seeds, strict=True):
+        names = [row if identities is None else identities[row] for row in rows.tolist()]
+        new = [name for name in dict.fromkeys(names) if name not in sides]
+        count = min(len(new) - 1, max(1, round(len(new) * fraction)))
+        drawn = np.random.RandomState(list(seed)).permutation(len(new)) < count
+        sides.update(zip(new, drawn.tolist(), strict=True))
+        marks.append(np.array([sides[name] for name in names], bool))
+    return marks
 
 
 def thinned(classes: list[np.ndarray], limits: np.ndarray, seed: int) -> list[np.ndarray]:
@@ -216,24 +247,6 @@ def _number(name: str, names: Sequence[str]) -> int:
         hint = suggestion(name, names) or f"The first classes are {_quoted(names)}."
         raise InputError(f"class_order: there is no class {name!r}. {hint}")
     return names.index(name) if name in names else plain.index(plain_name(name))
-
-
-def _warn_if_meant_as_names(places: list[int], names: Sequence[str]) -> None:
-    """Warn where the numbers are also those in the names of other classes: 2, 02 or class_2."""
-    numbered = {
-        int(found[1] or found[2]): name
-        for name in names
-        if (found := re.fullmatch(r"(-\d+)|\D*(\d+)\D*", name))
-    }
-    if not all(place in numbered for place in places):
-        return
-    used, named = [names[place] for place in places], [numbered[place] for place in places]
-    if used != named:
-        warn_of_input(
-            "class_order: numbers are places among the sorted classes, counted from 0, so this "
-            f"run learns {_quoted(used)}. If you mean the classes {_quoted(named)}, write their "
-            "names in quotes."
-        )
 
 
 def _quoted(names: Sequence[str], limit: int = 12) -> str:

@@ -13,6 +13,10 @@ from typing import TypeVar
 Item = TypeVar("Item")
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def _block_signals() -> set[int | signal.Signals]:
     numbers = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2}
     return signal.pthread_sigmask(signal.SIG_BLOCK, numbers)

@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 
+from ....convs.pretrained import PREFIX, own_input_size
 from ....models import ExemplarLearner, Learner, MemoryOptions, Phase, ReservoirLearner
 from ....utils.data import Task
 from ....utils.logs import log
 from ....utils.team import team
+from ...config import Config
 from ..devices import device_name
 from ..plan import PlannedPhase
 from . import Observer, View
@@ -17,12 +19,18 @@ _SHOWN = 10
 
 
 class Briefing(Observer):
-    def __init__(self, view: View, device: torch.device) -> None:
+    def __init__(self, config: Config, view: View, device: torch.device) -> None:
         self._announced = -1
         threads = f", {torch.get_num_threads()} thread(s)" if device.type == "cpu" else ""
         log.info("Device: %s (%s%s)", device, device_name(device), threads)
         if team().size > 1:
             log.info("Processes: %d, which share each batch", team().size)
+        settings, framing = config.settings, view.scenario.layout.framing
+        sizes = f"{framing.width}×{framing.height} pixels"
+        if settings.convnet_type.startswith(PREFIX):
+            side = settings.timm_input_size or own_input_size(settings.convnet_type)
+            sizes += f", which the backbone takes at {side}×{side} (timm_input_size)"
+        log.info("Images: %s", sizes)
         tasks = view.scenario.layout.tasks
         shown = " | ".join(_classes(view, task, _SHOWN) for task in tasks[:_SHOWN])
         log.info(

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ....analysis.health import dead_tasks, describe_dead
+from ....analysis.health import dead_tasks, describe_dead, usual_causes
 from ....utils.logs import log
 from . import Observer, View
 
@@ -11,12 +11,8 @@ class Health(Observer):
     def task_finished(self, view: View, record: dict[str, Any]) -> None:
         task = view.learner.task.index
         if sign := dead_tasks(_so_far(view)).get(task):
-            log.warning(
-                "Training is dead in task %d: %s. The usual causes are too high a learning rate, "
-                "too few steps, and a task of one class without exemplars.",
-                task,
-                sign,
-            )
+            causes = usual_causes(_so_far(view), task)
+            log.warning("Training is dead in task %d: %s. %s", task, sign, causes)
 
     def results(self, view: View) -> dict[str, Any]:
         return {"dead": describe_dead(_so_far(view)) or None}
@@ -28,4 +24,9 @@ def _so_far(view: View) -> dict[str, Any]:
         key: [each.get(key) for each in records] for key in ("top1", "new_top1", "one_answer")
     }
     seen = [task.total for task in view.scenario.layout.tasks]
-    return curves | {"classes_seen": seen, "phases": view.progress.phases}
+    untested = view.scenario.content.facts.get("untested_classes", 0)
+    return curves | {
+        "untested_classes": untested,
+        "classes_seen": seen,
+        "phases": view.progress.phases,
+    }

@@ -5,7 +5,7 @@ from typing import Any
 
 from ....models import Phase
 from ....utils.extras import import_extra
-from ....utils.files import digest
+from ....utils.files import digest, without_paths
 from . import Observer, View
 
 
@@ -49,7 +49,7 @@ class WeightsAndBiases(Logger):
             id=digest([str(folder.resolve()), (folder / "config.json").stat().st_mtime_ns]),
             resume="allow",
             dir=folder,
-            config=config,
+            config=without_paths(config),
         )
         self._run.define_metric("*", step_metric="step")
 

@@ -9,11 +9,10 @@ import numpy as np
 
 from ...errors import InputError
 from ...logs import warn_of_input
-from ..dataset import Part, Shape, Split, register_dataset
-from ..image_files import to_8_bits
+from ..dataset import Content, Shape, Split, register_dataset
+from ..image_files import Framing, to_8_bits
 from ..listing import some
-from ..lost_detail import FEW_LEVELS, range_advice
-from .folder import OwnData
+from .own import FEW_LEVELS, OwnData, found_range
 
 MAX_UNPACKED_BYTES = 32 << 30
 _LAYOUTS = (("x_train", "y_train", "x_test", "y_test"), ("x", "y"))
@@ -24,37 +23,46 @@ class Arrays(OwnData):
     """An .npz file with x_train, y_train, x_test and y_test, or with x and y."""
 
     @cached_property
-    def _content(self) -> tuple[list[str], dict[Part, Split]]:
-        arrays, ends = _read_archive(Path(self.data_path)), self.pixel_range or ()
-        if "x_train" in arrays:
-            self.note_given_split()
-            train, test = _checked(arrays, "_train", ends), _checked(arrays, "_test", ends)
-        else:
-            images, labels = _checked(arrays, "", ends)
-            chosen = np.zeros(len(labels), bool)
-            for label in np.unique(labels):
-                rows = np.flatnonzero(labels == label)
-                chosen[rows] = self.test_rows(str(label), len(rows))
-            train, test = (images[~chosen], labels[~chosen]), (images[chosen], labels[chosen])
-        if lonely := sorted(map(str, set(train[1].tolist()) ^ set(test[1].tolist()))):
+    def _content(self) -> tuple[list[str], Content]:
+        arrays = _read_archive(Path(self.data_path))
+        suffixes = ("_train", "_test") if "x_train" in arrays else ("",)
+        parts = [_checked(arrays, suffix) for suffix in suffixes]
+        if parts[0][0].shape[1:] != parts[-1][0].shape[1:]:
+            raise InputError("x_train and x_test must hold images of one shape.")
+        if lonely := sorted(map(str, set(parts[0][1].tolist()) ^ set(parts[-1][1].tolist()))):
             raise InputError(f"These classes are in only one split: {', '.join(lonely)}.")
-        classes = np.unique(train[1])
-        splits: dict[Part, Split] = {
-            "train": Split(train[0], classes.searchsorted(train[1])),
-            "test": Split(test[0], classes.searchsorted(test[1])),
-        }
-        return [str(label) for label in classes], splits
+        classes = np.unique(parts[0][1])
+        names = [str(label) for label in classes]
+        parts = [(images, classes.searchsorted(labels)) for images, labels in parts]
+        if len(parts) == 1:
+            ((images, labels),) = parts
+            tested = self.drawn_split(images, labels, names)
+            parts, suffixes = [(images[rows], labels[rows]) for rows in (~tested, tested)], ("", "")
+        else:
+            self.note_given_split()
+        framing = self._framing(parts[0][0])
+        train, test = (
+            Split(_pixels(images, f"x{suffix}", framing.pixel_range), labels)
+            for (images, labels), suffix in zip(parts, suffixes, strict=True)
+        )
+        return names, Content(framing, train, test)
+
+    def _framing(self, training: np.ndarray) -> Framing:
+        _, height, width, channels = training.shape
+        framing = self.ranged(Framing(height, width, channels))
+        low, high, white = float(training.min()), float(training.max()), _white(training)
+        usual = low >= 0 and high <= white and (white == 255 or high - low >= FEW_LEVELS / 255)
+        return framing if usual or not framing.stretch else found_range(framing, low, high)
 
     def shape(self, root: Path) -> Shape:
-        names, splits = self._content
-        count, height, width, channels = np.asarray(splits["train"].images).shape
-        return Shape(len(names), channels, height, width, count)
+        names, (framing, train, _) = self._content
+        return Shape(len(names), framing.channels, framing.height, framing.width, len(train.labels))
 
     def class_names(self, root: Path) -> list[str]:
         return self._content[0]
 
-    def load(self, root: Path, part: Part) -> Split:
-        return self._content[1][part]
+    def read(self, root: Path) -> Content:
+        return self._content[1]
 
 
 def _read_archive(path: Path) -> dict[str, np.ndarray]:
@@ -98,35 +106,34 @@ def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
     return array
 
 
-def _checked(
-    arrays: dict[str, np.ndarray], suffix: str, pixel_range: Sequence[float]
-) -> tuple[np.ndarray, np.ndarray]:
-    images = _pixels(arrays[f"x{suffix}"], f"x{suffix}", pixel_range)
-    return images, _labels(arrays[f"y{suffix}"], f"y{suffix}", len(images))
-
-
-def _pixels(images: np.ndarray, name: str, pixel_range: Sequence[float]) -> np.ndarray:
+def _checked(arrays: dict[str, np.ndarray], suffix: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return the images as (n, height, width, channels), and their labels."""
+    images, name = arrays[f"x{suffix}"], f"x{suffix}"
     if images.ndim == 3:
         images = images[..., None]
     elif images.ndim == 4 and images.shape[1] in (1, 3) and images.shape[3] not in (1, 3):
         images = images.transpose(0, 2, 3, 1)
     if images.ndim != 4 or images.shape[3] not in (1, 3) or not images.size:
         raise InputError(f"{name} must hold images of 1 or 3 channels, not {images.shape}.")
-    white = {"f": 1, "b": 1, "u": 255, "i": 255}.get(images.dtype.kind)
-    if white is None or not np.isfinite([images.min(), images.max()]).all():
+    if images.dtype.kind not in "fbui" or not np.isfinite([images.min(), images.max()]).all():
         raise InputError(f"{name} must hold finite numbers.")
+    return images, _labels(arrays[f"y{suffix}"], f"y{suffix}", len(images))
+
+
+def _white(images: np.ndarray) -> int:
+    return 1 if images.dtype.kind in "fb" else 255
+
+
+def _pixels(images: np.ndarray, name: str, pixel_range: Sequence[float]) -> np.ndarray:
+    white = _white(images)
     if pixel_range:
         pixels = np.stack([to_8_bits(image, pixel_range, white) for image in images])
     elif images.min() >= 0 and images.max() <= white:
         pixels = np.rint(images * 255.0) if white == 1 else images
     else:
         raise InputError(
-            f"{name} must hold integers from 0 to 255 or floats from 0 to 1. {range_advice(images)}"
-        )
-    if (pixel_range or white == 1) and pixels.max() - pixels.min() < FEW_LEVELS:
-        warn_of_input(
-            f"{name} decodes to fewer than {FEW_LEVELS} of the 256 grey levels. "
-            f"{range_advice(images)}"
+            f"{name} has values from {images.min():g} to {images.max():g}, and not from 0 to "
+            f"{white}. Set pixel_range to the values of black and white."
         )
     return np.ascontiguousarray(pixels, np.uint8)
 

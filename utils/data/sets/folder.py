@@ -3,29 +3,31 @@
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Literal
 
 import numpy as np
-from pydantic import AfterValidator, Field, field_validator
+from pydantic import Field
 
 from ...errors import InputError
-from ...files import user_path
-from ...logs import warn_of_input
-from ...options import changed_values
-from ..dataset import Dataset, Part, Shape, Split, register_dataset
-from ..decoding import read_images
+from ..dataset import Content, Dataset, Part, Shape, Split, register_dataset
+from ..decoding import Decoded, read_images
 from ..image_files import Framing
-from ..tasks import hold_out
-from .layouts import Listing as Listing
-from .layouts import list_classes as list_classes
-from .layouts import list_splits as list_splits
+from ..listing import some
+from .layouts import list_classes, list_splits, require_plain_classes
+from .lists import Listing, listed_splits
+from .own import FEW_LEVELS, OwnData, found_range
 
 MAX_BYTES_IN_MEMORY = 4 << 30
-DataPath = Annotated[str, AfterValidator(lambda text: str(user_path(text).absolute()))]
+_GREYS = {"black": 0, "grey": 128, "white": 255}
+
+
+def _flat(classes: dict[str, list[str]]) -> tuple[list[str], np.ndarray]:
+    paths = [path for files in classes.values() for path in files]
+    return paths, np.repeat(np.arange(len(classes)), [*map(len, classes.values())])
 
 
 class ImageFolders(Dataset):
-    """Shared by the data sets that are read from image files."""
+    """Shared by the published data sets that are read from image files."""
 
     def listing(self, root: Path) -> Listing:
         raise NotImplementedError
@@ -37,87 +39,92 @@ class ImageFolders(Dataset):
         return list(self.listing(root)["train"])
 
     def load(self, root: Path, part: Part) -> Split:
-        classes = list(self.listing(root)[part].values())
-        paths = [path for files in classes for path in files]
-        images = read_images(paths, self.framing(root), self.fits_memory(root), root / "cache")
-        return Split(images, np.repeat(np.arange(len(classes)), [len(files) for files in classes]))
-
-
-class OwnData(Dataset):
-    """Shared by the data sets that users bring."""
-
-    users_own: ClassVar[bool] = True
-
-    data_path: DataPath = Field(description="The folder or file that holds the images.")
-    test_fraction: float = Field(
-        0.2, gt=0, lt=1, description="Share of each class for testing, if there is no test split."
-    )
-    split_seed: int = Field(0, ge=0, lt=2**32, description="Seed of that split.")
-    pixel_range: list[float] | None = Field(
-        None,
-        min_length=2,
-        max_length=2,
-        description="The values of black and white in arrays, and in images of over 8 bits.",
-    )
-
-    @field_validator("pixel_range")
-    @classmethod
-    def _rises(cls, ends: list[float] | None) -> list[float] | None:
-        if ends and ends[0] >= ends[1]:
-            raise ValueError("must be [black, white], with black the lower.")
-        return ends
-
-    def framing(self, root: Path) -> Framing:
-        return replace(super().framing(root), pixel_range=tuple(self.pixel_range or ()))
-
-    def note_given_split(self) -> None:
-        """Warn of the keys that would have split data which came with its splits."""
-        for key in sorted(changed_values(self).keys() & {"test_fraction", "split_seed"}):
-            warn_of_input(f"{key} has no effect, because {self.data_path} has a test split.")
-
-    def test_rows(self, name: str, size: int) -> np.ndarray:
-        if size < 2:
-            raise InputError(f"The class {name} has one image: too few to train and test on.")
-        return hold_out(size, self.test_fraction, self.split_seed)
+        paths, labels = _flat(self.listing(root)[part])
+        decoded = read_images(paths, self.framing(root), self.fits_memory(root), root / "cache")
+        return Split(decoded.images, labels)
 
 
 @register_dataset("folder")
-class Folder(OwnData, ImageFolders):
-    """The user's images: train/CLASS/* with test/ or val/, or just CLASS/*."""
+class Folder(OwnData):
+    """The user's images: train/CLASS/* with test/ or val/, lists of them, or just CLASS/*."""
 
-    defaults = {"crop_padding": None, "flip": True}
+    defaults = {"crop_padding": None}
+    former_defaults = {"flip": True, "background": "black", "layout": "folders"}
 
-    image_size: int = Field(32, ge=8, le=2048, description="Side of the square the model sees.")
+    image_size: int = Field(
+        32, ge=8, le=2048, description="Side of the square the model sees; a timm backbone's own."
+    )
+    background: Literal["black", "grey", "white"] = Field(
+        "grey", description="What shows through the transparent parts of an image."
+    )
+    layout: Literal["auto", "folders"] = Field(
+        "auto", description="folders reads no lists, and accepts classes that look like a mistake."
+    )
     stream: bool | Literal["auto"] = Field(
         "auto", description="Decode images as they are used; auto does above 4 GiB of pixels."
     )
 
     @cached_property
     def _listing(self) -> Listing:
-        folder = Path(self.data_path)
-        if (listing := list_splits(folder)) is not None:
+        """Without a split of the user's, all images stand under "train"."""
+        folder, careful = Path(self.data_path), self.layout == "auto"
+        if listing := list_splits(folder) or (listed_splits(folder) if careful else None):
             self.note_given_split()
-            return listing
-        listing = {"train": {}, "test": {}}
-        for name, files in list_classes(folder).items():
-            for file, for_testing in zip(files, self.test_rows(name, len(files)), strict=True):
-                listing["test" if for_testing else "train"].setdefault(name, []).append(file)
+        else:
+            listing = {"train": list_classes(folder, look_like_classes=careful)}
+        if careful:
+            require_plain_classes(listing["train"])
         return listing
 
-    def listing(self, root: Path) -> Listing:
-        return self._listing
+    @property
+    def has_test_split(self) -> bool:
+        return "test" in self._listing
 
-    def load(self, root: Path, part: Part) -> Split:
-        if self.pixel_range and tuple(self.pixel_range) != self.framing(root).pixel_range:
-            raise InputError("pixel_range: an extension reads images as the run before it did.")
-        return super().load(root, part)
+    def class_names(self, root: Path) -> list[str]:
+        return list(self._listing["train"])
 
     def shape(self, root: Path) -> Shape:
-        train = self._listing["train"]
-        return Shape(len(train), 3, self.image_size, self.image_size, sum(map(len, train.values())))
+        sizes = [*map(len, self._listing["train"].values())]
+        share = 1 if self.has_test_split else 1 - self.test_fraction
+        count = sum(max(1, min(size - (share < 1), round(size * share))) for size in sizes)
+        return Shape(len(sizes), 3, self.image_size, self.image_size, count)
 
-    def fits_memory(self, root: Path) -> bool:
-        if self.stream != "auto":
-            return not self.stream
-        images = sum(len(files) for split in self._listing.values() for files in split.values())
-        return images * 3 * self.image_size**2 <= MAX_BYTES_IN_MEMORY
+    def framing(self, root: Path) -> Framing:
+        return replace(super().framing(root), background=_GREYS[self.background])
+
+    def read(self, root: Path) -> Content:
+        parts = [_flat(classes) for classes in self._listing.values()]
+        paths = [path for files, _ in parts for path in files]
+        labels, framing = np.concatenate([part for _, part in parts]), self.framing(root)
+        small = len(paths) * 3 * self.image_size**2 <= MAX_BYTES_IN_MEMORY
+        in_memory = small if self.stream == "auto" else not self.stream
+        decoded = read_images(paths, framing, in_memory, root / "cache")
+        if self.has_test_split:
+            tested = np.arange(len(paths)) >= len(parts[0][0])
+        else:
+            tested = self.drawn_split(decoded.images, labels, self.class_names(root))
+        if self.pixel_range == "auto":
+            if not np.isnan(extremes := decoded.extremes[~tested]).all():
+                framing = found_range(framing, np.nanmin(extremes), np.nanmax(extremes))
+                decoded = read_images(paths, framing, in_memory, root / "cache")
+            _require_contrast(paths, decoded)
+        rows = np.flatnonzero(~tested), np.flatnonzero(tested)
+        return Content(framing, *(Split(decoded.part(own), labels[own]) for own in rows))
+
+
+def _require_contrast(paths: list[str], decoded: Decoded) -> None:
+    if decoded.truncated.any() and decoded.levels[decoded.truncated].max() < 2 * FEW_LEVELS:
+        raise InputError(
+            f"{some(np.array(paths)[decoded.truncated], 1)} have colours of 16 bits, and use few "
+            "of them. Pillow reads only the top 8, which would leave them nearly black. Save them "
+            'with 8 bits, or give them as arrays with "dataset": "npz".'
+        )
+    deep = ~np.isnan(decoded.extremes[:, 0])
+    faint = deep & (np.ptp(decoded.levels, axis=1) < FEW_LEVELS)
+    if 2 * faint.sum() > deep.sum():
+        low, high = np.median(decoded.extremes[deep], axis=0)
+        raise InputError(
+            f"pixel_range: the images' values reach {np.nanmax(decoded.extremes):g}, but most "
+            f"stay between {low:g} and {high:g} and would be nearly flat. Give the values of black "
+            f'and white, such as "pixel_range": [{low:g}, {high:g}].'
+        )

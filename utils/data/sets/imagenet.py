@@ -9,8 +9,10 @@ from ...errors import InputError
 from ..dataset import Resizable, Shape, register_dataset
 from ..image_files import Framing
 from .download import Remote, download_folder
-from .folder import DataPath, ImageFolders
-from .layouts import Listing, list_classes, list_splits
+from .folder import ImageFolders
+from .layouts import list_classes, list_splits
+from .lists import Listing
+from .own import DataPath
 
 _NORMALISATION = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 

@@ -2,11 +2,11 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 
 from ...errors import InputError
 from ...logs import warn_of_input
-from ..dataset import Part
 from ..listing import (
     Skipped,
     announced,
@@ -17,17 +17,22 @@ from ..listing import (
     some,
     visible_entries,
 )
+from .lists import Listing
 
-Listing = dict[Part, dict[str, list[str]]]  # split → class → files
 #: The words for the training images, then those for the test images in order of preference.
 _TRAIN = ("train", "training")
 _TEST = ("test", "val", "valid", "validation", "testing", "eval", "evaluation", "dev", "holdout")
 _SPLIT_WORD = re.compile("|".join(sorted((*_TRAIN, *_TEST), key=len, reverse=True)))
+_AS_THEY_ARE = 'If they are the classes, set "layout": "folders".'
 _FILLERS = re.compile(r"data|set|images?|imgs?|split|[\W_]")
 
 
-def list_classes(folder: Path, skipped: Skipped | None = None) -> dict[str, list[str]]:
+def list_classes(
+    folder: Path, skipped: Skipped | None = None, look_like_classes: bool = False
+) -> dict[str, list[str]]:
     """Return the images of each class folder, by the class's name."""
+    if look_like_classes:
+        _require_no_other_layout(folder)
     classes: dict[str, list[str]] = {}
     with announced(skipped) as skipped:
         for path in _subfolders(folder, skipped):
@@ -40,20 +45,28 @@ def list_classes(folder: Path, skipped: Skipped | None = None) -> dict[str, list
         raise InputError(f"{folder} must hold one folder of images per class.")
     if empty := [name for name, files in classes.items() if not files]:
         raise InputError(f"These classes in {folder} have no images: {', '.join(empty)}.")
-    spellings: dict[str, str] = {}
-    for name in classes:
-        if (twin := spellings.setdefault(name.strip().casefold(), name)) != name:
-            warn_of_input(
-                f"{twin!r} and {name!r} are two classes. Merge the folders if they are one."
-            )
     return dict(sorted(classes.items()))
+
+
+def require_plain_classes(names: Iterable[str], known: Iterable[str] = ()) -> None:
+    """Refuse names that are probably one class, spelled in two ways."""
+
+    def letters(name: str) -> str:
+        return re.sub(r"(?<=\D)[\s_-]+(?=\D)", "", name.strip().casefold())
+
+    spellings = {letters(name): name for name in known}
+    for name in names:
+        if (twin := spellings.setdefault(letters(name), name)) != name:
+            raise InputError(
+                f"{twin!r} and {name!r} look like one class. If so, give them one name. "
+                + _AS_THEY_ARE
+            )
 
 
 def list_splits(folder: Path) -> Listing | None:
     """List train/ with test/ or val/, or return None if the folder is not laid out that way."""
     found = _split_folders(folder)
     if found is None:
-        _check_unsplit(folder)
         return None
     train, tests = _unwrapped(found[0]), [_unwrapped(path) for path in found[1]]
     # A competition's test folder has no labels, or one folder such as "unknown" in their place.
@@ -122,22 +135,25 @@ def _unwrapped(split: Path) -> Path:
     return inner[0] if doubled and _names(inner[0]) else split
 
 
-def _check_unsplit(folder: Path) -> None:
-    """Speak up where the subfolders, about to become the classes, look like something else."""
+def _require_no_other_layout(folder: Path) -> None:
+    """Refuse subfolders that are about to become the classes, and look like something else."""
     outer = {path: _split_name(path.name) for path in _subfolders(folder)}
-    words, rests = ({parts[i] for parts in outer.values()} for i in (0, 1))
     names = some(path.name for path in outer)
-    if len(rests) == 1 and "" not in words and words & {*_TRAIN} and words & {*_TEST}:
+    kinds: dict[str, set[bool]] = {}
+    for word, rest in outer.values():
+        if word:
+            kinds.setdefault(re.sub(r"\d+k?", "", rest), set()).add(word in _TRAIN)
+    if {True, False} in kinds.values():
         raise InputError(
-            f"{folder} holds the splits {names}, but the training images are not in class folders. "
-            "Put each class in a folder of its own."
+            f"The folders {names} in {folder} look like splits, but the training images are not in "
+            f"class folders. Lay them out as train/CLASS/* and test/CLASS/*. {_AS_THEY_ARE}"
         )
     counts = Counter(name for path in outer for name in _names(path))
     inner = {name for name, count in counts.items() if count >= min(2, len(outer))}
     inner.update(*(_names(path) for path, (word, rest) in outer.items() if word and not rest))
     if len(inner) > 1:
-        warn_of_input(
-            f"The classes in {folder} are {names}, and their subfolders {some(sorted(inner))} are "
-            "pooled. If that is not meant, set data_path to a folder laid out as CLASS/*, or as "
-            "train/CLASS/* and test/CLASS/*."
+        raise InputError(
+            f"The folders {names} in {folder} have the subfolders {some(sorted(inner))}, which may "
+            "be the real classes or splits. Set data_path to a folder laid out as CLASS/*, or as "
+            f"train/CLASS/* and test/CLASS/*. {_AS_THEY_ARE}"
         )

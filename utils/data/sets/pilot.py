@@ -12,8 +12,10 @@ from ..dataset import Part, Resizable, Shape, Split, register_dataset
 from ..decoding import pixel_checksum
 from ..image_files import Framing, ImageFiles, as_file
 from .cifar import CIFAR100
-from .folder import DataPath, ImageFolders
-from .layouts import Listing, list_splits
+from .folder import ImageFolders
+from .layouts import list_splits
+from .lists import Listing
+from .own import DataPath
 
 
 class PilotImages(Resizable):

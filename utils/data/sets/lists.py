@@ -1,0 +1,97 @@
+"""Splits that text files give, one image to a line."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from ...errors import InputError
+from ...files import read_text
+from ...logs import tell_of_input
+from ..dataset import Part
+from ..listing import SUFFIXES, plain_name, some, visible_entries
+
+Listing = dict[Part, dict[str, list[str]]]  # split → class → files
+Entries = list[tuple[Path, str]]  # each image, and its label if it has one
+_LIST = re.compile(r"(train|test|val)(?:ing|id|idation)?(?:_?list|_?labels)?\.(?:txt|csv|lst)")
+_SUFFIX = "|".join(map(re.escape, SUFFIXES))
+_LINE = re.compile(rf'"?(.+?(?:{_SUFFIX}))"?(?:[\s,;]+"?(.*?)"?)?', re.IGNORECASE)
+_IGNORE = 'To go by the folders alone, set "layout": "folders".'
+
+
+def listed_splits(folder: Path) -> Listing | None:
+    """Read train.txt with test.txt or val.txt, or CUB-200's lists, if the folder has them."""
+    if (folder / "train_test_split.txt").is_file() and (folder / "images.txt").is_file():
+        tell_of_input(f"Taking the split of {folder} from its train_test_split.txt.")
+        return _by_class(folder, _as_in_cub(folder))
+    files: dict[str, Path] = {}
+    for entry in visible_entries(folder):
+        if (found := _LIST.fullmatch(entry.name.lower())) and _names_images(Path(entry.path)):
+            files.setdefault(found[1], Path(entry.path))
+    if not files:
+        return None
+    if "train" not in files or len(files) < 2:
+        raise InputError(
+            f"{folder} has {some(path.name for path in files.values())}, but a split needs a list "
+            f"of training images and one of test images, such as train.txt and test.txt. {_IGNORE}"
+        )
+    train, test = files["train"], files.get("test") or files["val"]
+    tell_of_input(f"Taking the split of {folder} from its {train.name} and {test.name}.")
+    return _by_class(folder, {"train": list(_entries(train)), "test": list(_entries(test))})
+
+
+def _lines(path: Path) -> list[tuple[int, str]]:
+    numbered = enumerate(read_text(path).splitlines(), 1)
+    return [(number, line.strip()) for number, line in numbered if line.strip(" \t,;")]
+
+
+def _names_images(path: Path) -> bool:
+    """Tell a list from a log or a note of the same name. Its first line may be a heading."""
+    return path.is_file() and any(_LINE.fullmatch(line) for _, line in _lines(path)[:2])
+
+
+def _entries(path: Path) -> Iterator[tuple[Path, str]]:
+    folder, lines = path.parent, _lines(path)
+    homes = [folder, folder / "images", folder / path.stem, folder.parent]
+    for number, line in lines[not _LINE.fullmatch(lines[0][1]) :]:
+        if not (found := _LINE.fullmatch(line)):
+            raise InputError(f"{path}, line {number}: expected an image's path, then its label.")
+        name = found[1].replace("\\", "/")
+        image = next((home / name for home in homes if (home / name).is_file()), None)
+        if image is None:
+            raise InputError(f"{path}, line {number}: there is no image {name!r} in {folder}.")
+        yield image, found[2] or ""
+
+
+def _as_in_cub(folder: Path) -> dict[Part, Entries]:
+    def table(name: str) -> dict[str, str]:
+        return {
+            key: rest for _, line in _lines(folder / name) for key, _, rest in [line.partition(" ")]
+        }
+
+    parts: dict[Part, Entries] = {"train": [], "test": []}
+    trains = table("train_test_split.txt")
+    for number, name in table("images.txt").items():
+        if trains.get(number) not in ("0", "1"):
+            raise InputError(f"{folder / 'train_test_split.txt'} has no 0 or 1 for image {number}.")
+        parts["train" if trains[number] == "1" else "test"].append((folder / "images" / name, ""))
+    return parts
+
+
+def _by_class(folder: Path, parts: dict[Part, Entries]) -> Listing:
+    """A class is named by its label, or by its folder where the labels only number the folders."""
+    entries = [entry for part in parts.values() for entry in part]
+    pairs = {(label, image.parent.name) for image, label in entries}
+    labels, homes = (set(column) for column in zip(*pairs, strict=True))
+    numbered = all(map(str.isdigit, labels)) and len(labels) == len(homes) == len(pairs)
+    if "" in labels and (len(labels) > 1 or len(homes) < 2):
+        raise InputError(f"In the lists of {folder}, some images have no label after their path.")
+    listing: Listing = {}
+    for part, images in parts.items():
+        classes: dict[str, list[str]] = {}
+        for image, label in images:
+            name = image.parent.name if numbered or not label else label
+            classes.setdefault(plain_name(name), []).append(str(image))
+        listing[part] = {name: sorted(classes[name]) for name in sorted(classes)}
+    if lonely := sorted(listing["train"].keys() ^ listing["test"].keys()):
+        raise InputError(f"These classes are in only one list of {folder}: {some(lonely, 20)}.")
+    return listing
