@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from flad.runner.report.rerun import rerun as rerun
     from flad.runner.run import run as run
     from flad.runner.sweep.launch import sweep as sweep
+    from flad.runner.trained import load as load
     from flad.utils.data import *  # noqa: F403
     from flad.utils.errors import *  # noqa: F403
 
@@ -53,6 +54,7 @@ _PUBLIC = {
     "runner.report.rerun": "rerun",
     "runner.run": "run",
     "runner.sweep.launch": "sweep",
+    "runner.trained": "load",
     "utils.data": "Batch Dataset Samples Shape Split Task register_augmentation register_dataset",
     "utils.errors": "FladError InputError StaleRunError",
 }

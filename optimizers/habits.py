@@ -51,8 +51,9 @@ class Habits:
         if not self._first_loss:
             return closure
         if not callable(closure):
-            listed = isinstance(closure, list | tuple)
-            return type(closure)(map(self.checked, closure)) if listed else closure
+            if isinstance(closure, tuple) and len(closure) == 2 and not callable(closure[1]):
+                return self.checked(closure[0]), closure[1]
+            return [*map(self.checked, closure)] if isinstance(closure, list | tuple) else closure
 
         def watched() -> Any:
             loss = closure()

@@ -29,7 +29,7 @@ from ..utils.own_files import OwnFiles
 from ..utils.plotting import figure_bytes
 from .config.labels import distinguish
 from .store.checkpoints import FORMAT_VERSION, load_file
-from .trained import TrainedRun, named_device, open_run
+from .trained import TrainedRun, load
 from .training.compilation import quickly_built_kernels
 from .training.devices import configured
 
@@ -53,15 +53,17 @@ def analyze(
 
     Returns one entry for each run and task: its `label` and `folder`, and what was measured.
     """
-    chosen, place = parse(AnalysisOptions, options or {}), named_device(device)
-    opened = [open_run(path, plugins, trust_plugins, data_path) for path in user_paths(runs)]
+    chosen = parse(AnalysisOptions, options or {})
+    code: dict[str, Any] = {"plugins": plugins, "trust_plugins": trust_plugins}
+    task = chosen.task if isinstance(chosen.task, int) else None
+    opened = [load(p, task, device=device, data_path=data_path, **code) for p in user_paths(runs)]
     labels = distinguish([run.folder.config_values() for run in opened])
     together: Labelled = []
     for run, label in zip(opened, labels, strict=True):
         # Curvature in TF32 would carry errors of 1e-3.
-        with configured(place, "fp32", None):
+        with configured(run.device, "fp32", None):
             try:
-                entries = _analyse_run(run, chosen, user_path(data_dir), place)
+                entries = _analyse_run(run, chosen, user_path(data_dir))
             except NoSecondDerivative as error:
                 raise InputError(
                     f"The loss of {run.folder.path} has no Hessian: {error}."
@@ -81,13 +83,10 @@ def analyze(
     return [{"label": label} | entry for label, entry in together]
 
 
-def _analyse_run(
-    run: TrainedRun, options: AnalysisOptions, data_dir: Path, device: torch.device
-) -> list[dict[str, Any]]:
-    scenario, entries = run.scenario(data_dir, device), []
-    chosen: Any = [None if options.task == "last" else options.task]
-    for task in run.finished_tasks() if options.task == "all" else chosen:
-        learner = run.learner(task, device)
+def _analyse_run(run: TrainedRun, options: AnalysisOptions, data_dir: Path) -> list[dict[str, Any]]:
+    scenario, entries = run.scenario(data_dir), []
+    for task in run.tasks if options.task == "all" else [run.task]:
+        learner = run.after(task).learner
         if (samples := choose_samples(learner, scenario, options)) is None:
             continue
         objective, names = learner_objective(learner, samples, options)
@@ -99,7 +98,7 @@ def _analyse_run(
         framing = scenario.layout.framing
         pixels = _TYPICAL_PASSES * len(samples) * framing.height * framing.width
         setting = run.config.settings.compile
-        with use_kernels(quickly_built_kernels(setting, objective.model, pixels, device)):
+        with use_kernels(quickly_built_kernels(setting, objective.model, pixels, run.device)):
             found, pairs = measure(objective, options)
             if options.landscape != "none":
                 found["landscape"] = _landscape(objective, options, pairs, path)

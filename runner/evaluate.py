@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from ..utils.data import Samples
 from ..utils.data.image_files import ImageFiles
@@ -15,12 +14,11 @@ from ..utils.data.samples import Source
 from ..utils.data.scenario import union
 from ..utils.data.sets.layouts import list_classes, list_splits
 from ..utils.data.sets.lists import listed_splits
-from ..utils.data.transform import Transform
 from ..utils.errors import InputError
 from ..utils.files import digest, user_path, write_json
 from ..utils.logs import log
 from ..utils.plotting import literal, new_figure, save_figure
-from .trained import CLASSIFIERS, TrainedRun, check_classifier, named_device, open_run
+from .trained import CLASSIFIERS, TrainedRun, check_classifier, load
 from .training import evaluation
 
 
@@ -44,24 +42,25 @@ def evaluate(
     """
     if on is not None and data_path is not None:
         raise InputError("--on scores other images and --data-path the run's own. Give one.")
-    trained, place = open_run(run, plugins, trust_plugins, data_path), named_device(device)
-    learner = trained.learner(task, place)
+    trained = load(
+        run, task, device=device, data_path=data_path, plugins=plugins, trust_plugins=trust_plugins
+    )
+    learner, task, names = trained.learner, trained.task, trained.class_names
     check_classifier(classifier, learner)
-    task, names = learner.task.index, trained.layout.class_names[: learner.task.total]
     trained_on = trained.folder.read("run.json")["environments"][-1]["hardware"]
     stem = f"confusion-task-{task}" + ("" if classifier == "head" else f"-{classifier}")
     found: dict[str, Any] = {"task": task, "stored": None, "reproduced": None, "unknown": []}
-    with trained.arithmetic(place, trained_on["threads"] if on is None else None):
+    with trained.arithmetic(trained_on["threads"] if on is None else None):
         if on is None:
-            tests = trained.scenario(user_path(data_dir), place).test[: task + 1]
+            tests = trained.scenario(data_dir).test[: task + 1]
             samples = union(tests)
             scores = evaluation.scores_from(learner, *learner.test_outputs(samples))
             found["now"] = evaluation.evaluate(learner, tests, scores)
             found |= _compare(trained, task, found["now"], trained_on["name"])
         else:
-            samples, found["unknown"] = _labelled_images(trained, user_path(on), names, place)
+            samples, found["unknown"] = _labelled_images(trained, user_path(on))
             scores = evaluation.class_scores(learner, samples)
-            found["now"] = evaluation.figures(scores, samples.labels.to(place))
+            found["now"] = evaluation.figures(scores, samples.labels.to(trained.device))
             stem += f"-on-{_short_name(user_path(on))}"
     counts = np.zeros((len(names), len(names)), int)
     predicted = scores[CLASSIFIERS[classifier]].argmax(1).cpu()
@@ -82,19 +81,17 @@ def _compare(run: TrainedRun, task: int, now: dict[str, Any], hardware: str) -> 
     return {"stored": stored, "reproduced": same}
 
 
-def _labelled_images(
-    run: TrainedRun, folder: Path, names: list[str], device: torch.device
-) -> tuple[Samples, list[str]]:
+def _labelled_images(run: TrainedRun, folder: Path) -> tuple[Samples, list[str]]:
     """Return a folder's images of the known classes, and the names of its other classes."""
     if splits := list_splits(folder) or listed_splits(folder):
         log.info("%s is split into training and test images. Using the test images.", folder)
     classes = splits["test"] if splits else list_classes(folder)
-    labels = {name: label for label, name in enumerate(names)}
+    labels = {name: label for label, name in enumerate(run.class_names)}
     unknown = [name for name in classes if name not in labels]
     if len(unknown) == len(classes):
         raise InputError(
             f"The model knows none of the classes in {folder}: {some(unknown, 20)}. "
-            f"Name the folders after its classes: {some(names, 20)}."
+            f"Name the folders after its classes: {some(labels, 20)}."
         )
     if unknown:
         left_out = sum(len(classes[name]) for name in unknown)
@@ -107,8 +104,8 @@ def _labelled_images(
     source = Source(
         ImageFiles(list(known), run.layout.framing),
         np.array(list(known.values())),
-        Transform(run.layout.mean, run.layout.std),
-        device,
+        run.transform,
+        run.device,
     )
     return source.select(np.arange(len(known))), unknown
 

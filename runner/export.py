@@ -23,7 +23,7 @@ from ..utils.own_files import not_ours
 from ..utils.seeding import generator
 from .config import without
 from .predict import Classifier
-from .trained import open_run
+from .trained import load
 
 #: Suffixes that promise a format which this module does not write.
 _OTHER_FORMATS = """.bin .ckpt .engine .gguf .gz .h5 .hdf5 .jit .joblib .json .keras .mlmodel
@@ -48,16 +48,16 @@ def export(
 
     By default the file is model.pt2 in the run's folder.
     """
-    trained = open_run(run, plugins, trust_plugins)
+    trained = load(run, task, plugins=plugins, trust_plugins=trust_plugins)
     name = "model" + ("" if task is None else f"-task-{task}")
     name += "" if classifier == "head" else f"-{classifier}"
     path = user_path(output) if output else trained.folder.path / f"{name}.pt2"
     _check_output(path)
     if path.exists() and not (overwrite or _is_an_export(path)):
         raise not_ours([path])
-    learner, framing = trained.learner(task), trained.layout.framing
+    framing = trained.layout.framing
     # The exporter does not expect channels-last weights.
-    model = Classifier(trained, learner, classifier).eval()
+    model = Classifier(trained, classifier).eval()
     model.to(memory_format=torch.contiguous_format)
     for module in [module for module in model.modules() if isinstance(module, FrozenBackbone)]:
         module.bf16 = False  # Not every runtime has it.
@@ -70,12 +70,12 @@ def export(
             model, (pixels[:2],), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
         )
     metadata = {
-        "class_names": model.names,
+        "class_names": trained.class_names,
         "classifier": classifier,
         "input": _INPUT,
         "output": "probabilities of shape (n, classes)",
         "framing": without(asdict(framing), "resized_crop", "least_area"),
-        "task": learner.task.index,
+        "task": trained.task,
     }
     if path.suffix.lower() == ".onnx":
         content = _as_onnx(program, metadata)

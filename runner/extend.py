@@ -13,7 +13,7 @@ from ..utils.logs import log, to_console
 from ..utils.options import default_values
 from .config import SPLIT_KEYS, Overrides, as_pairs, load_config, without
 from .run import Launch, run_seeds
-from .trained import open_run
+from .trained import load
 from .training.plan import added_classes
 
 _FIXED_BY_THE_RUN = ("image_size", "pixel_range", "mean", "std", "stream", "background")
@@ -33,7 +33,7 @@ def extend(
     trust_plugins: bool = False,
 ) -> Any:
     """Start a new run from a finished one and a folder of images, and return what `run` does."""
-    parent = open_run(run, plugins, trust_plugins)
+    parent = load(run, plugins=plugins, trust_plugins=trust_plugins)
     config, path = parent.config, parent.folder.path.resolve()
     if not parent.folder.finished:
         raise InputError(f"{path} is unfinished. Finish it before extending it.")

@@ -42,13 +42,12 @@ def save_memory(
     lists = learners[0].exemplars if isinstance(learners[0], ExemplarLearner) else []
     rows = [row for part in lists for row in part.tolist()]
     kept = [torch.as_tensor(each.kept_rows()).flatten().tolist() for each in learners]
-    only_exemplars = all(own == rows for own in kept)
     rows += sorted({row for own in kept for row in own} - {*rows})
     own = config.dataset.users_own
     Memory(
         data.train[np.array(rows, np.int64)],
         [len(part) for part in lists],
-        None if only_exemplars else (rows, len(data.train.labels)),
+        (rows, len(data.train.labels)),
         _examination_of(config, data, data_dir).save(data_dir / "cache") if own else None,
     ).save(path)
 

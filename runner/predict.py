@@ -7,14 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..models import Learner
 from ..models.core.network import unit_rows
 from ..utils.data.image_files import ImageFiles
 from ..utils.data.listing import find_images
-from ..utils.data.transform import Transform
 from ..utils.errors import InputError
 from ..utils.files import Paths, user_paths
-from .trained import TrainedRun, check_classifier, named_device, open_run
+from .trained import TrainedRun, check_classifier, load
 
 _BATCH = 64
 #: Squared distances between unit vectors differ so little that their plain softmax is nearly flat.
@@ -41,12 +39,11 @@ class NearestMean(nn.Module):
 class Classifier(nn.Module):
     """From uint8 pixels (n, height, width, channels) to class probabilities."""
 
-    def __init__(self, run: TrainedRun, learner: Learner, classifier: str = "head") -> None:
+    def __init__(self, run: TrainedRun, classifier: str = "head") -> None:
         super().__init__()
-        check_classifier(classifier, learner)
-        self.transform = Transform(run.layout.mean, run.layout.std).to(learner.device)
-        self.network, self.names = learner.network, run.layout.class_names[: learner.task.total]
-        means = None if classifier == "head" else learner.class_means
+        check_classifier(classifier, run.learner)
+        self.transform, self.network = run.transform, run.network
+        means = None if classifier == "head" else run.learner.class_means
         self.nearest_mean = None if means is None else NearestMean(means)
 
     def forward(self, pixels: Tensor) -> Tensor:
@@ -71,34 +68,27 @@ def predict(
     Each answer has `image`, `class` and `probability`. Its `probabilities` are those of the `top`
     likeliest classes, highest first, or of all if `top` is None.
     """
-    trained = open_run(run, plugins, trust_plugins)
-    return list(answers(trained, images, classifier=classifier, top=top, task=task, device=device))
+    trained = load(run, task, device=device, plugins=plugins, trust_plugins=trust_plugins)
+    return list(answers(trained, images, classifier, top))
 
 
 def answers(
-    run: TrainedRun,
-    images: Paths,
-    *,
-    classifier: str = "head",
-    top: int | None = None,
-    task: int | None = None,
-    device: str = "auto",
+    run: TrainedRun, images: Paths, classifier: str, top: int | None
 ) -> Iterator[dict[str, Any]]:
     """Yield the answers of `predict` one by one, holding no more than a batch of them."""
     if top is not None and top < 1:
         raise InputError(f"top: must be at least 1, not {top}.")
-    files, place = _image_files(images), named_device(device)
-    model = Classifier(run, run.learner(task, place), classifier)
+    files, model, known = _image_files(images), Classifier(run, classifier), run.class_names
     source = ImageFiles(files, run.layout.framing)
     for start in range(0, len(files), _BATCH):
         rows = range(start, min(start + _BATCH, len(files)))
-        with run.arithmetic(place), torch.no_grad():
-            batch = model(torch.from_numpy(source.decode(rows)).to(place))
+        with run.arithmetic(), torch.no_grad():
+            batch = model(torch.from_numpy(source.decode(rows)).to(run.device))
         values, classes = (
             part[:, :top].tolist() for part in batch.sort(descending=True, stable=True)
         )
         for row, probabilities, numbers in zip(rows, values, classes, strict=True):
-            names = [model.names[number] for number in numbers]
+            names = [known[number] for number in numbers]
             yield {
                 "image": files[row],
                 "class": names[0],

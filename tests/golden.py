@@ -24,6 +24,7 @@ OPTIONS = {
     "bic": {"split_ratio": 0.34},
     "foster": {"oofc": "az", "is_teacher_wa": True, "is_student_wa": True},
     "joint": {"grow_batch": True},
+    "ranpac": {"ridge": None},
 }
 RULES = {
     "sgd": {"nesterov": True},
@@ -70,7 +71,7 @@ CASES = {
     "data mnist": tiny(**SMALL, dataset="mnist", val_fraction=0.25),
     "data rotated_digits": tiny(**SMALL, dataset="rotated_digits", increment=10),
     "data permuted_mnist": tiny(**SMALL, dataset="permuted_mnist", increment=10),
-    "data folder": tiny(**SMALL, dataset="folder", data_path="own", image_size=8),
+    "data folder": tiny(**SMALL, dataset="folder", data_path="own", image_size=8, flip=True),
     "data npz": tiny(**SMALL, dataset="npz", data_path="own.npz"),
     "measures": tiny(**SMALL, step_eval={"samples": 9}, track_flatness=MEASURED),
 }

@@ -12,6 +12,7 @@ import pytest
 import torch
 from PIL import Image
 
+import flad
 from flad.models import LEARNERS
 from flad.runner import assembly
 from flad.runner.commands import main
@@ -21,7 +22,6 @@ from flad.runner.run import Launch, run_seeds
 from flad.runner.store.checkpoints import load_file
 from flad.runner.store.code import parts
 from flad.runner.store.folder import folder_name
-from flad.runner.trained import TrainedRun
 from flad.runner.training.observers import Observer
 from flad.runner.training.signals import Interrupted
 
@@ -69,7 +69,7 @@ def without_plots(setattr=setattr):
 
 
 def learner_of(results, task=None):
-    return TrainedRun.open(results["folder"]).learner(task)
+    return flad.load(results["folder"]).after(task).learner
 
 
 def final_state(folder):

@@ -13,10 +13,9 @@ from helpers import MINI, cli, tiny, train
 from torch import nn
 from torch.nn import functional as F
 
+import flad
 from flad import analysis
 from flad.convs.layers import ConvNorm
-from flad.runner.trained import TrainedRun
-from flad.runner.training.plan import CPU
 from flad.utils.data.scenario import union
 
 
@@ -205,9 +204,9 @@ def test_analyze_on_grown_networks(learner, capsys):
     results = train(tiny(learner, **MINI))
     code, out, _ = cli(capsys, "analyze", results["folder"], "--task", 1, *QUICK)
     (found,) = analysis_of(results)["tasks"]
-    run = TrainedRun.open(results["folder"])
-    batch = next(union(run.scenario(Path(), CPU).train[:2]).batches())
-    loss = F.cross_entropy(run.learner(1).network(batch.images).logits, batch.labels).item()
+    run = flad.load(results["folder"])
+    batch = next(union(run.scenario().train[:2]).batches())
+    loss = F.cross_entropy(run.after(1).learner.network(batch.images).logits, batch.labels).item()
     assert code == 0 and "BatchNorm in eval mode" in out
     assert found["landscape"]["loss"][1][1] == found["loss"] == pytest.approx(loss, rel=1e-5)
     assert not any("auxiliary" in name for name in found["parameter_names"])

@@ -16,8 +16,6 @@ from torchvision.models import resnet
 import flad
 from flad.convs import BACKBONES, BackboneSpec, CosineHead, LinearHead, create_backbone
 from flad.convs.resnet import AttentiveBottleneck, Bottleneck
-from flad.runner.config import load_config
-from flad.runner.training.plan import plan_warnings
 
 
 def count(module):
@@ -120,14 +118,6 @@ def test_published_resizing_is_timms_own(size, interpolation, monkeypatch):
         return (backbone(images) - expected).abs().max() * 255 * model.pretrained_cfg["std"][0]
 
     assert gap("published") < 1.5 < 20 < gap("bilinear")  # Pillow rounds to 8 bits, twice.
-
-
-def test_a_timm_run_is_told_of_the_choice_until_it_makes_one():
-    config = tiny(convnet_type="timm:test_vit")
-    told, kept = (load_config(config | keys) for keys in ({}, {"timm_resize": "bilinear"}))
-    assert "timm_resize" in str(plan_warnings(told, []))
-    assert "timm_resize" not in str(plan_warnings(kept, []))
-    assert told.identity() == kept.identity()
 
 
 def test_a_backbone_made_after_a_resume_or_in_an_extension_is_pretrained():

@@ -155,7 +155,10 @@ def test_a_partial_copy_of_the_data_set_is_not_comparable(compare):
 def test_keys_that_change_no_number_do_not_count(compare):
     idle = {"prefix": "mine", "compile": True, "precision": "fp32", "eval_every": 5}
     spelled_out = {"recipe": "cflat", "epochs": 70, "milestones": [30, 50], "train_seed": 1}
-    record(REPLAY | idle | spelled_out | {"memory_per_class": 3, "init_cls": 10}, SURVEY)
+    record(
+        REPLAY | idle | spelled_out | {"memory_size": 2000, "memory_per_class": 3, "init_cls": 10},
+        SURVEY,
+    )
     assert set(verdicts(compare()).values()) == {WITHIN}
 
 

@@ -156,9 +156,9 @@ def test_whole_numbers_may_be_written_with_a_point():
 @pytest.mark.parametrize(
     ("changes", "idle"),
     [
-        ({"model_name": "foster", "memory_size": 12}, "memory_size"),
+        ({"model_name": "foster", "memory_size": 12, "fixed_memory": True}, "memory_size"),
         ({"model_name": "foster", "memory_size": 120, "fixed_memory": False}, ""),
-        ({"memory_per_class": 5}, "memory_per_class"),
+        ({"memory_per_class": 5, "memory_size": 9}, "memory_per_class"),
         ({"memory_per_class": 5, "fixed_memory": True}, ""),
         (PYCIL, ""),
         ({"task_sizes": [60, 40], "init_cls": 50, "increment": 5}, "init_cls increment"),
@@ -178,6 +178,7 @@ def test_a_changed_key_that_another_switches_off_gets_a_warning(changes, idle):
 
 def test_a_sweep_over_a_key_that_is_switched_off_warns_once(caplog):
     base = {"model_name": "foster", "dataset": "digits", "convnet_type": "mlp"}
+    base["fixed_memory"] = True
     sweep = load_sweep(write_config({"base": base, "axes": {"memory_size": [20, 40, 80]}}))
     planned(sweep.cells, Path("absent"))
     assert caplog.text.count("memory_size has no effect, because fixed_memory is true") == 1

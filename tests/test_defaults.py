@@ -19,7 +19,6 @@ from flad.models import features_of
 from flad.runner.config import load_config
 from flad.runner.store.folder import folder_name
 from flad.runner.sweep.runs import find_runs
-from flad.runner.trained import TrainedRun
 from flad.runner.training import long_passes
 from flad.runner.training.plan import plan_run
 from flad.runner.training.signals import Interrupted
@@ -156,8 +155,8 @@ def test_a_large_task_keeps_the_ridge_of_the_search():
 def test_ranpac_can_give_every_class_the_same_weight():
     keys = {"M": 50, "increment": 5, "imbalance_factor": 0.1, "balance_classes": True}
     results = train(RANPAC | keys)
-    learner, run = learner_of(results), TrainedRun.open(results["folder"])
-    samples, head = union(run.scenario(Path(), torch.device("cpu")).train), learner.network.head
+    learner, run = learner_of(results), flad.load(results["folder"])
+    samples, head = union(run.scenario().train), learner.network.head
     rows, sizes = (
         head.project(features_of(learner.network.backbone, samples)),
         samples.labels.bincount(),
@@ -203,7 +202,7 @@ def test_a_long_pass_shows_progress_and_loses_nothing_at_a_stop(monkeypatch, cap
         except Interrupted:
             continue
     assert_same_run(whole, resumed)
-    run = TrainedRun.open(resumed["folder"]).scenario(Path(), torch.device("cpu"))
+    run = flad.load(resumed["folder"]).scenario()
     assert sum(taken) == sum(map(len, run.train + run.test)) and len(taken) > 6
     assert not Path(resumed["folder"], "checkpoints/passes").exists()
     monkeypatch.setattr(long_passes, "batch_outputs", real)

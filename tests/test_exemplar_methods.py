@@ -9,13 +9,13 @@ from helpers import ROOT, AtPhases, assert_same_run, learner_of, tiny, train, wi
 from scipy.optimize import linear_sum_assignment
 from torch.nn import functional as F
 
+import flad
 from flad.convs.fused_head import FusedHead
 from flad.models import InputError, TaskData, coil, gem, infer, tagfex
 from flad.optimizers import Derivatives, ParameterSpace, twice_differentiable
 from flad.runner.config import load_config
-from flad.runner.trained import TrainedRun
 from flad.runner.training.feed import Feed
-from flad.runner.training.plan import CPU, outline, plan_run, rehearse
+from flad.runner.training.plan import outline, plan_run, rehearse
 from flad.runner.training.step import prepare
 from flad.utils.data.scenario import union
 
@@ -76,12 +76,12 @@ def trained(tmp_path_factory):
     def case(name):
         if name not in runs:
             results = train({"model_name": name} | COMMON | CASES[name], folder)
-            run = TrainedRun.open(results["folder"])
-            runs[name] = results, run, run.scenario(Path("data"), CPU)
+            run = flad.load(results["folder"])
+            runs[name] = results, run, run.scenario()
         results, run, scenario = runs[name]
 
         def after(task, **keys):
-            learner = run.learner(task)
+            learner = run.after(task).learner
             learner.options = learner.options.model_copy(update=keys)
             return learner, TaskData(scenario.train[task], union(scenario.train[: task + 1]))
 

@@ -23,8 +23,6 @@ import flad
 from flad.models import LEARNERS
 from flad.runner.config import without
 from flad.runner.config.plugins import load_learners
-from flad.runner.trained import TrainedRun
-from flad.runner.training.plan import CPU
 from flad.utils.data.scenario import union
 
 load_learners()
@@ -60,6 +58,10 @@ class Keeper(flad.ExemplarLearner):
             self.kept = {"tensor": data.new.rows[-3:], "list": data.new.rows[5:7].tolist()}
             self.sizes = torch.tensor([10**6, 2])
 
+    def kept_rows(self):
+        own = [self.kept["tensor"].cpu(), torch.tensor(self.kept["list"])]
+        return torch.cat([super().kept_rows(), *own])
+
     def training_samples(self, data):
         if self.task.index == 0:
             return data.new
@@ -94,7 +96,7 @@ def extend(parent, folder, overrides=None, **pattern_of):
 
 
 def scenario_of(results):
-    return TrainedRun.open(results["folder"]).scenario(Path("data"), CPU)
+    return flad.load(results["folder"]).scenario()
 
 
 def pixels(samples):
@@ -172,13 +174,15 @@ def test_more_training_images_beside_the_old_test_images(capsys):
     parent = first_run(data_path="split")
     write_patterns("split/train", range(10, 20), a=0)
     code, out, error = cli(capsys, "extend", parent["folder"], "--data-path", "split")
-    assert code == 0 and "known classes: 'a', 'b'" in out and "count twice" in error
+    assert code == 0 and "known classes: 'a', 'b'" in out and "already tests on" in error
 
 
-def test_a_name_in_another_case_and_an_idle_key_are_pointed_out(capsys):
-    extend(first_run(epoch_scale=0.001), "more", {"image_size": 16}, A=0)
-    error = capsys.readouterr().err
-    assert "'A' becomes a new class beside 'a'" in error and "image_size has no effect" in error
+def test_a_name_in_another_case_is_refused_and_an_idle_key_pointed_out(capsys):
+    parent = first_run(epoch_scale=0.001)
+    with pytest.raises(flad.InputError, match="'a' and 'A' look like one class"):
+        extend(parent, "alike", A=0)
+    extend(parent, "more", {"image_size": 16}, e=4)
+    assert "image_size has no effect" in capsys.readouterr().err
 
 
 def test_an_extension_with_known_classes_resumes_exactly():
@@ -213,14 +217,11 @@ def test_rows_in_a_learners_own_attributes_keep_their_images(stream):
         data.select(torch.arange(48))
 
 
-def test_a_run_that_stored_no_such_images_says_so(capsys):
-    Path("keeper.py").write_text(KEEPER)
-    parent = first_run("keeper", plugins=["keeper.py"], epoch_scale=0.001)
-    path = Path(parent["folder"], "memory.pt")
-    torch.save(without(torch.load(path), "numbering", "trained_on"), path)  # As release 0.1 did.
-    extend(parent, "new", a=5, e=4)
-    error = capsys.readouterr().err
-    assert "numbers in kept, sizes" in error and "kept no list of the images" in error
+def test_rows_that_a_learner_does_not_declare_are_not_stored_and_never_mistaken():
+    Path("keeper.py").write_text(KEEPER.replace("def kept_rows", "def unused"))
+    parent = first_run("keeper", plugins=["keeper.py"], epoch_scale=0.001, memory_size=5)
+    with pytest.raises(flad.InputError, match="kept_rows"):
+        extend(parent, "new", e=4)
 
 
 def test_an_extension_of_a_built_in_set_can_be_extended_again():

@@ -17,9 +17,8 @@ import flad
 from flad.models import Phase, podnet
 from flad.models.core import exemplars
 from flad.runner.config import load_config
-from flad.runner.trained import TrainedRun
 from flad.runner.training.observers import Observer
-from flad.runner.training.plan import CPU, outline, plan_run, rehearse
+from flad.runner.training.plan import outline, plan_run, rehearse
 from flad.utils.data import Batch
 
 K, C = 4, 6  # known and total classes in the last task
@@ -97,9 +96,9 @@ def test_a_network_that_stays_untrained_fails_that_test(learner):
 def last_task(learner, **changes):
     """Train, then return the last task's learner, the one before, and a batch of new classes."""
     results = train(tiny(learner, **changes))
-    run = TrainedRun.open(results["folder"])
-    batch = next(run.scenario(Path("data"), CPU).train[2].batches())
-    return run.learner(2), run.learner(1), batch, results
+    run = flad.load(results["folder"])
+    batch = next(run.scenario().train[2].batches())
+    return run.after(2).learner, run.after(1).learner, batch, results
 
 
 def loss_of(learner, batch, phase=0):
@@ -138,7 +137,7 @@ def test_replay_shares_its_budget_and_never_herds_old_classes_again():
         r[:4].tolist() for r in before.exemplars
     ]
     assert [phase["images"] for phase in results["phases"]] == [24, 24 + 24, 24 + 24]
-    source = TrainedRun.open(results["folder"]).scenario(Path("data"), CPU).train[0].source
+    source = flad.load(results["folder"]).scenario().train[0].source
     for label, rows in enumerate(now.exemplars):
         batch = next(source.select(rows).batches())
         mean = F.normalize(now.network(batch.images).features).mean(0)

@@ -13,9 +13,8 @@ from flad.models import Schedule
 from flad.models.core.state import begin_task
 from flad.optimizers import RuleOptimizer
 from flad.runner.config import load_config
-from flad.runner.trained import TrainedRun
 from flad.runner.training.observers import Observer
-from flad.runner.training.plan import CPU, new_learner, outline, plan_run
+from flad.runner.training.plan import new_learner, outline, plan_run
 from flad.runner.training.step import Step
 from flad.utils.data.samples import RawBatch
 from flad.utils.data.transform import Transform
@@ -105,8 +104,8 @@ def test_transition_zero_is_sgd_and_a_side_without_epochs_is_pointed_out(caplog)
 
 def test_the_loop_equals_a_plain_pytorch_loop():
     results = train(one_step_an_epoch(name="sgd"))
-    run = TrainedRun.open(results["folder"])
-    batch = next(run.scenario(Path(), CPU).train[0].batches())
+    run = flad.load(results["folder"])
+    batch = next(run.scenario().train[0].batches())
     start = train(one_step_an_epoch(name="sgd", lr=1e-30))
     network = learner_of(start).network.train().requires_grad_()
     optimizer = torch.optim.SGD(network.parameters(), 0.1, momentum=0.9, weight_decay=5e-4)
@@ -117,15 +116,15 @@ def test_the_loop_equals_a_plain_pytorch_loop():
         loss.backward(), optimizer.step(), scheduler.step()
     assert results["phases"][0]["final_loss"] == pytest.approx(loss.item(), rel=1e-3)
     torch.testing.assert_close(
-        list(run.learner().network.parameters()), list(network.parameters()), atol=1e-3, rtol=0
+        list(run.learner.network.parameters()), list(network.parameters()), atol=1e-3, rtol=0
     )
 
 
 @pytest.mark.plots
 def test_results_agree_with_an_independent_evaluation():
     results = train(tiny("icarl", init_cls=3, test_per_class=None, val_fraction=0.25))
-    run = TrainedRun.open(results["folder"])
-    learner, tests, correct, nearest = run.learner(), run.scenario(Path(), CPU).test, [], []
+    run = flad.load(results["folder"])
+    learner, tests, correct, nearest = run.learner, run.scenario().test, [], []
     for batch in (next(samples.batches(999)) for samples in tests):
         output = learner.network(batch.images)
         correct.append(output.logits.argmax(1) == batch.labels)

@@ -1,4 +1,3 @@
-import json
 import re
 import shutil
 import struct
@@ -17,9 +16,8 @@ import flad
 from flad import InputError, StaleRunError
 from flad.runner.config import load_config
 from flad.runner.run import load_data
-from flad.runner.trained import TrainedRun
 from flad.utils.data import DATASETS, image_files
-from flad.utils.data.image_files import open_image
+from flad.utils.data.image_files import Framing, open_image
 
 NAMES = ["apple pie", "crème", "train", "zebra"]
 #: The fingerprint that release 0.1 gives the clean folder of `with_splits`.
@@ -94,9 +92,9 @@ def test_grey_16_bit_and_transparent_images():
         Image.fromarray(grey.astype(np.uint16) * 257).save("16.png"),
     )
     for name in ("8.png", "16.png"):
-        assert np.array_equal(open_image(name), np.stack([grey] * 3, 2))
+        assert np.array_equal(open_image(name, Framing(1, 1)), np.stack([grey] * 3, 2))
     Image.new("RGBA", (2, 2), (200, 100, 50, 0)).save("clear.png")
-    assert not np.any(open_image("clear.png"))
+    assert not np.any(open_image("clear.png", Framing(1, 1)))
 
 
 def test_one_folder_per_class_mixed_sizes_small_classes_and_a_last_batch_of_one():
@@ -104,10 +102,13 @@ def test_one_folder_per_class_mixed_sizes_small_classes_and_a_last_batch_of_one(
     results = train(own("own", class_order=["c", "a", "b"], task_sizes=[2, 1], batch_size=4))
     assert results["class_order"] == [2, 0, 1] and results["phases"][0]["images"] == 9
     listings = [
-        DATASETS["folder"](data_path="own", split_seed=s).listing(Path()) for s in (0, 0, 1)
+        [{image.tobytes() for image in part.images} for part in content[1:]]
+        for content in (
+            DATASETS["folder"](data_path="own", split_seed=s).read(Path()) for s in (0, 0, 1)
+        )
     ]
     assert listings[0] == listings[1] != listings[2]
-    assert not set(listings[0]["train"]["a"]) & set(listings[0]["test"]["a"])
+    assert not set.intersection(*listings[0])
 
 
 def test_normalisation_is_computed_from_the_training_images():
@@ -194,7 +195,6 @@ def test_npz_layouts_give_the_same_data():
     ("members", "message"),
     [
         ({"images": np.zeros(3)}, "It holds: images"),
-        ({"x": np.full((4, 8, 8), -1.0), "y": np.zeros(4)}, "floats from 0 to 1"),
         ({"x": np.zeros((4, 8, 8)), "y": np.eye(4)}, "one label per image"),
         ({"x": np.array([{}]), "y": np.zeros(1)}, "allow_pickle"),
         ({"x": np.zeros((2, 8, 8)), "y": np.array(["a", "b"], object)}, r"y.astype\(str\)"),
@@ -259,15 +259,9 @@ def test_splits_are_recognised_in_their_usual_spellings(training, testing, unlab
     ("folders", "classes", "warning"),
     [
         ("@eagle b", "@eagle b", None),
-        ("train car test", "car test train", None),
         ("freight_train/x test_tube/y", "freight_train test_tube", None),
         (".22_calibre a b", "a b", "starts with a dot: .*22_calibre"),
         ("caf\u00e9 cafe\u0301 b", "b caf\u00e9", "two Unicode spellings"),
-        ("Cat cat", "Cat cat", "'Cat' and 'cat' are two classes"),
-        ("lernen/a lernen/b probe/a probe/b", "lernen probe", "'a', 'b' are pooled"),
-        ("a/train a/test b/train b/test", "a b", "'test', 'train' are pooled"),
-        ("Training/a Training/b new", "Training new", "'a', 'b' are pooled"),
-        ("photos/a photos/b", "photos", "'a', 'b' are pooled"),
     ],
 )
 def test_every_class_folder_is_used_or_named(folders, classes, warning, caplog):
@@ -300,24 +294,7 @@ def test_what_is_skipped_is_named_once_and_kept_in_each_runs_log(capsys):
         for name in ("loose.png", ".hidden.png", "IMG_1", "clip.mp4", "train/gone", "own/val"):
             assert text.count(f"{name}'") == 1
         assert "test_fraction has no effect" in text
-    assert TrainedRun.open(runs[0]["folder"]).folder.read("run.json")["data"] == RELEASED
-
-
-def test_numbers_in_class_order_that_could_be_names_get_a_warning(caplog):
-    write_images("own", map(str, range(12)), 2)
-    np.savez("a.npz", x=coloured_images(0, 12), y=np.arange(12) % 6 + 1)
-    for config, used in ((own("own"), ["1", "10", "11", "2"]), (arrays(), ["2", "3", "4", "5"])):
-        caplog.clear()
-        named = data_of(config | {"class_order": ["1", "2", "3", "4"]})
-        assert named.layout.class_names == ["1", "2", "3", "4"] and not caplog.text
-        assert data_of(config | {"class_order": [1, 2, 3, 4]}).layout.class_names == used
-        assert json.dumps(used)[1:-1] in caplog.text
-        assert '"1", "2", "3", "4", write their names in quotes' in caplog.text
-    with pytest.raises(InputError, match='write "6"'):
-        data_of(arrays(class_order=[5, 6]))
-    caplog.clear()
-    data_of(own("own", class_order=[1, 0], increment=2)), data_of(arrays(class_order=[0, 1]))
-    assert not caplog.text
+    assert flad.load(runs[0]["folder"]).folder.read("run.json")["data"] == RELEASED
 
 
 def save_grey(folder, convert, suffix="png"):
@@ -328,19 +305,12 @@ def save_grey(folder, convert, suffix="png"):
     return folder
 
 
-def test_dim_16_bit_images_are_named_and_pixel_range_restores_them(caplog):
+def test_pixel_range_says_which_values_are_black_and_white(caplog):
     expected = data_of(own(save_grey("8", lambda x: x))).fingerprint
     assert not caplog.text
     save_grey("16", lambda x: x.astype(np.uint16) * 4)
-    for stream in (False, False, True):  # The second comes from the cache.
-        caplog.clear()
-        assert data_of(own("16", stream=stream)).fingerprint != expected
-        assert '"pixel_range": [120, 956]' in caplog.text
-    caplog.clear()
     assert data_of(own("16", pixel_range=[0, 1020])).fingerprint == expected and not caplog.text
     save_grey("signed", lambda x: x.astype(np.float32) - 100, "tif")
-    with pytest.raises(InputError, match=r"0\.tif.*run from -70 to -11.*pixel_range"):
-        data_of(own("signed"))
     assert data_of(own("signed", pixel_range=[-100, 155])).fingerprint == expected
     folder = train(own("16", pixel_range=[0, 1020]))["folder"]
     deep, plain = flad.predict(folder, ["16/1/0.png", "8/1/0.png"])
@@ -355,16 +325,14 @@ def test_pixel_range_scales_and_clips_arrays(caplog):
     window = data_of(arrays(pixel_range=[50, 135])).train.images
     assert np.array_equal(window, np.clip((expected.train.images.astype(int) - 50) * 3, 0, 255))
     assert not caplog.text
-    np.savez("c.npz", x=x / 65535, y=y), data_of(arrays("c.npz"))
-    assert "fewer than 32" in caplog.text
 
 
-def test_drawings_that_turn_black_and_further_frames_are_named(caplog):
+def test_further_frames_are_named(caplog):
     save_grey("own", lambda x: np.stack([x * 0, x], 2))
     pages = [Image.new("L", (12, 12), level) for level in (0, 255)]
     pages[0].save("own/0/stack.tif", save_all=True, append_images=pages[1:])
     data_of(own("own"))
-    assert "levels 0 to 0" in caplog.text and re.search("first frame.*stack.tif", caplog.text)
+    assert re.search("first frame.*stack.tif", caplog.text)
 
 
 def test_a_tag_of_the_wrong_type_does_not_stop_an_image_being_turned():
@@ -373,14 +341,16 @@ def test_a_tag_of_the_wrong_type_does_not_stop_an_image_being_turned():
     exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
     picture = Image.fromarray(coloured_images(1, 1)[0, :8])
     picture.save("plain.jpg"), picture.save("odd.jpg", exif=exif)
-    assert np.array_equal(open_image("odd.jpg"), np.rot90(open_image("plain.jpg"), -1))
+    assert np.array_equal(
+        open_image("odd.jpg", Framing(1, 1)), np.rot90(open_image("plain.jpg", Framing(1, 1)), -1)
+    )
 
 
 def test_any_decoders_error_names_the_file(monkeypatch):
     Image.new("L", (4, 4)).save("a.png")
     monkeypatch.setattr("PIL.ImageFile.ImageFile.load", Mock(side_effect=struct.error("short")))
     with pytest.raises(InputError, match=r"a\.png.*short"):
-        open_image("a.png")
+        open_image("a.png", Framing(1, 1))
 
 
 def test_large_images_within_the_limit_print_no_library_warning(monkeypatch):

@@ -26,8 +26,7 @@ from flad.models import features_of, infer
 from flad.models.coda_prompt import CodaSchedule, orthogonal_rows
 from flad.models.core.ridge import CANDIDATES, Rows, best_ridge
 from flad.runner.config import load_config
-from flad.runner.trained import TrainedRun
-from flad.runner.training.plan import CPU, plan_run
+from flad.runner.training.plan import plan_run
 from flad.utils.data import Batch
 from flad.utils.data.scenario import union
 from flad.utils.errors import InputError
@@ -41,8 +40,8 @@ SUFFIXES = {"simplecil": "", "slca": "", "aper_adapter": "_adapter", "ranpac": "
 def opened(learner, **changes):
     """Train, and return the results, the learner and the run's images."""
     results = train(tiny(learner, **changes))
-    run = TrainedRun.open(results["folder"])
-    return results, run.learner(), run.scenario(Path("data"), CPU)
+    run = flad.load(results["folder"])
+    return results, run.learner, run.scenario()
 
 
 def class_means(backbone, samples):
@@ -170,9 +169,9 @@ def test_slca_aligns_on_the_classes_gaussians_and_goes_on_from_the_unaligned_hea
     assert [phase["steps"] for phase in results["phases"] if phase["name"] == "alignment"] == [4, 6]
     assert all(torch.equal(starts[1, "main"], starts[2, name]) for name in ("main", "alignment"))
     assert not torch.equal(starts[2, "main"], learner_of(results, 1).network.head[0].weight)
-    run = TrainedRun.open(results["folder"])
-    learner, first = run.learner(), run.scenario(Path("data"), CPU).train[0]
-    features = features_of(run.learner(0).network.backbone, first[first.labels == 0])
+    run = flad.load(results["folder"])
+    learner, first = run.learner, run.scenario().train[0]
+    features = features_of(run.after(0).learner.network.backbone, first[first.labels == 0])
     draws = [learner.draw(None) for _ in range(40)]
     drawn = torch.cat([vectors[labels == 0] for vectors, labels in draws])
     spread = features.T.cov() + 1e-4 * torch.eye(6)

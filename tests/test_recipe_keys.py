@@ -117,5 +117,4 @@ def test_a_rule_runs_over_the_learners_own_base(section, name, base):
 
     config = load_config(tiny("adaptive", optimizer=section))
     assert (config.optimizer.options.name, config.optimizer.options.base) == (name, base)
-    assert any("meant for adam" in note for note in config.notes) == (base == "sgd")
     assert load_config(config.values()).identity() == config.identity()

@@ -28,7 +28,6 @@ from flad import FladError, InputError
 from flad.runner.config import load_config
 from flad.runner.run import Launch, run_seeds
 from flad.runner.store.folder import RunFolder, folder_name
-from flad.runner.trained import TrainedRun
 from flad.runner.training.observers import Observer
 from flad.runner.training.signals import Interrupted, deferred
 
@@ -258,10 +257,10 @@ def test_keeping_the_last_checkpoint_changes_no_number():
     assert Path(last["folder"]).parts[1:] == Path(every["folder"]).parts[1:]
     assert os.listdir(Path(last["folder"], "checkpoints")) == ["task-2.pt"]
     assert len(os.listdir(Path(every["folder"], "checkpoints"))) == 3
-    opened = TrainedRun.open(last["folder"])
-    assert opened.learner().task.index == 2
+    opened = flad.load(last["folder"])
+    assert opened.learner.task.index == 2
     with pytest.raises(InputError, match="no checkpoint of task 0"):
-        opened.learner(0)
+        opened.after(0).learner
 
 
 def test_a_second_process_is_told_at_once_who_is_running():

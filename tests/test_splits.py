@@ -10,7 +10,6 @@ import flad
 from flad import InputError
 from flad.runner.config import load_config
 from flad.runner.run import load_data
-from flad.runner.trained import TrainedRun
 from flad.runner.training.plan import outline
 from flad.utils.data import TaskOptions
 
@@ -114,8 +113,6 @@ def test_extend_gives_shots_to_every_added_class():
     keys = {"convnet_type": "mlp", "hidden_sizes": [8], "max_classes": 4, "shots": 3}
     parent, folder = train(tiny("finetune", **keys)), write_images("new", "xy", 10)
     for overrides, expected in (({"shots": 2}, 4), ({}, 16)):
-        run = TrainedRun.open(
-            flad.extend(parent["folder"], folder, overrides, quiet=True)["folder"]
-        )
+        run = flad.load(flad.extend(parent["folder"], folder, overrides, quiet=True)["folder"])
         assert sizes(load_data(run.config, Path("data")).train)[4:] == [expected // 2] * 2
         assert outline(run.config, Path("data")).task_images[-1] == expected

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock
@@ -14,9 +15,8 @@ from torch.nn import functional as F
 import flad
 from flad import ExemplarLearner, Learner, Phase, Schedule, named_sum, note, register_learner
 from flad.runner.config import load_config, without
-from flad.runner.trained import TrainedRun
 from flad.runner.training.feature_cache import FeatureCache
-from flad.runner.training.plan import CPU, plan_run
+from flad.runner.training.plan import plan_run
 from flad.runner.training.sharing import Sharing, phase_keys
 from flad.utils.data.scenario import union
 
@@ -144,7 +144,7 @@ def test_prototypes_need_no_step_and_the_rule_is_said_to_be_idle(capsys, caplog)
     assert "flad has nothing to act on: simplecil takes no gradient step" in caplog.text
     assert [(p["steps"], p["final_loss"]) for p in results["phases"]] == [(0, None)] * 2
     network = learner_of(results).network
-    samples = union(TrainedRun.open(results["folder"]).scenario(Path("data"), CPU).train)
+    samples = union(flad.load(results["folder"]).scenario().train)
     features = flad.infer(network, samples)[1]
     means = [features[samples.labels == label].mean(0) for label in range(4)]
     torch.testing.assert_close(network.head.weight.data, torch.stack(means))
@@ -159,8 +159,8 @@ def test_a_rule_that_only_the_first_task_has_use_for_is_pointed_out(caplog):
 
 def test_test_features_are_reused_until_a_weight_moves():
     results = train(tiny("simplecil", **SMALL, init_epoch=0))
-    learner, cache, passed = learner_of(results), FeatureCache(), []
-    tests = TrainedRun.open(results["folder"]).scenario(Path("data"), CPU).test
+    learner, cache, passed = learner_of(results), FeatureCache(lambda *_: nullcontext()), []
+    tests = flad.load(results["folder"]).scenario().test
     plain = copy.deepcopy(learner.network)
     learner.network.backbone.register_forward_hook(lambda _, __, out: passed.append(len(out)))
     cache.infer(learner, tests[:1])

@@ -75,7 +75,7 @@ def test_the_nearest_mean_ignores_the_head(stored, monkeypatch):
     results, folder, test = stored
     learner = learner_of(results)
     learner.network.head.bias[1] = 1e4
-    monkeypatch.setattr(trained.TrainedRun, "learner", Mock(return_value=learner))
+    monkeypatch.setattr(trained.TrainedRun, "learner", learner)
     monkeypatch.setattr("flad.runner.evaluate.save_figure", Mock())
     for classifier, answer, worst in (("head", "b", 0), ("nearest-mean", "c", 40)):
         assert flad.predict(folder, test / "c/0.png", classifier=classifier)[0]["class"] == answer
@@ -105,7 +105,7 @@ def test_predict_prints_a_table_or_every_probability(stored, capsys):
 
 def test_predict_holds_no_more_for_more_images(stored):
     run, image = trained.open_run(stored[1]), stored[2] / "a/0.png"
-    learner = run.learner()
+    learner = run.learner
     learner.network.head = learner.network.head.grown(300)
     learner.task = flad.Task(1, 2, 300)
     run.layout.class_names.extend(map(str, range(296)))

@@ -182,7 +182,9 @@ def test_a_run_holds_the_hash_of_its_frozen_weights_and_opens_only_with_them(mon
 def test_one_frozen_model_serves_the_plan_the_twin_and_a_resumed_run(monkeypatch):
     saved_vit()
     config = on_file(optimizer={"name": "flad", "average_decay": 0.5})
-    monkeypatch.setattr(pretrained, "read_tensors", reads := Mock(wraps=pretrained.read_tensors))
+    monkeypatch.setattr(
+        pretrained, "backbone_tensors", reads := Mock(wraps=pretrained.backbone_tensors)
+    )
     interrupted(config, 3)
     resumed = train(config)
     assert_same_run(resumed, train(config, "unbroken"))

@@ -426,7 +426,8 @@ def test_acil_learns_task_by_task_what_it_would_learn_at_once():
     assert not run.states[0]["network.auxiliary.weight"].any()
 
 
-def test_planning_allocates_no_square_matrix():
+def test_planning_allocates_no_square_matrix(monkeypatch):
+    monkeypatch.setattr("os.sysconf", lambda name: 1 << 30)
     keys = {"convnet_type": "mlp", "hidden_sizes": [1], "buffer_size": 400_000}  # 1.3 TB
     assert len(plan_run(load_config(tiny("ds-al", **keys)), DATA)) == 4
 

@@ -11,7 +11,6 @@ from ...utils.files import user_path
 
 if TYPE_CHECKING:
     from ..run import Launch
-    from ..trained import TrainedRun
 
 Arguments = argparse.Namespace
 Parser = argparse.ArgumentParser
@@ -119,23 +118,10 @@ def launch(arguments: Arguments, default_output: Path = Path("runs")) -> "Launch
     return replace(Launch(default_output), **folders(arguments))
 
 
-def device(arguments: Arguments) -> Any:
-    from ..trained import named_device
-
-    return named_device(arguments.device)
-
-
 def load_plugins(arguments: Arguments) -> None:
     from ..config import plugins
 
     plugins.load_plugins(arguments.plugin)
-
-
-def open_run(arguments: Arguments, path: str, moved: bool = False) -> "TrainedRun":
-    from .. import trained
-
-    data_path = arguments.data_path if moved else None
-    return trained.open_run(path, data_path=data_path, **code(arguments))
 
 
 def printable(text: object) -> str:

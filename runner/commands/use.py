@@ -57,13 +57,11 @@ def predict(arguments: Arguments) -> None:
     """Name the classes of images."""
     from ..predict import answers
 
-    found = answers(
-        shared.open_run(arguments, arguments.run),
-        arguments.images,
-        top=None if arguments.json else max(1, arguments.top),
-        device=arguments.device,
-        **_model(arguments),
+    run = flad.load(
+        arguments.run, arguments.task, device=arguments.device, **shared.code(arguments)
     )
+    top = None if arguments.json else max(1, arguments.top)
+    found = answers(run, arguments.images, arguments.classifier, top)
     if arguments.json:
         _print_json_list(found)
         return

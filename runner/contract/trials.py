@@ -17,7 +17,6 @@ from ...utils.data.scenario import Scenario
 from ...utils.errors import FladError
 from ..config import Config, load_config
 from ..run import load_data
-from ..store.checkpoints import Checkpoints
 from ..store.progress import Progress
 from ..training.devices import configured
 from ..training.loop import Trainer
@@ -112,17 +111,6 @@ def tiny_config(learner: str, rule: str, overrides: Pairs, **changes: Any) -> Co
     return load_config(_TINY_RUN | chosen | LEARNERS[learner].trial_keys | changes, overrides)
 
 
-class _NoCheckpoints(Checkpoints):
-    def __init__(self) -> None:
-        pass
-
-    def due(self) -> bool:
-        return False
-
-    def save(self, *_: Any, **__: Any) -> None:
-        pass
-
-
 def trial(config: Config, observer: Observer) -> None:
     """Train under the eyes of `observer`, and store nothing."""
     config = config.for_seed(config.seeds[0])
@@ -130,7 +118,7 @@ def trial(config: Config, observer: Observer) -> None:
     with configured(CPU, config.settings.precision, config.machine.threads):
         scenario = Scenario(data, config.dataset, CPU, 0)
         learner = new_learner(config, data.layout.framing, data.layout)
-        parts = scenario, learner, Progress(), CPU, _NoCheckpoints(), StopRequest()
+        parts = scenario, learner, Progress(), CPU, None, StopRequest()
         Trainer(config, plan, *parts, [observer]).train()
 
 

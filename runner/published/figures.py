@@ -8,7 +8,6 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, model_vali
 
 from ...utils.config_files import Values, merge, parse_assignments
 from ...utils.errors import letters
-from ...utils.files import PROJECT_ROOT
 from ...utils.spreadsheet import Number, read_rows
 
 #: Each classifier, and the prefix of its figures in the results.
@@ -82,4 +81,4 @@ def read_published(path: Path) -> list[Published]:
 
 @cache
 def bundled() -> list[Published]:
-    return read_published(PROJECT_ROOT / "exps" / "published.csv")
+    return read_published(Path(__file__).with_name("published.csv"))

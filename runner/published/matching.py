@@ -20,7 +20,15 @@ from .figures import Published, bundled
 #: Keys that leave accuracy as it is, or that are compared by their effect.
 _NOT_COMPARED = {
     *("model_name", "dataset", "convnet_type", "recipe", "prefix", "compile", "data_path"),
-    *("precision", "pretrained_hash", *SEED_KEYS, *SPLIT_KEYS, *MEMORY_KEYS, *OBSERVER_KEYS),
+    *(
+        "precision",
+        "bf16_inference",
+        "pretrained_hash",
+        *SEED_KEYS,
+        *SPLIT_KEYS,
+        *MEMORY_KEYS,
+        *OBSERVER_KEYS,
+    ),
     *Machine.model_fields.keys() - {"continues"},
 }
 #: A partial copy of one of these data sets has the same keys as the whole.

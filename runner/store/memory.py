@@ -50,7 +50,7 @@ class Memory:
     kept: Assigned
     #: The length of each list of exemplars.
     list_sizes: list[int]
-    #: The row of each kept image, and the number of rows in all. None if only exemplars are kept.
+    #: The row of each kept image, and the number of rows in all. Older files may lack it.
     numbering: tuple[list[int], int] | None
     #: Its name in the data's cache, or None for a published data set. Older files hold it whole.
     examination: str | Examination | None

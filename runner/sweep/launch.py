@@ -8,11 +8,12 @@ from typing import NamedTuple
 from ...utils.data import Dataset
 from ...utils.errors import InputError
 from ...utils.extras import import_extra
-from ...utils.files import Paths, as_json, digest, user_path
+from ...utils.files import Paths, digest, read_json, user_path, write_json
 from ...utils.logs import log, to_console
-from ...utils.own_files import OwnFiles
+from ...utils.own_files import not_ours
 from ..admission import admit
-from ..config import Overrides, as_pairs
+from ..config import Overrides, as_pairs, without
+from ..config.settings import Machine
 from ..run import Launch, locate
 from ..store.folder import RunFolder
 from ..store.records import save_records
@@ -176,7 +177,17 @@ def _fetch_data(cells: list[Cell], data_dir: Path) -> dict[Path, str]:
 
 def write_configs(cells: list[Cell], folder: Path, overwrite: bool = False) -> None:
     """Write each run as a plain config."""
-    files = OwnFiles(folder, "sweep", overwrite)
-    for cell in cells:
-        files.add(f"{'-'.join(cell.folder.parts)}.json", as_json(cell.config.values()))
-    files.write()
+    configs = {folder / f"{'-'.join(c.folder.parts)}.json": c.config.values() for c in cells}
+
+    def is_edited(path: Path) -> bool:
+        try:
+            return without(read_json(path), *Machine.model_fields) != without(
+                configs[path], *Machine.model_fields
+            )
+        except InputError:
+            return True
+
+    if edited := [path for path in configs if path.exists() and is_edited(path) and not overwrite]:
+        raise not_ours(edited)
+    for path, values in configs.items():
+        write_json(path, values)

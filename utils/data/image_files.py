@@ -35,18 +35,17 @@ def as_file(pixels: np.ndarray) -> bytes:
     return b"P6 %d %d 255\n" % (pixels.shape[1], pixels.shape[0]) + pixels.tobytes()
 
 
-def open_image(file: File, framing: "Framing") -> Image.Image:
+def open_image(file: File | Image.Image, framing: "Framing") -> Image.Image:
     """Decode an image to upright 8-bit RGB.
 
     Its `info` says what was lost: "more_frames", "truncated" colours of 16 bits, and for greys of
     over 8 bits the "extremes" of their values.
     """
     try:
-        source = file if isinstance(file, str) else io.BytesIO(file)
-        with quiet_pillow(), Image.open(source, formats=_FORMATS) as stored:
+        with quiet_pillow(), _opened(file) as stored:
             if stored.width * stored.height > MAX_PIXELS:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
-            truncated = stored.mode.startswith("RGB") and ";16" in str(stored.tile)
+            truncated = stored.mode.startswith("RGB") and ";16" in str(getattr(stored, "tile", ""))
             image, extremes = stored if framing.as_stored else _upright(stored), (np.nan, np.nan)
             if image.mode.startswith("I") or image.mode == "F":
                 # Pillow's own conversion clips these at 255, which turns them white.
@@ -68,7 +67,13 @@ def open_image(file: File, framing: "Framing") -> Image.Image:
         raise InputError(f"{_name(file)}: not a readable image ({error})") from None
 
 
-def _name(file: File) -> str:
+def _opened(file: File | Image.Image) -> Image.Image:
+    if isinstance(file, Image.Image):
+        return file.copy()
+    return Image.open(file if isinstance(file, str) else io.BytesIO(file), formats=_FORMATS)
+
+
+def _name(file: File | Image.Image) -> str:
     return file if isinstance(file, str) else "a stored image"
 
 
@@ -123,7 +128,9 @@ class Framing:
     #: Without a `pixel_range`, whether each image's own extremes are black and white.
     stretch: bool = False
 
-    def read(self, file: File, draw: float | None = None) -> tuple[np.ndarray, dict[Any, Any]]:
+    def read(
+        self, file: File | Image.Image, draw: float | None = None
+    ) -> tuple[np.ndarray, dict[Any, Any]]:
         """Return a file's framed pixels, and the `info` of `open_image`."""
         image = open_image(file, self)
         try:
