@@ -33,7 +33,7 @@ imports: .venv/.develops as-wheel
 
 # After a change to the source: checks the golden numbers, then records the files' syntax.
 revisions: .venv/.develops
-	PYTHONPATH=. $(BIN)/python tests/revisions.py --raise $(RAISE) --same $(SAME)
+	PYTHONPATH=. $(BIN)/python tests/revisions.py
 
 reference: .venv/.runs
 	$(BIN)/python main.py schema > exps/schema.json

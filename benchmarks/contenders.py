@@ -13,9 +13,9 @@ from torch.nn import functional as F
 from flad import LinearHead, Network, Phase, Schedule
 from flad.convs import create_backbone
 from flad.runner.config.optimizer_choice import OptimizerChoice
-from flad.runner.training.compilation import compiler_works
-from flad.runner.training.cuda_graph import GraphedStep
-from flad.runner.training.devices import configured
+from flad.runner.training.device.compilation import compiler_works
+from flad.runner.training.device.cuda_graph import GraphedStep
+from flad.runner.training.device.setup import configured
 from flad.runner.training.step import Step
 from flad.utils.data.samples import RawBatch
 from flad.utils.data.transform import DRAWS, Transform

@@ -15,8 +15,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from flad.convs.kernels import CPU_KERNELS, NATIVE, Kernels, use_kernels
 from flad.convs.layers import Conv
 from flad.optimizers import Derivatives, ParameterSpace, create_optimizer, unit
-from flad.runner.training.compilation import compiler_works
-from flad.runner.training.devices import configured
+from flad.runner.training.device.compilation import compiler_works
+from flad.runner.training.device.setup import configured
 
 Table = list[list[object]]
 _CPU, _META = torch.device("cpu"), torch.device("meta")

@@ -73,7 +73,9 @@ def write_folders(case: Case, data_dir: Path, root: Path) -> None:
 def baselines(train: np.ndarray, labels: np.ndarray, test: np.ndarray) -> list[np.ndarray]:
     """Return the answers of the nearest class mean, and of a logistic regression."""
     means = np.stack([train[labels == label].mean(0) for label in np.unique(labels)])
-    fit = GridSearchCV(LogisticRegression(class_weight="balanced", max_iter=500), {"C": np.logspace(-1, 4, 6)})
+    fit = GridSearchCV(
+        LogisticRegression(class_weight="balanced", max_iter=500), {"C": np.logspace(-1, 4, 6)}
+    )
     fit.fit(normalize(train), labels)
     return [(test @ normalize(means).T).argmax(1), fit.predict(normalize(test))]
 

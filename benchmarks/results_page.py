@@ -18,7 +18,7 @@ from flad.runner.report.cost_plot import cost_figure
 from flad.runner.report.drawing import Drawing
 from flad.runner.report.flatness import FLATNESS
 from flad.runner.report.groups import Figure, Group
-from flad.runner.sweep.runs import recorded_runs
+from flad.runner.store.runs import recorded_runs
 from flad.utils.files import write_atomically
 from flad.utils.plotting import figure_bytes
 

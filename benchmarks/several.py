@@ -20,8 +20,9 @@ from torch import Tensor, distributed
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from flad.runner.config import load_config
-from flad.runner.run import Launch, run_seeds
-from flad.runner.training.devices import choose_device, device_name
+from flad.runner.run import run_seeds
+from flad.runner.training.assembly import Launch
+from flad.runner.training.device.setup import choose_device, device_name
 from flad.runner.training.observers import Observer, View
 from flad.utils.logs import log
 from flad.utils.team import team

@@ -15,7 +15,7 @@ import torch
 from contenders import VARIANTS, step_seconds
 
 from flad.runner.commands.arguments import print_table
-from flad.runner.training.devices import choose_device, device_name
+from flad.runner.training.device.setup import choose_device, device_name
 
 RULES = ("sgd", "sam", "cflat", "gam", "flad")
 Milliseconds = dict[tuple[str, str], float]  # by rule and contender

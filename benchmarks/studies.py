@@ -9,8 +9,8 @@ from flad.analysis.metrics import Spread
 from flad.runner.report import comparisons, statistics
 from flad.runner.report.groups import Figure, Group
 from flad.runner.report.sources import Study, study_of
+from flad.runner.store.runs import Run, recorded_runs
 from flad.runner.sweep.definition import load_sweep
-from flad.runner.sweep.runs import Run, recorded_runs
 from flad.utils.errors import InputError
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..utils.errors import InputError
 from ..utils.registry import Registry
+from . import seal
 
 if TYPE_CHECKING:
     from .weights import Weights
@@ -102,6 +103,9 @@ class FrozenBackbone(Backbone):
                 self._latest = images, self.inner(images)
         return self._latest[1]
 
+    def changes(self) -> list[str]:
+        return seal.changes(self.inner)
+
     def computed(self, function: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
         """Call a function that runs the frozen layers, in their precision."""
         if not self.bf16 or torch.is_autocast_enabled(images.device.type):
@@ -111,8 +115,5 @@ class FrozenBackbone(Backbone):
 
 
 Builder = Callable[[BackboneSpec], Backbone]
-_FIRST_RESNETS = " ".join(
-    f"{kind}resnet{depth}" for kind in ("", "cosine_", "memo_") for depth in (8, 14, 18, 20, 32)
-)
-BACKBONES: Registry[Builder] = Registry("convnet_type", f"mlp preact_resnet18 {_FIRST_RESNETS}")
+BACKBONES: Registry[Builder] = Registry("convnet_type")
 register_backbone = BACKBONES.register

@@ -25,8 +25,15 @@ class LinearHead(nn.Linear):
     @torch.no_grad()
     def align(self, known: int, factor: float = 1.0) -> None:
         """Scale the new rows by factor·mean‖old row‖ / mean‖new row‖ (Zhao et al., CVPR 2020)."""
-        norms = self.weight.norm(dim=1)
-        self.weight[known:] *= factor * norms[:known].mean() / norms[known:].mean()
+        self.align_rows(torch.arange(known, self.out_features), factor)
+
+    @torch.no_grad()
+    def align_rows(self, labels: Tensor, factor: float = 1.0) -> None:
+        """Do the same for the rows of these labels, against all other rows."""
+        chosen = torch.isin(torch.arange(self.out_features), labels).to(self.weight.device)
+        if not chosen.all():
+            norms = self.weight.norm(dim=1)
+            self.weight[chosen] *= factor * norms[~chosen].mean() / norms[chosen].mean()
 
 
 class ScaledCosineHead(nn.Module):

@@ -64,6 +64,11 @@ class Norm(nn.BatchNorm2d):
         return scale, self.bias - self.running_mean.clone() * scale
 
 
+def has_hooks(*layers: nn.Module) -> bool:
+    """Say whether someone watches these layers, so that each must be called by itself."""
+    return any(layer._forward_hooks or layer._forward_pre_hooks for layer in layers)
+
+
 class ConvNorm(nn.Module):
     """`Conv` then `Norm`. In eval mode the norm is folded into the convolution's weights."""
 
@@ -75,7 +80,7 @@ class ConvNorm(nn.Module):
         self.norm = Norm(outputs, relu)
 
     def forward(self, x: Tensor, shortcut: Tensor | None = None) -> Tensor:
-        if self.norm.training:
+        if self.norm.training or has_hooks(self.conv, self.norm):
             return self.norm(self.conv(x), shortcut)
         scale, shift = self.norm.frozen_affine()
         weight = self.conv.weight * scale.view(-1, 1, 1, 1)

@@ -17,6 +17,7 @@ from ..utils.extras import import_extra
 from ..utils.logs import tell_of_input
 from . import hub_vit
 from .backbone import Backbone, BackboneSpec
+from .seal import changes, seal
 from .weight_files import backbone_tensors
 from .weights import Weights, misfit
 
@@ -50,20 +51,26 @@ def untrained_model(name: str, weights: Weights | None = None, size: int | None 
     return model
 
 
-@lru_cache(maxsize=1)
 def pretrained_model(
     name: str, weights: Weights | None, dtype: torch.dtype, size: int | None
 ) -> Any:
     """Return the model with `weights`, or its published ones. All callers get the same object."""
+    if changes(_loaded(name, weights, dtype, size)):
+        _loaded.cache_clear()
+    return _loaded(name, weights, dtype, size)
+
+
+@lru_cache(maxsize=1)
+def _loaded(name: str, weights: Weights | None, dtype: torch.dtype, size: int | None) -> Any:
     with torch.random.fork_rng([]):
-        if weights is None:
-            return _create(name, True, size).to(dtype)
         try:
-            return _with_weights(name, weights, size).to(dtype)
+            model = _with_weights(name, weights, size) if weights else _create(name, True, size)
         except InputError:
             raise
         except (RuntimeError, KeyError, ValueError, BadZipFile) as error:
-            raise misfit(weights, PREFIX + name, error) from None
+            raise misfit(weights, PREFIX + name, error) if weights else error from None
+    seal(model.to(dtype))
+    return model
 
 
 def _with_weights(name: str, weights: Weights, size: int | None) -> Any:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .backbone import Backbone, BackboneSpec, StagedBackbone, register_backbone
-from .layers import Conv, ConvNorm, Norm
+from .layers import Conv, ConvNorm, Norm, has_hooks
 from .resnet import NARROW, WIDE, _stages, _stem
 
 
@@ -33,6 +33,8 @@ class AdaptedConvNorm(nn.Module):
         self.norm = Norm(outputs)
 
     def forward(self, x: Tensor, shortcut: Tensor | None = None) -> Tensor:
+        if has_hooks(self.conv, self.adapter, self.norm):
+            return self.norm(self.conv(x) + self.adapter(x), shortcut)
         weight, bias = self._joined()
         if self.norm.training:
             return self.norm(self.conv.with_weights(x, weight, bias), shortcut)

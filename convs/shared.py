@@ -11,6 +11,7 @@ from torch import Tensor
 from ..utils.errors import InputError
 from .backbone import Backbone, BackboneSpec, FrozenBackbone
 from .pretrained import TimmBackbone, pretrained_model, untrained_model
+from .seal import changes, seal
 from .weights import tensor_hash
 
 _Key = tuple[str, BackboneSpec, torch.device, torch.dtype]
@@ -60,13 +61,18 @@ class SharedBackbone(FrozenBackbone):
     def inner(self) -> TimmBackbone:  # type: ignore[override]
         key = self._name, self._spec, self.place.device, self.place.dtype
         if self._loan.key != key:
-            self._loan = _Loan(key, _in_use.get(key) or _in_use.setdefault(key, _placed(*key)))
+            if not (found := _in_use.get(key)) or changes(found.model):
+                found = _in_use[key] = _placed(*key)
+            self._loan = _Loan(key, found)
         assert self._loan.backbone
         return self._loan.backbone
 
     @property
     def hash(self) -> str:
         return bytes(self.weights_hash.tolist()).hex()
+
+    def changes(self) -> list[str]:
+        return changes(self._loan.backbone.model) if self._loan.backbone else []
 
     def include_weights(self) -> None:
         """Make the weights part of this module, for a file that must stand alone."""
@@ -102,7 +108,7 @@ def _placed(
 ) -> TimmBackbone:
     if not spec.pretrained:
         with torch.random.fork_rng([]):
-            model = _untrained(name, spec)
+            seal(model := _untrained(name, spec))
     else:
         model = _pretrained(name, spec)
         if (device.type, dtype) != ("cpu", torch.get_default_dtype()):

@@ -1,6 +1,7 @@
-"""timm's Vision Transformer, opened to prompts, prefixes and adapters."""
+"""timm's Vision Transformer, opened to parts that are inserted at named sites."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -8,13 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..utils.errors import InputError
+from ..utils.errors import InputError, suggestion
 from ..utils.extras import import_extra
 from .backbone import Backbone, BackboneSpec, FrozenBackbone, register_backbone
 from .pretrained import TimmBackbone
 
-#: Rows to put before a block's keys, and before its values: each (images or 1, rows, width).
-Prefix = tuple[Tensor, Tensor]
+#: From what a site reads and what it gives, to what it is to give instead.
+Insert = Callable[[Tensor, Tensor], Tensor]
+#: The sites of a block that are no layer of timm's, or whose layer is not called as a whole.
+_STAGES = ("", ".attn", ".attn.keys", ".attn.values", ".feed_forward")
+_LAYERS = (".norm1", ".attn.qkv", ".attn.proj", ".norm2", ".mlp", ".mlp.fc1", ".mlp.fc2")
 
 
 def is_vit(frozen: FrozenBackbone) -> bool:
@@ -33,9 +37,9 @@ def is_vit(frozen: FrozenBackbone) -> bool:
 
 
 class TokenViT(Backbone):
-    """A frozen ViT that takes inserted parts. Gradients reach them, and none of its own weights."""
+    """A frozen ViT with inserted parts. Gradients reach them, and none of its own weights."""
 
-    def __init__(self, frozen: FrozenBackbone) -> None:
+    def __init__(self, frozen: FrozenBackbone, inserts: Mapping[str, nn.Module] = {}) -> None:
         super().__init__()
         if not is_vit(frozen):
             raise InputError(
@@ -45,6 +49,28 @@ class TokenViT(Backbone):
         self.frozen, self.feature_size = frozen, frozen.feature_size
         backbone: Any = getattr(frozen, "outline", None) or frozen.inner
         self.depth = len(backbone.model.blocks)
+        blocks = [f"blocks.{number}" for number in range(self.depth)]
+        self._layers = {"norm", *(block + layer for block in blocks for layer in _LAYERS)}
+        self.sites = {"tokens", *self._layers, *(b + stage for b in blocks for stage in _STAGES)}
+        self.inserted = nn.ModuleDict()
+        for site, module in inserts.items():
+            self.insert(site, module)
+
+    def insert(self, site: str, module: nn.Module) -> None:
+        """Let the module, an `Insert`, act at this site in every pass, in place of any before."""
+        self._require_sites([site])
+        self.inserted[site.replace(".", "/")] = module
+
+    @property
+    def inserts(self) -> dict[str, nn.Module]:
+        return {key.replace("/", "."): module for key, module in self.inserted.items()}
+
+    @property
+    def class_position(self) -> Tensor | float:
+        """The position embedding of the class token, which prompts share."""
+        backbone: Any = self.frozen.inner
+        vit = backbone.model
+        return 0.0 if vit.pos_embed is None or vit.no_embed_class else vit.pos_embed[:, :1]
 
     def require_blocks(self, key: str, blocks: Sequence[int]) -> None:
         if len(set(blocks)) < len(blocks) or any(block >= self.depth for block in blocks):
@@ -54,89 +80,77 @@ class TokenViT(Backbone):
         return self.tokens(images)[:, 0]
 
     def tokens(
-        self,
-        images: Tensor,
-        prompts: Tensor | None = None,
-        prefixes: Mapping[int, Prefix] | None = None,
-        adapters: nn.ModuleList | None = None,
+        self, images: Tensor, inserts: Mapping[str, Insert] = {}, count: int | None = 1
     ) -> Tensor:
-        """Return the final class token and then the prompts' tokens: (images, 1 + rows, width).
+        """Return the first `count` final tokens, or all. `inserts` act in this pass, after its own.
 
-        `prompts` (images or 1, rows, width) join the input at the class token's position.
-        `prefixes` are listed by block. Each block's adapter reads what its MLP reads, before the
-        LayerNorm, and its output is added to the MLP's.
+        The last block computes no other token, which spares most of its work.
         """
-        inserted = partial(self._tokens, prompts=prompts, prefixes=prefixes, adapters=adapters)
-        return self.frozen.computed(inserted, images)
+        self._require_sites(inserts)
+        return self.frozen.computed(partial(self._tokens, [self.inserts, inserts], count), images)
+
+    def site_inputs(self, images: Tensor, sites: Iterable[str]) -> dict[str, Tensor]:
+        """Return what each of these sites reads, as (images, tokens, width)."""
+        found: dict[str, Tensor] = {}
+
+        def read(site: str, inputs: Tensor, outputs: Tensor) -> Tensor:
+            found[site] = inputs.to(images.dtype)
+            return outputs
+
+        self.tokens(images, {site: partial(read, site) for site in sites}, count=None)
+        return found
+
+    def _require_sites(self, sites: Iterable[str]) -> None:
+        for site in (site for site in sites if site not in self.sites):
+            hint = suggestion(site, self.sites) or "An example is 'blocks.0.attn.qkv'."
+            raise InputError(f"This ViT of {self.depth} blocks has no site {site!r}. {hint}")
 
     def _tokens(
-        self,
-        images: Tensor,
-        prompts: Tensor | None,
-        prefixes: Mapping[int, Prefix] | None,
-        adapters: nn.ModuleList | None,
+        self, tables: list[Mapping[str, Insert]], count: int | None, images: Tensor
     ) -> Tensor:
+        def at(site: str, inputs: Tensor, outputs: Tensor) -> Tensor:
+            for table in tables:
+                outputs = table[site](inputs, outputs) if site in table else outputs
+            return outputs
+
+        def hook(site: str, _: nn.Module, inputs: tuple[Tensor], outputs: Tensor) -> Tensor:
+            return at(site, inputs[0], outputs)
+
         backbone: Any = self.frozen.inner
-        vit, wanted = backbone.model, 1
-        x = vit._pos_embed(vit.patch_embed(backbone.fitted(images)))
-        if prompts is not None:
-            if vit.pos_embed is not None and not vit.no_embed_class:
-                prompts = prompts + vit.pos_embed[:, :1]
-            x = torch.cat([x[:, :1], prompts.expand(x.shape[0], -1, -1), x[:, 1:]], 1)
-            wanted += prompts.shape[1]
-        x = vit.norm_pre(x)
-        for number, block in enumerate(vit.blocks):
-            # Nothing reads the last block's other tokens, which are most of its work.
-            count = wanted if number == self.depth - 1 else None
-            attended = _attend(block.attn, block.norm1(x), (prefixes or {}).get(number), count)
-            h = x[:, :count] + block.ls1(attended)
-            x = h + block.ls2(block.mlp(block.norm2(h)))
-            if adapters is not None:
-                x = x + adapters[number](h)
-        return vit.fc_norm(vit.norm(x))
+        vit = backbone.model
+        with ExitStack() as hooks:
+            for site in self._layers & {site for table in tables for site in table}:
+                hooks.enter_context(
+                    vit.get_submodule(site).register_forward_hook(partial(hook, site))
+                )
+            x = vit._pos_embed(vit.patch_embed(backbone.fitted(images)))
+            x = vit.norm_pre(at("tokens", x, x))
+            for number, block in enumerate(vit.blocks):
+                x = _block(
+                    block, f"blocks.{number}", at, x, count if number == self.depth - 1 else None
+                )
+            return vit.fc_norm(vit.norm(x))
 
 
-def _attend(attention: Any, x: Tensor, prefix: Prefix | None, count: int | None) -> Tensor:
-    """Attend from the first `count` tokens to the prefix and to all tokens."""
+def _block(
+    block: Any, name: str, at: Callable[..., Tensor], x: Tensor, count: int | None
+) -> Tensor:
+    """Run one block for the first `count` tokens, which attend to all."""
+    attention, normed = block.attn, block.norm1(x)
 
     def heads(rows: Tensor) -> Tensor:
-        return rows.unflatten(2, (attention.num_heads, -1)).transpose(1, 2)
+        return rows.unflatten(2, (attention.num_heads, -1))
 
-    queries, keys, values = map(heads, attention.qkv(x).chunk(3, 2))
-    queries, keys = attention.q_norm(queries[:, :, :count]), attention.k_norm(keys)
-    if prefix is not None:
-        keys, values = (
-            torch.cat([heads(rows).expand(x.shape[0], -1, -1, -1).to(own.dtype), own], 2)
-            for rows, own in zip(prefix, (keys, values), strict=True)
-        )
+    queries, keys, values = attention.qkv(normed).chunk(3, 2)
+    queries = attention.q_norm(heads(queries[:, :count]))
+    keys = heads(at(f"{name}.attn.keys", normed, attention.k_norm(heads(keys)).flatten(2)))
+    values = heads(at(f"{name}.attn.values", normed, values))
+    queries, keys, values = (rows.transpose(1, 2) for rows in (queries, keys, values))
     mixed = F.scaled_dot_product_attention(queries, keys, values)
-    return attention.proj(attention.norm(mixed.transpose(1, 2).flatten(2)))
-
-
-class Adapter(nn.Module):
-    """0.1·(U·dropout(ReLU(D·h + b)) + b′), which starts at zero (Chen et al., NeurIPS 2022)."""
-
-    def __init__(self, width: int, rank: int) -> None:
-        super().__init__()
-        self.down, self.up = nn.Linear(width, rank), nn.Linear(rank, width)
-        self.dropout = nn.Dropout(0.1)
-        for zero in (self.down.bias, self.up.weight, self.up.bias):
-            nn.init.zeros_(zero)
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        return 0.1 * self.up(self.dropout(F.relu(self.down(tokens))))
-
-
-class AdaptedViT(Backbone):
-    """A frozen ViT with a new adapter beside each block's MLP."""
-
-    def __init__(self, vit: TokenViT, rank: int) -> None:
-        super().__init__()
-        self.vit, self.feature_size = vit, vit.feature_size
-        self.adapters = nn.ModuleList(Adapter(vit.feature_size, rank) for _ in range(vit.depth))
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.vit.tokens(images, adapters=self.adapters)[:, 0]
+    attended = attention.proj(attention.norm(mixed.transpose(1, 2).flatten(2)))
+    h = x[:, :count] + block.ls1(at(f"{name}.attn", normed[:, :count], attended))
+    fed = at(f"{name}.feed_forward", h, h + block.ls2(block.mlp(block.norm2(h))))
+    return at(name, x[:, :count], fed)
 
 
 @register_backbone("micro_vit")

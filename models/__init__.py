@@ -7,7 +7,6 @@ from ..utils.errors import InputError
 from .core.base import LEARNERS, Learner, register_learner
 from .core.exemplars import ExemplarLearner
 from .core.expansion import Branches, ExpandingLearner
-from .core.losses import distillation, new_class_cross_entropy, row_norms
 from .core.network import Network, batch_gradients, features_of, frozen_copy, infer
 from .core.options import (
     Epochs,
@@ -19,10 +18,11 @@ from .core.options import (
     Temperature,
     Weight,
 )
-from .core.phase import Phase, Schedule, TaskData
-from .core.prototypes import PrototypeHead, by_class
+from .core.phase import Fit, Phase, Schedule, TaskData
 from .core.reservoir import Reservoir, ReservoirLearner
-from .core.step import StepContext, named_sum, note
+from .core.step import StepContext, by_parameter, named_sum, note
+from .parts.losses import distillation, new_class_cross_entropy, row_norms
+from .parts.prototypes import PrototypeHead, by_class
 
 __all__ = [
     "LEARNERS",
@@ -32,6 +32,7 @@ __all__ = [
     "Epochs",
     "ExemplarLearner",
     "ExpandingLearner",
+    "Fit",
     "InputError",
     "Learner",
     "LearnerOptions",
@@ -55,6 +56,7 @@ __all__ = [
     "Weight",
     "batch_gradients",
     "by_class",
+    "by_parameter",
     "cosines",
     "distillation",
     "features_of",

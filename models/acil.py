@@ -7,9 +7,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..convs import Backbone
-from . import Learner, LearnerOptions, Network, Phase, TaskData, features_of, register_learner
-from .core.analytic_options import AnalyticOptions, flat_keys
-from .core.ridge import Sums, add_rows, require_room, ridge_weights
+from . import Fit, Learner, LearnerOptions, Network, Phase, TaskData, features_of, register_learner
+from .parts.analytic_options import AnalyticOptions, flat_keys
+from .parts.reference_keys import without_keys
+from .parts.ridge import Sums, add_rows, require_room, ridge_weights
 
 Rows = list[tuple[Tensor, Tensor]]  # batches of features, with their labels
 
@@ -54,7 +55,6 @@ class ACIL(Learner):
     """
 
     Options: ClassVar[type[LearnerOptions]] = AnalyticOptions
-    ignored_keys = (*Learner.ignored_keys, "train_eval_freq")
     trial_keys = {"buffer_size": 64}
     listed_under = "a frozen backbone"
 
@@ -63,7 +63,7 @@ class ACIL(Learner):
 
     @classmethod
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return flat_keys(values, cls.Options.model_fields)
+        return flat_keys(without_keys(values, "train_eval_freq"), cls.Options.model_fields)
 
     def before_task(self) -> None:
         if self.task.index == 0:
@@ -77,7 +77,7 @@ class ACIL(Learner):
     def new_head(self, features: int) -> nn.Module:
         return AnalyticHead(features, self.options.buffer_size)
 
-    def phases(self) -> list[Phase]:
+    def phases(self) -> list[Phase | Fit]:
         require_room("buffer_size", self.options.buffer_size)
         regression, temporary = Phase.fit("regression", self.fit), self.network.auxiliary
         if temporary is None:

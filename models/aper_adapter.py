@@ -10,6 +10,7 @@ from ..convs.vit import TokenViT
 from . import (
     Branches,
     Epochs,
+    Fit,
     Network,
     Phase,
     PrototypeHead,
@@ -17,9 +18,9 @@ from . import (
     features_of,
     register_learner,
 )
-from .core.adapters import AdapterLearner, AdapterOptions
 from .core.pretrained import COSINE_SCALE
-from .core.reference_keys import adam_as_adamw
+from .parts.adapters import AdapterLearner, AdapterOptions
+from .parts.reference_keys import adam_as_adamw
 
 
 @register_learner("aper_adapter")
@@ -32,8 +33,6 @@ class APERAdapter(AdapterLearner):
 
     class Options(AdapterOptions):
         tuned_epoch: Epochs = Field(20, description="Epochs in which the adapters learn task 0.")
-
-    backbone_suffix = "_adapter"
 
     @classmethod
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -48,7 +47,7 @@ class APERAdapter(AdapterLearner):
         self.network = Network(both, PrototypeHead(both.feature_size, self.task.total))
         self.network.head.sigma.fill_(COSINE_SCALE)
 
-    def phases(self) -> list[Phase]:
+    def phases(self) -> list[Phase | Fit]:
         prototypes = Phase.fit("prototypes", self.imprint)
         if self.task.index:
             return [prototypes]

@@ -11,6 +11,7 @@ from . import (
     Batch,
     Branches,
     Epochs,
+    Fit,
     Learner,
     LearnerOptions,
     LearningRate,
@@ -25,7 +26,7 @@ from . import (
     new_class_cross_entropy,
     register_learner,
 )
-from .core.reference_keys import adam_as_adamw
+from .parts.reference_keys import adam_as_adamw
 
 
 @register_learner("aper_finetune")
@@ -77,7 +78,7 @@ class APERFinetune(Learner):
         self.network.head = head.grown(self.task.total, 2 * width)
         self.network.head.weight[: self.task.known, width:] = head.weight
 
-    def phases(self) -> list[Phase]:
+    def phases(self) -> list[Phase | Fit]:
         options, prototypes = self.options, Phase.fit("prototypes", self.imprint)
         if self.task.index == 0:
             first = options.trained_epoch, options.init_lr, options.init_weight_decay

@@ -9,14 +9,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..convs import Backbone
-from ..convs.fused_head import FusedHead
 from . import (
     Batch,
     Branches,
     Epochs,
     ExemplarLearner,
-    InputError,
     LearningRate,
+    LinearHead,
     MemoryOptions,
     Phase,
     Samples,
@@ -27,7 +26,55 @@ from . import (
     named_sum,
     register_learner,
 )
-from .core.lookahead import having_seen
+from .parts.lookahead import having_seen
+from .parts.reference_keys import without_keys
+
+
+class FusedHead(nn.Module):
+    """Reads the older backbones' features f and the newest one's g (Wang et al., ICLR 2023).
+
+    `linear` gives v = [u, forward(g)]. u has one entry for each group of old classes, and then one
+    for each new class. An old class c of group j has the logit V_c·f + b_c + (1 + α_j)·u_j + β_j,
+    and a new class has its entry of u. V and b are fixed.
+    """
+
+    #: Each class's entry of u.
+    entries: Tensor
+    old_weight: Tensor
+    old_bias: Tensor
+    alpha: nn.Parameter
+    beta: nn.Parameter
+
+    def __init__(self, width: int, groups: list[int], new: int) -> None:
+        """Take the width of g, the size of each group, and the number of new classes."""
+        super().__init__()
+        sizes = torch.tensor(groups + [1] * new)
+        self.groups, self.new, self.width = len(groups), new, width
+        self.linear = LinearHead(width, len(sizes) + int(sizes.sum()))
+        self.register_buffer("entries", torch.repeat_interleave(sizes), persistent=False)
+
+    @torch.no_grad()
+    def grown(self, groups: list[int], new: int, keep_bias: bool) -> "FusedHead":
+        """Return the next task's head, whose V and b are all that this one has learned."""
+        head = FusedHead(self.width, groups, new).to(self.linear.weight)
+        weight, bias = self._merged()
+        head.register_buffer("old_weight", F.pad(weight, (0, 0, 0, new)))
+        head.register_buffer("old_bias", F.pad(bias * keep_bias, (0, new)))
+        head.alpha = nn.Parameter(bias.new_zeros(len(groups)))
+        head.beta = nn.Parameter(bias.new_zeros(len(groups)))
+        return head
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.linear(features, *self._merged())
+
+    def _merged(self) -> tuple[Tensor, Tensor]:
+        """Return the weight and bias of the one linear layer that the head amounts to."""
+        weight, bias = self.linear.weight[self.entries], self.linear.bias[self.entries]
+        if not self.groups:
+            return weight, bias
+        alpha, beta = (F.pad(p, (0, self.new))[self.entries] for p in (self.alpha, self.beta))
+        weight = torch.cat([self.old_weight, (1 + alpha[:, None]) * weight], 1)
+        return weight, self.old_bias + (1 + alpha) * bias + beta
 
 
 @register_learner("beefiso")
@@ -60,13 +107,11 @@ class BEEF(ExemplarLearner):
         keep_old_biases: bool = Field(False, description="Keep earlier heads' biases and β.")
         freeze_statistics: bool = Field(False, description="Run frozen backbones in eval mode.")
 
-    ignored_keys = ("T", "is_compress")
+    cflat_phases = ("expansion",)
 
     @classmethod
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
-        if values.get("is_compress"):
-            raise InputError("is_compress: must be false. PyCIL's BEEF has no compression either.")
-        return values
+        return without_keys(values, fixed={"is_compress": False})
 
     def new_head(self, features: int) -> nn.Module:
         return FusedHead(features, [], self.task.total)
@@ -82,7 +127,7 @@ class BEEF(ExemplarLearner):
         old, task = self.feature_parts(), self.task
         self.network.backbone = Branches(nn.Identity(), [*old, copy.deepcopy(old[0])])
         # More images of a known class teach nothing unless that class has an entry of its own.
-        groups = [1] * task.known if task.revisited else self.task_sizes
+        groups = self.task_sizes if task.first_taught else [1] * task.known
         self.network.head = self.network.head.grown(groups, task.new, self.options.keep_old_biases)
 
     def feature_parts(self) -> list[Backbone]:

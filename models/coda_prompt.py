@@ -1,7 +1,6 @@
 """Decomposed, attention-based prompts."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -14,16 +13,17 @@ from ..convs import Backbone
 from ..convs.vit import TokenViT
 from . import Batch, InputError, Network, Phase, Schedule, named_sum, register_learner
 from .core.pretrained import TaskHeads
-from .core.prompts import PromptLearner, PromptOptions
+from .parts.prompts import PromptLearner, PromptOptions, prefix_inserts
+from .parts.reference_keys import as_in_pilot, without_keys
 
 
 @dataclass(frozen=True)
 class CodaSchedule(Schedule):
-    def factor(self, epoch: int) -> float:
+    def factor(self, epoch: float) -> float:
         """Return cos(99π·(e − 1)/(200·(E − 1))) in place of the usual cosine, and 1 at first."""
         if self.shape != "cosine":
             return super().factor(epoch)
-        return math.cos(0.495 * math.pi * (epoch - 1) / (self.epochs - 1)) if epoch else 1.0
+        return math.cos(0.495 * math.pi * (epoch - 1) / (self.epochs - 1)) if epoch >= 1 else 1.0
 
 
 def orthogonal_rows(earlier: Tensor, count: int) -> Tensor:
@@ -67,7 +67,7 @@ class Components(Backbone):
         lengths = (queries.square() @ attention.square().mT).clamp_min(1e-24).sqrt()
         mixed = (products / lengths @ prompts).unflatten(2, (2, -1, self.feature_size))
         prefixes = {block: (mixed[n, :, 0], mixed[n, :, 1]) for n, block in enumerate(self.blocks)}
-        return self.vit.tokens(images, prefixes=prefixes)[:, 0]
+        return self.vit.tokens(images, prefix_inserts(prefixes))[:, 0]
 
     def overlap(self) -> Tensor:
         """Return Σ mean((X·Xᵀ − I)²) over the blocks, and over X as k, a and P."""
@@ -104,15 +104,13 @@ class CodaPrompt(PromptLearner):
         def switched_off(self) -> dict[str, str]:
             return super().switched_off() | {"min_lr": "CODA-Prompt has a cosine of its own"}
 
-    backbone_suffix = "_coda_prompt"
-    ignored_keys = (*PromptLearner.ignored_keys, "reinit_optimizer", "drop", "drop_path")
-    fixed_keys = {}
     trial_keys = PromptLearner.trial_keys | {"prompt_param": [6, 2, 0.1]}
 
     @classmethod
-    def implied_by_pilot(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+    def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
+        values = without_keys(values, "reinit_optimizer", "drop", "drop_path")
         differs = values["dataset"] in ("cifar224", "imagenetr")
-        return {"preprocessing": "coda_prompt"} if differs else {}
+        return as_in_pilot(values, preprocessing="coda_prompt") if differs else values
 
     @property
     def components(self) -> Components:

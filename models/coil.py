@@ -1,5 +1,7 @@
 """Co-transport."""
 
+from typing import Any
+
 import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
@@ -8,6 +10,7 @@ from torch.nn import functional as F
 from . import (
     Batch,
     ExemplarLearner,
+    Fit,
     MainOptions,
     MemoryOptions,
     Phase,
@@ -24,7 +27,8 @@ from . import (
     register_learner,
 )
 from .core.exemplars import class_means
-from .core.lookahead import having_seen
+from .parts.lookahead import having_seen
+from .parts.reference_keys import without_keys
 
 #: The weight of L_ot in the first epoch, and the steps after which Ŵ_old is found anew.
 FIRST_WEIGHT, PERIOD = 0.001, 30
@@ -67,15 +71,18 @@ class COIL(ExemplarLearner):
 
     default_backbone = "cosine_resnet32"
     distils = True
-    ignored_keys = ("calibration_term",)
 
-    def describe_memory(self) -> str | None:
-        options = self.options
-        if options.centres_from_exemplars:
-            return None
-        each = f"{options.memory_per_class} images a class"
-        kept = each if options.fixed_memory else f"{options.memory_size} images"
-        return f"{kept}, and one look at all earlier images in each task (centres_from_exemplars)"
+    @classmethod
+    def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return without_keys(values, "calibration_term")
+
+    @property
+    def reads_old_data(self) -> bool:
+        return not self.options.centres_from_exemplars
+
+    def describe_memory(self) -> str:
+        look = ", and one look at all earlier images in each task (centres_from_exemplars)"
+        return super().describe_memory() + look * self.reads_old_data
 
     def new_head(self, features: int) -> nn.Module:
         return ScaledCosineHead(features, self.task.total)
@@ -87,7 +94,7 @@ class COIL(ExemplarLearner):
         #: The epoch, and the stretch of it, for which `old_rows` was found.
         self.period = (0, 0)
 
-    def phases(self) -> list[Phase]:
+    def phases(self) -> list[Phase | Fit]:
         schedule = self.options.main_schedule()
         if self.task.index == 0:
             return [Phase("initial", schedule, self.network)]

@@ -7,8 +7,8 @@ from torch.nn import functional as F
 
 from . import Weight, register_learner
 from .acil import ACIL, AnalyticHead, Rows
-from .core.analytic_options import AnalyticOptions
-from .core.ridge import Sums, add_rows, ridge_weights
+from .parts.analytic_options import AnalyticOptions
+from .parts.ridge import Sums, add_rows, ridge_weights
 
 
 class DualStreamHead(AnalyticHead):

@@ -1,15 +1,15 @@
 """General and expert prompts."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from ..convs.vit import Prefix, TokenViT
+from ..convs.vit import TokenViT
 from . import register_learner
-from .core.prompts import PoolLearner, PoolOptions, PromptPool
+from .parts.prompts import PoolLearner, PoolOptions, Prefix, PromptPool, prefix_inserts
+from .parts.reference_keys import as_in_pilot, without_keys
 
 
 class Prefixes(PromptPool):
@@ -43,7 +43,7 @@ class Prefixes(PromptPool):
         general = zip(self.general[0::2, None], self.general[1::2, None], strict=True)
         blocks = self.general_blocks + self.expert_blocks
         prefixes = dict(zip(blocks, [*general, *experts], strict=True))
-        return self.vit.tokens(images, prefixes=prefixes)[:, 0]
+        return self.vit.tokens(images, prefix_inserts(prefixes))[:, 0]
 
 
 @register_learner("dualprompt")
@@ -76,19 +76,14 @@ class DualPrompt(PoolLearner):
         def batch_dependent(self) -> list[str]:
             return super().batch_dependent() + ["scrambled_prefixes"] * self.scrambled_prefixes
 
-    backbone_suffix = "_dualprompt"
-    fixed_keys = PoolLearner.fixed_keys | {
-        "use_g_prompt": True,
-        "use_e_prompt": True,
-        "use_prefix_tune_for_g_prompt": True,
-        "use_prefix_tune_for_e_prompt": True,
-        "same_key_value": False,
-        "head_type": "token",
-    }
-
     @classmethod
-    def implied_by_pilot(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        return super().implied_by_pilot(values) | {"scrambled_prefixes": True}
+    def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
+        switches = ("g_prompt", "e_prompt", "prefix_tune_for_g_prompt", "prefix_tune_for_e_prompt")
+        fixed = {"same_key_value": False, "head_type": "token"} | {
+            f"use_{s}": True for s in switches
+        }
+        values = without_keys(super().translate_keys(values), fixed=fixed)
+        return as_in_pilot(values, scrambled_prefixes=True)
 
     def new_pool(self, vit: TokenViT) -> PromptPool:
         return Prefixes(vit, self.options)

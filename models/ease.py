@@ -13,19 +13,20 @@ from ..utils.logs import warn_of_input
 from . import (
     Branches,
     Epochs,
+    Fit,
     Network,
     Phase,
     TaskData,
     Weight,
-    by_class,
     cosines,
     features_of,
     register_learner,
 )
-from .core.adapters import AdapterLearner, AdapterOptions
 from .core.options import IS_RATE
-from .core.pilot import is_pilots
 from .core.pretrained import COSINE_SCALE
+from .parts.adapters import AdapterLearner, AdapterOptions
+from .parts.prototypes import pool_means
+from .parts.reference_keys import is_pilots, without_keys
 
 
 class SubspaceHead(nn.Module):
@@ -52,11 +53,7 @@ class SubspaceHead(nn.Module):
         self.homes += [subspaces - 1] * classes
 
     def imprint(self, subspace: int, features: Tensor, labels: Tensor) -> None:
-        for label, rows in by_class(features, labels).items():
-            entry = label, subspace
-            earlier = self.counts[entry] * self.prototypes[entry]
-            self.counts[entry] += len(rows)
-            self.prototypes[entry] = (earlier + rows.sum(0)) / self.counts[entry]
+        pool_means(self.prototypes[:, subspace], self.counts[:, subspace], features, labels)
 
     def synthesise(self, subspace: int) -> None:
         """Set p_cj = Σ_n softmax_n(cos(p_ci, p_ni))·p_nj where it is not measured.
@@ -116,19 +113,22 @@ class EASE(AdapterLearner):
                 reasons["recalc_sim"] = "use_diagonal or use_old_data leaves nothing to mix"
             return reasons
 
-    backbone_suffix = "_ease"
-    fixed_keys = {"moni_adam": False, "adapter_num": -1}
-
     vit: TokenViT
 
     @classmethod
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
         unread = is_pilots(values) and values.get("init_cls") == values.get("increment")
-        values = super().translate_keys(values)
+        values = without_keys(
+            super().translate_keys(values), fixed={"moni_adam": False, "adapter_num": -1}
+        )
         for key in ("later_epochs", "later_lr") if unread else ():
             if values.pop(key, 0) not in (0, values.get(key.replace("later", "init"))):
                 warn_of_input(f"As in PILOT, {key} has no effect while init_cls equals increment.")
         return values
+
+    @property
+    def reads_old_data(self) -> bool:
+        return bool(self.options.use_old_data)
 
     def before_task(self) -> None:
         options, task = self.options, self.task
@@ -144,7 +144,7 @@ class EASE(AdapterLearner):
             head.weights[:, : int(options.use_init_ptm)] = options.beta
         self.network = Network(Branches(nn.Identity(), parts), head)
 
-    def phases(self) -> list[Phase]:
+    def phases(self) -> list[Phase | Fit]:
         options = self.options
         epochs, lr = (options.later_epochs, options.later_lr) if self.task.index else (0, 0)
         schedule = options.schedule(epochs or options.init_epochs, lr)

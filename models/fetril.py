@@ -23,7 +23,7 @@ from . import (
     features_of,
     register_learner,
 )
-from .core.class_statistics import ClassStatistics
+from .parts.class_statistics import ClassStatistics
 
 
 class SupportVectorHead(nn.Linear):
@@ -75,7 +75,6 @@ class FeTrIL(Learner):
         weight_decay: Weight = Field(5e-4, description="Weight decay of later tasks.")
         svm: bool = Field(False, description="Also fit a linear SVM, and report it as svm_top1.")
 
-    ignored_keys = (*Learner.ignored_keys, "T")
     trial_keys = {"epochs": 200, "strong_augmentation": False}
     listed_under = "a frozen backbone"
 

@@ -59,7 +59,7 @@ class GEM(ExemplarLearner):
 
     def phases(self) -> list[Phase]:
         if self.task.index == 0:
-            return super().phases()
+            return [self.usual_phase()]
         stored = self.task.known * self.exemplar_quota(self.task.known)
         main = Phase(
             "main",

@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 from . import Batch, LinearHead, Phase, Task, Weight, named_sum, register_learner
-from .core.prototype_replay import (
+from .parts.prototype_replay import (
     EnlargedBatchOptions,
     PrototypeLearner,
     batch_distance,

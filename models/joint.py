@@ -18,11 +18,14 @@ class Joint(Learner):
         )
 
     domain_incremental = True
-    reads_old_data = True
     listed_under = "all earlier images"
 
+    @property
+    def reads_old_data(self) -> bool:
+        return True
+
     def phases(self) -> list[Phase]:
-        (phase,) = super().phases()
+        phase = self.usual_phase()
         size = self.options.batch_size * (self.task.index + 1 if self.options.grow_batch else 1)
         return [replace(phase, schedule=replace(phase.schedule, batch_size=size))]
 

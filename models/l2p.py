@@ -2,12 +2,13 @@
 
 from typing import Literal
 
+import torch
 from pydantic import Field
 from torch import Tensor
 
 from ..convs.vit import TokenViT
 from . import register_learner
-from .core.prompts import PoolLearner, PoolOptions, PromptPool
+from .parts.prompts import PoolLearner, PoolOptions, PromptPool
 
 #: The final tokens whose mean is the feature. The class token is the first.
 _POOLED = {"prompt": slice(1, None), "token": slice(1), "token+prompt": slice(None)}
@@ -21,7 +22,14 @@ class InputPrompts(PromptPool):
         self.pooled = _POOLED[options.head_type]
 
     def prompted(self, images: Tensor, chosen: Tensor) -> Tensor:
-        tokens = self.vit.tokens(images, prompts=self.prompts_of(chosen).flatten(1, 2))
+        rows = self.prompts_of(chosen).flatten(1, 2) + self.vit.class_position
+
+        def with_prompts(_: Tensor, tokens: Tensor) -> Tensor:
+            return torch.cat(
+                [tokens[:, :1], rows.expand(tokens.shape[0], -1, -1), tokens[:, 1:]], 1
+            )
+
+        tokens = self.vit.tokens(images, {"tokens": with_prompts}, count=1 + rows.shape[1])
         return tokens[:, self.pooled].mean(1)
 
 
@@ -40,7 +48,6 @@ class L2P(PoolLearner):
             "prompt", description="The final tokens whose mean is the feature."
         )
 
-    backbone_suffix = "_l2p"
     trial_keys = PoolLearner.trial_keys | {"size": 3, "top_k": 2, "length": 1, "head_type": "token"}
 
     def new_pool(self, vit: TokenViT) -> PromptPool:

@@ -1,7 +1,7 @@
 """MEMO."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 from torch import nn
@@ -16,6 +16,7 @@ from . import (
     Weight,
     register_learner,
 )
+from .parts.reference_keys import without_keys
 
 
 @register_learner("memo")
@@ -53,7 +54,10 @@ class MEMO(ExpandingLearner):
             return replace(schedule, shape="cosine", milestones=(), cosine_epochs=length)
 
     default_backbone = "memo_resnet32"
-    ignored_keys = ("skip",)
+
+    @classmethod
+    def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return without_keys(values, "skip")
 
     def divide(self, backbone: Backbone) -> tuple[nn.Module, Backbone]:
         return backbone.split()

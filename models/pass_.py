@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from . import Batch, InputError, LinearHead, named_sum, register_learner
-from .core.prototype_replay import (
+from .parts.prototype_replay import (
     EnlargedBatchOptions,
     PrototypeLearner,
     batch_distance,
@@ -61,7 +61,7 @@ class PASS(PrototypeLearner):
 
     def prototypes(self) -> Batch:
         """Draw ⌊K/N⌋ batches, so that an old class comes about as often as a new one."""
-        known, taught = self.task.known, self.task.new + self.task.revisited
+        known, taught = self.task.known, len(self.task.labels)
         classes = self.draw_old_classes(self.options.batch_size * max(1, known // taught))
         means = self.statistics.means[classes]
         radius = self.statistics.covariances(slice(known)).mean().sqrt()

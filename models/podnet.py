@@ -24,7 +24,7 @@ from . import (
     named_sum,
     register_learner,
 )
-from .core.losses import row_norms
+from .parts.losses import row_norms
 
 
 def unit(rows: Tensor) -> Tensor:
@@ -102,7 +102,7 @@ class PODNet(ExemplarLearner):
             {"params": [old], "lr": 0.0, "weight_decay": 0.0},
         ]
         main = Phase("main", schedule, self.network, self.loss, self.constants)
-        if not self.task.revisited:  # Else the old proxies have images to learn from.
+        if self.task.first_taught:  # Else the old proxies have images to learn from.
             main = replace(main, groups=groups)
         finetune = replace(
             main,
@@ -115,7 +115,7 @@ class PODNet(ExemplarLearner):
 
     def balanced_samples(self, data: TaskData) -> Samples:
         quota = self.options.quota(self.task.known)
-        if self.task.revisited:
+        if not self.task.first_taught:
             return self.herded(self.training_samples(data), quota)
         return self.memory(data) + self.herded(data.new, quota)
 
@@ -132,5 +132,5 @@ class PODNet(ExemplarLearner):
         kept = self.options.lambda_f_base * (1 - (unit(features) * old_features).sum(1)).mean()
         if self.options.lambda_c_base:
             kept = kept + self.options.lambda_c_base * spatial_loss(maps, old_maps)
-        weight = math.sqrt(self.task.total / (self.task.new + self.task.revisited))
+        weight = math.sqrt(self.task.total / len(self.task.labels))
         return named_sum(classification=learned, distillation=weight * kept)

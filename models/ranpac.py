@@ -1,6 +1,5 @@
 """Random projections and a ridge regression."""
 
-from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
@@ -11,10 +10,10 @@ from torch.nn import functional as F
 from ..convs import Backbone
 from ..convs.vit import TokenViT, is_vit
 from ..utils.logs import warn_of_input
-from . import Network, Phase, TaskData, features_of, register_learner
-from .core.adapters import AdapterLearner, AdapterOptions
-from .core.reference_keys import adam_as_adamw
-from .core.ridge import Rows, Sums, add_rows, best_ridge, require_room, ridge_weights, trace
+from . import Fit, Network, Phase, TaskData, features_of, register_learner
+from .parts.adapters import AdapterLearner, AdapterOptions
+from .parts.reference_keys import adam_as_adamw, as_in_pilot, without_keys
+from .parts.ridge import Rows, Sums, add_rows, best_ridge, require_room, ridge_weights, trace
 
 #: A λ below this share of trace(G) would be lost in float64's rounding.
 _RESOLUTION = 1e-13
@@ -71,9 +70,6 @@ class RanPAC(AdapterLearner):
             unused = () if self.tuned_epoch else AdapterOptions.model_fields
             return super().switched_off() | dict.fromkeys(unused, "tuned_epoch is 0")
 
-    backbone_suffix = "_adapter"
-    ignored_keys = (*AdapterLearner.ignored_keys, "use_simplecil")
-    fixed_keys = {"use_RP": True}
     trial_keys = AdapterLearner.trial_keys | {"M": 200}
 
     sums: Sums
@@ -84,11 +80,10 @@ class RanPAC(AdapterLearner):
 
     @classmethod
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return adam_as_adamw(super().translate_keys(values))
-
-    @classmethod
-    def implied_by_pilot(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {"ridge": None}
+        values = without_keys(
+            super().translate_keys(values), "use_simplecil", fixed={"use_RP": True}
+        )
+        return adam_as_adamw(as_in_pilot(values, ridge=None))
 
     def before_task(self) -> None:
         if self.task.index == 0:
@@ -99,7 +94,7 @@ class RanPAC(AdapterLearner):
             self.sums, self.ridges, self.class_sizes, self.usual_size = {}, [], [], 0.0
         self.network.head.add_classes(self.task.new)
 
-    def phases(self) -> list[Phase]:
+    def phases(self) -> list[Phase | Fit]:
         require_room("M", self.options.M)
         regression, epochs = Phase.fit("regression", self.solve), self.options.tuned_epoch
         if self.task.index or not epochs:

@@ -1,6 +1,5 @@
 """SimpleCIL."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from pydantic import Field
@@ -8,6 +7,7 @@ from torch import nn
 
 from ..convs import Backbone
 from . import (
+    Fit,
     LearnerOptions,
     LearningRate,
     Network,
@@ -20,6 +20,7 @@ from . import (
     register_learner,
 )
 from .core.pretrained import COSINE_SCALE, PretrainedLearner
+from .parts.reference_keys import as_in_pilot, without_keys
 
 
 @register_learner("simplecil")
@@ -44,20 +45,13 @@ class SimpleCIL(PretrainedLearner):
             return dict.fromkeys(unused, "init_epoch is 0")
 
     default_backbone = "cosine_resnet32"
-    ignored_keys = (
-        *PretrainedLearner.ignored_keys,
-        *("weight_decay", "init_lr_decay", "tuned_epoch", "vpt_type", "prompt_token_num"),
-    )
     listed_under = "a frozen backbone"
     trial_keys = {}
 
     @classmethod
-    def implied_by_pilot(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {"init_epoch": 0}
-
-    @classmethod
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
-        values = super().translate_keys(values)
+        unused = "weight_decay", "init_lr_decay", "tuned_epoch", "vpt_type", "prompt_token_num"
+        values = as_in_pilot(without_keys(values, *unused), init_epoch=0)
         weights, published = (
             values.get("pretrained", True),
             "timm:" in str(values.get("convnet_type")),
@@ -76,7 +70,7 @@ class SimpleCIL(PretrainedLearner):
     def new_head(self, features: int) -> nn.Module:
         return PrototypeHead(features, self.task.total)
 
-    def phases(self) -> list[Phase]:
+    def phases(self) -> list[Phase | Fit]:
         options, prototypes = self.options, Phase.fit("prototypes", self.imprint)
         if self.task.index or not options.init_epoch:
             return [prototypes]

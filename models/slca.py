@@ -1,7 +1,6 @@
 """Slow learner with classifier alignment."""
 
 import copy
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from ..convs import FrozenBackbone
 from ..utils.config_files import merge
 from . import (
     Batch,
+    Fit,
     MainOptions,
     Network,
     Phase,
@@ -23,8 +23,9 @@ from . import (
     register_learner,
     row_norms,
 )
-from .core.class_statistics import ClassStatistics
 from .core.pretrained import PretrainedLearner, TaskHeads
+from .parts.class_statistics import ClassStatistics
+from .parts.reference_keys import as_in_pilot, without_keys
 
 #: Vectors that an epoch of the alignment draws for each class, and also its batch size.
 _DRAWS = 256
@@ -56,19 +57,15 @@ class SLCA(PretrainedLearner):
             return {} if self.ca_epochs else {"ca_with_logit_norm": "ca_epochs is 0"}
 
     optimizer_defaults = {"backbone_lr_scale": 0.01}
-    ignored_keys = (*PretrainedLearner.ignored_keys, "model_postfix", "save_before_ca")
     cflat_phases = ("initial", "main")
 
     unaligned: TaskHeads
     statistics: ClassStatistics
 
     @classmethod
-    def implied_by_pilot(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {"ca_with_logit_norm": 0}
-
-    @classmethod
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
-        values = super().translate_keys(values)
+        values = without_keys(values, "model_postfix", "save_before_ca")
+        values = as_in_pilot(values, ca_with_logit_norm=0)
         if (scale := values.pop("bcb_lrscale", None)) is None:
             return values
         if scale == 0:
@@ -86,12 +83,12 @@ class SLCA(PretrainedLearner):
         self.network.head = copy.deepcopy(self.unaligned)
         self.statistics = self.statistics.grown(self.task.total)
 
-    def phases(self) -> list[Phase]:
+    def phases(self) -> list[Phase | Fit]:
         options, task, head = self.options, self.task, self.network.head
-        old_heads = list(head)[:-1] if task.new and not task.revisited else []
+        old_heads = list(head)[:-1] if task.first_taught else []
         name, schedule = "main" if task.index else "initial", options.main_schedule()
         learning = Phase(name, schedule, self.network, self.loss, frozen=old_heads)
-        phases = [learning, Phase.fit("statistics", self.measure)]
+        phases: list[Phase | Fit] = [learning, Phase.fit("statistics", self.measure)]
         if not (task.index and options.ca_epochs):
             return phases
         alignment = Phase(

@@ -1,12 +1,15 @@
 """Self-sustaining representation expansion."""
 
+from typing import Any
+
 import torch
 from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
 from ..convs.rep_resnet import AdaptedConvNorm
 from . import Batch, InputError, Phase, TaskData, cosines, named_sum, register_learner, row_norms
-from .core.prototype_replay import PrototypeLearner, PrototypeOptions
+from .parts.prototype_replay import PrototypeLearner, PrototypeOptions
+from .parts.reference_keys import without_keys
 
 
 @register_learner("ssre")
@@ -27,13 +30,16 @@ class SSRE(PrototypeLearner):
         )
 
     default_backbone = "resnet18_rep"
-    ignored_keys = (*PrototypeLearner.ignored_keys, "mode", "threshold")
     trial_keys = {
         "convnet_type": "resnet8_rep",
         "init_batch_size": 16,
         "lambda_fkd": 0.01,
         "strongly_augmented_tasks": [],
     }
+
+    @classmethod
+    def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return without_keys(values, "mode", "threshold")
 
     def adapted_layers(self) -> list[AdaptedConvNorm]:
         layers = [m for m in self.network.backbone.modules() if isinstance(m, AdaptedConvNorm)]

@@ -17,7 +17,6 @@ from . import (
     named_sum,
     register_learner,
 )
-from .core.network import align_head
 
 
 @register_learner("wa")
@@ -49,4 +48,4 @@ class WA(ExemplarLearner):
 
     def after_task(self, data: TaskData) -> None:
         if self.task.index > 0:
-            align_head(self.network.head, self.task, data.new.labels)
+            self.network.head.align_rows(data.new.labels)

@@ -51,12 +51,12 @@ class FLAD(Periodic):
         return idle | ({} if self.gamma else dict.fromkeys(("lambda1", "period"), "gamma is 0"))
 
     def search(self, probe: Probe) -> Tensor:
-        if self.gamma == 0 or probe.step % self.interval:
+        if self.gamma == 0 or probe.step % self.period:
             return self._zeroth_order_term(probe, probe.gradient())
         gradient, sharpness = probe.gradient_and_sharpness()
         zeroth = self._zeroth_order_term(probe, gradient)
         _, first = probe.gradient_and_sharpness(self._offset(probe, "n", sharpness, self.lambda1))
-        return zeroth.add(first, alpha=self.gamma * self.interval)
+        return zeroth.add(first, alpha=self.gamma * self.period)
 
     def _zeroth_order_term(self, probe: Probe, gradient: Tensor) -> Tensor:
         if not self.zeroth_order:

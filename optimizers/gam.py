@@ -25,8 +25,8 @@ class GAM(Periodic):
         return Passes(gradients=1 + self.frequency, hessian_products=2 * self.frequency)
 
     def search(self, probe: Probe) -> Tensor:
-        if probe.step % self.interval:
+        if probe.step % self.period:
             return probe.gradient()
         gradient, sharpness = probe.gradient_and_sharpness()
         _, perturbed = probe.gradient_and_sharpness(probe.towards(sharpness, self.rho))
-        return gradient.add(perturbed, alpha=self.gamma * self.interval)
+        return gradient.add(perturbed, alpha=self.gamma * self.period)

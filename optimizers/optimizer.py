@@ -37,6 +37,8 @@ class Tally(NamedTuple):
     rule_steps: int = 0
     gradients: int = 0
     hessian_products: int = 0
+    #: Those of the rule's steps in which it chose the plain gradient.
+    idle_steps: int = 0
 
     def plus(self, other: Iterable[int]) -> "Tally":
         return Tally(*(a + b for a, b in zip(self, other, strict=True)))
@@ -125,7 +127,7 @@ class RuleOptimizer(torch.optim.Optimizer):
             trainable = [p for p in parameters if p.requires_grad]
             loss = call_closure(closure, trainable)
             torch.autograd.backward(loss, inputs=trainable)
-            self.tally = self.tally.plus((0, 1, 0))
+            self.tally = self.tally.plus(Tally(gradients=1))
         else:
             loss = self._follow_rule(closure)
         if self.clip_norm:
@@ -218,7 +220,8 @@ class RuleOptimizer(torch.optim.Optimizer):
         parts = space.scatter(direction)
         keep(self._memory, probe.updates)
         followed = not isinstance(rule, Plain)
-        self.tally = self.tally.plus((followed, probe.gradients, probe.hessian_products))
+        idle = followed and probe.is_plain(direction)
+        self.tally = self.tally.plus((followed, probe.gradients, probe.hessian_products, idle))
         for p, part, reached in zip(space.parameters, parts, probe.reached, strict=True):
             p.grad = part.to(p.dtype) if reached else None
         return probe.loss

@@ -16,18 +16,10 @@ class Periodic(Rule):
     )
 
     @property
-    def interval(self) -> int:
-        """The period in use. A subclass that has its own `period` key also does its own waiting."""
-        field = type(self).model_fields["period"]
-        return (
-            self.period if field.description == Periodic.model_fields["period"].description else 1
-        )
-
-    @property
     def frequency(self) -> float:
         """The share of steps that take the first-order term."""
-        return 1 if self.interval == 1 else 1 / self.interval
+        return 1 / self.period
 
     def variant(self, step: int) -> bool:
         """Say whether this step takes the first-order term."""
-        return step % self.interval == 0
+        return step % self.period == 0

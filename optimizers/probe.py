@@ -93,10 +93,21 @@ class Probe:
         self._model, self._base = model, base
         self.weights = space.read()
         self._buffers_before, self._buffers_after = BufferCopy(model).save(), BufferCopy(model)
+        self._plain: tuple[Tensor | None, int] = None, 0
         self._random = RandomState(space.device) if replay_random else None
 
     def gradient(self, offset: Tensor | None = None) -> Tensor:
         """Return g(w + offset)."""
+        gradient = self._gradient(offset)
+        if offset is None:
+            self._plain = gradient, gradient._version
+        return gradient
+
+    def is_plain(self, direction: Tensor) -> bool:
+        """Say whether this is the gradient at the weights, just as `gradient` returned it."""
+        return direction is self._plain[0] and direction._version == self._plain[1]
+
+    def _gradient(self, offset: Tensor | None) -> Tensor:
         return self._differentiate(offset, second_order=False).gradient
 
     def gradient_and_sharpness(self, offset: Tensor | None = None) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """What an update rule declares, and the table of rules."""
 
 import inspect
+import logging
 from collections.abc import Callable, Hashable
 from typing import Annotated, ClassVar, NamedTuple, TypeVar
 
@@ -10,8 +11,6 @@ from torch import Tensor
 from .probe import Probe
 
 Radius = Annotated[float, Field(ge=0, description="Perturbation radius ρ.")]
-#: Built-in names that release 0.1 left free. A user's rule of such a name takes its place.
-_YIELDING = {"asam", "cflat_plus", "fsam", "gsam", "looksam", "msam"}
 
 
 class Passes(NamedTuple):
@@ -76,7 +75,11 @@ def register_optimizer(name: str) -> Callable[[RuleType], RuleType]:
         taken = RULES.get(name, rule)
         # Running a notebook cell again redefines the same class.
         same = (taken.__module__, taken.__qualname__) == (rule.__module__, rule.__qualname__)
-        if not same and not (name in _YIELDING and taken.__module__.startswith(f"{__package__}.")):
+        if not same and taken.__module__.startswith(f"{__package__}.") and taken is not Plain:
+            logging.getLogger("flad").info(
+                "optimizer: your own %s takes the place of the built-in one.", name
+            )
+        elif not same:
             owner = getattr(inspect.getmodule(taken), "__file__", taken.__module__)
             raise ValueError(f"The optimizer name {name!r} is already taken by {owner}.")
         RULES[name] = rule

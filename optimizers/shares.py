@@ -49,7 +49,7 @@ class SummingProbe(Probe):
             self._own_draws = RandomState(self._space.device)
             peers.seed_alike(self._space.device, self.step)
 
-    def gradient(self, offset: Tensor | None = None) -> Tensor:
+    def _gradient(self, offset: Tensor | None) -> Tensor:
         return self._sum_gradients(offset, second_order=False)[0]
 
     def gradient_and_sharpness(self, offset: Tensor | None = None) -> tuple[Tensor, Tensor]:

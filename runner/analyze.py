@@ -1,7 +1,7 @@
 """Measuring the flatness of trained runs."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from ..analysis.plots import Labelled, line_figure, plane_figure, spectrum_figur
 from ..analysis.spectrum import Eigenpairs
 from ..convs.kernels import use_kernels
 from ..optimizers import NoSecondDerivative
+from ..utils.config_files import find_config, merge, read_config
 from ..utils.errors import InputError
 from ..utils.files import Paths, digest, user_path, user_paths, write_json
 from ..utils.logs import log
@@ -28,10 +29,10 @@ from ..utils.options import parse
 from ..utils.own_files import OwnFiles
 from ..utils.plotting import figure_bytes
 from .config.labels import distinguish
-from .store.checkpoints import FORMAT_VERSION, load_file
-from .trained import TrainedRun, load
-from .training.compilation import quickly_built_kernels
-from .training.devices import configured
+from .load import TrainedRun, load
+from .store.files import FORMAT_VERSION, load_file
+from .training.device.compilation import quickly_built_kernels
+from .training.device.setup import configured
 
 #: About how many gradients an analysis costs, for deciding whether to compile.
 _TYPICAL_PASSES = 100
@@ -45,16 +46,20 @@ def analyze(
     device: str = "auto",
     data_dir: str | Path = "data",
     data_path: str | Path | None = None,
-    plugins: Sequence[str] = (),
+    plugin: Paths = (),
     trust_plugins: bool = False,
     overwrite: bool = False,
+    config: str | Path | None = None,
+    **keys: Any,
 ) -> list[dict[str, Any]]:
     """Measure one run or several, and write analysis.json and plots into each.
 
+    Analysis keys come from the file `config`, the keywords and `options`, each beating the former.
     Returns one entry for each run and task: its `label` and `folder`, and what was measured.
     """
-    chosen = parse(AnalysisOptions, options or {})
-    code: dict[str, Any] = {"plugins": plugins, "trust_plugins": trust_plugins}
+    values = read_config(find_config(config)) if config else {}
+    chosen = parse(AnalysisOptions, merge(values | keys, options or {}))
+    code: dict[str, Any] = {"plugin": plugin, "trust_plugins": trust_plugins}
     task = chosen.task if isinstance(chosen.task, int) else None
     opened = [load(p, task, device=device, data_path=data_path, **code) for p in user_paths(runs)]
     labels = distinguish([run.folder.config_values() for run in opened])
@@ -89,7 +94,9 @@ def _analyse_run(run: TrainedRun, options: AnalysisOptions, data_dir: Path) -> l
         learner = run.after(task).learner
         if (samples := choose_samples(learner, scenario, options)) is None:
             continue
-        objective, names = learner_objective(learner, samples, options)
+        objective, names = learner_objective(
+            learner, scenario, samples, options, run.config.settings.label_smoothing
+        )
         path = (
             _training_path(run, learner.task.index, objective, names)
             if options.landscape == "path"

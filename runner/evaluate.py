@@ -1,7 +1,6 @@
 """Testing a trained run, on its own test images or on any labelled folder."""
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +14,10 @@ from ..utils.data.scenario import union
 from ..utils.data.sets.layouts import list_classes, list_splits
 from ..utils.data.sets.lists import listed_splits
 from ..utils.errors import InputError
-from ..utils.files import digest, user_path, write_json
+from ..utils.files import Paths, digest, user_path, write_json
 from ..utils.logs import log
 from ..utils.plotting import literal, new_figure, save_figure
-from .trained import CLASSIFIERS, TrainedRun, check_classifier, load
+from .load import CLASSIFIERS, TrainedRun, check_classifier, load
 from .training import evaluation
 
 
@@ -31,7 +30,7 @@ def evaluate(
     device: str = "auto",
     data_dir: str | Path = "data",
     data_path: str | Path | None = None,
-    plugins: Sequence[str] = (),
+    plugin: Paths = (),
     trust_plugins: bool = False,
 ) -> dict[str, Any]:
     """Test a run on its own test images, or `on` a folder of class folders.
@@ -43,7 +42,7 @@ def evaluate(
     if on is not None and data_path is not None:
         raise InputError("--on scores other images and --data-path the run's own. Give one.")
     trained = load(
-        run, task, device=device, data_path=data_path, plugins=plugins, trust_plugins=trust_plugins
+        run, task, device=device, data_path=data_path, plugin=plugin, trust_plugins=trust_plugins
     )
     learner, task, names = trained.learner, trained.task, trained.class_names
     check_classifier(classifier, learner)

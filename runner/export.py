@@ -4,7 +4,7 @@ import io
 import json
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
@@ -17,13 +17,13 @@ from ..convs import FrozenBackbone
 from ..convs.shared import SharedBackbone
 from ..utils.errors import FladError, InputError
 from ..utils.extras import import_extra
-from ..utils.files import user_path, write_atomically
+from ..utils.files import Paths, user_path, write_atomically
 from ..utils.logs import log
 from ..utils.own_files import not_ours
 from ..utils.seeding import generator
 from .config import without
+from .load import load
 from .predict import Classifier
-from .trained import load
 
 #: Suffixes that promise a format which this module does not write.
 _OTHER_FORMATS = """.bin .ckpt .engine .gguf .gz .h5 .hdf5 .jit .joblib .json .keras .mlmodel
@@ -40,7 +40,7 @@ def export(
     *,
     classifier: str = "head",
     task: int | None = None,
-    plugins: Sequence[str] = (),
+    plugin: Paths = (),
     trust_plugins: bool = False,
     overwrite: bool = False,
 ) -> Path:
@@ -48,7 +48,7 @@ def export(
 
     By default the file is model.pt2 in the run's folder.
     """
-    trained = load(run, task, plugins=plugins, trust_plugins=trust_plugins)
+    trained = load(run, task, plugin=plugin, trust_plugins=trust_plugins)
     name = "model" + ("" if task is None else f"-task-{task}")
     name += "" if classifier == "head" else f"-{classifier}"
     path = user_path(output) if output else trained.folder.path / f"{name}.pt2"

@@ -1,6 +1,5 @@
 """Teaching a finished run new classes, or more images of the classes that it knows."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +7,13 @@ from ..utils.data import Dataset, TaskOptions
 from ..utils.data.listing import some
 from ..utils.data.sets.layouts import require_plain_classes
 from ..utils.errors import InputError
-from ..utils.files import user_path
+from ..utils.files import Paths, user_path
 from ..utils.logs import log, to_console
 from ..utils.options import default_values
 from .config import SPLIT_KEYS, Overrides, as_pairs, load_config, without
-from .run import Launch, run_seeds
-from .trained import load
+from .load import load
+from .run import run_seeds
+from .training.assembly import Launch
 from .training.plan import added_classes
 
 _FIXED_BY_THE_RUN = ("image_size", "pixel_range", "mean", "std", "stream", "background")
@@ -29,11 +29,11 @@ def extend(
     fresh: bool = False,
     allow_stale: bool = False,
     quiet: bool = False,
-    plugins: Sequence[str] = (),
+    plugin: Paths = (),
     trust_plugins: bool = False,
 ) -> Any:
     """Start a new run from a finished one and a folder of images, and return what `run` does."""
-    parent = load(run, plugins=plugins, trust_plugins=trust_plugins)
+    parent = load(run, plugin=plugin, trust_plugins=trust_plugins)
     config, path = parent.config, parent.folder.path.resolve()
     if not parent.folder.finished:
         raise InputError(f"{path} is unfinished. Finish it before extending it.")
@@ -41,11 +41,10 @@ def extend(
         raise InputError("Only a class-incremental run can be extended.")
     kept = without(config.values(), *type(config.dataset).model_fields, *TaskOptions.model_fields)
     augmentation = config.dataset.model_dump(include={*default_values(Dataset), "copies", "layout"})
-    augmentation["augmentations"] = config.dataset.named_augmentations()
     values = (
         kept
         | augmentation
-        | config.options.model_dump(mode="json")  # A learner keeps its own key of a later name.
+        | config.options.model_dump(mode="json")  # A learner's own keys win.
         | {
             "dataset": "folder",
             "data_path": str(user_path(data_path)),

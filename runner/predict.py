@@ -1,6 +1,6 @@
 """Naming the classes of images with a trained run."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from ..utils.data.image_files import ImageFiles
 from ..utils.data.listing import find_images
 from ..utils.errors import InputError
 from ..utils.files import Paths, user_paths
-from .trained import TrainedRun, check_classifier, load
+from .load import TrainedRun, check_classifier, load
 
 _BATCH = 64
 #: Squared distances between unit vectors differ so little that their plain softmax is nearly flat.
@@ -60,7 +60,7 @@ def predict(
     top: int | None = 5,
     task: int | None = None,
     device: str = "auto",
-    plugins: Sequence[str] = (),
+    plugin: Paths = (),
     trust_plugins: bool = False,
 ) -> list[dict[str, Any]]:
     """Classify image files, or all the images in folders, by the "head" or the "nearest-mean".
@@ -68,7 +68,7 @@ def predict(
     Each answer has `image`, `class` and `probability`. Its `probabilities` are those of the `top`
     likeliest classes, highest first, or of all if `top` is None.
     """
-    trained = load(run, task, device=device, plugins=plugins, trust_plugins=trust_plugins)
+    trained = load(run, task, device=device, plugin=plugin, trust_plugins=trust_plugins)
     return list(answers(trained, images, classifier, top))
 
 

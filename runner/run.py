@@ -1,76 +1,75 @@
 """Running a config: its seeds, and the folder and data of each."""
 
-import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..analysis.metrics import classifier_note
-from ..utils.data.scenario import ScenarioData, load_scenario
+from ..utils.data.scenario import ScenarioData
 from ..utils.extras import import_extra
-from ..utils.files import digest, user_path
-from ..utils.logs import to_console, to_file
+from ..utils.files import Paths, digest, user_path
+from ..utils.logs import log, to_console, to_file
 from ..utils.team import team
-from .admission import admit
-from .assembly import train_run
-from .config import Config, load_config
-from .extension import load_extension
-from .store.checkpoints import DamagedFileError
+from .config import Config, Overrides, as_pairs, load_config
+from .store.files import DamagedFileError
 from .store.folder import RunFolder, folder_name
+from .store.results import never_ruled
+from .store.validity import is_stale, reopen_if_damaged, verify
 from .store.warning_file import collected_warnings
-from .training.agreement import require_alike
-from .training.joining import joined
-from .training.observers import Observer
-from .training.plan import PlannedPhase, plan_run
-from .training.sharing import (
-    Sharing,
-)
-from .training.signals import STOP_SIGNALS, deferred
-from .training.split import for_processes
+from .training.admission import admit
+from .training.assembly import Launch, train_run
+from .training.extension import load_data
+from .training.plan import PlannedPhase, plan_run, plan_warnings
+from .training.signals import deferred
+from .training.team.agreement import require_alike
+from .training.team.joining import joined
+from .training.team.split import for_processes
 
-log = logging.getLogger("flad")
 Results = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Launch:
-    """How to run a config, as opposed to what it says."""
-
-    output: Path = Path("runs")
-    data_dir: Path = Path("data")
-    fresh: bool = False
-    allow_stale: bool = False
-    quiet: bool = False
-    sharing: Sharing | None = None
-    stop_signals: Sequence[int] = STOP_SIGNALS
-    observers: Sequence[Observer] = ()
-    #: Whether a stale run is set aside and made anew.
-    redo_stale: bool = False
 
 
 def run(
     config: str | Path | Mapping[str, Any],
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Overrides = None,
     *,
     output: str | Path = "runs",
     data_dir: str | Path = "data",
+    plugin: Paths = (),
     fresh: bool = False,
     allow_stale: bool = False,
     quiet: bool = False,
     trust_plugins: bool = False,
+    dry_run: bool = False,
+    cflat: bool = False,
+    rho: float | None = None,
+    lamb: float | None = None,
 ) -> Any:
     """Run, resume or read a config, given as a file or as keys and values.
 
     Returns the content of results.json with the run's `folder` added: one dict, or a list of them
-    if the config has several seeds.
+    if the config has several seeds. A `dry_run` returns its `config`, `phases` and `folders`.
     """
-    checked = load_config(config, (overrides or {}).items(), trust_plugins)
-    results = run_seeds(
-        checked, Launch(user_path(output), user_path(data_dir), fresh, allow_stale, quiet)
-    )
+    flags: list[tuple[str, Any]] = [("cflat", True), ("recipe", "cflat")] if cflat else []
+    flags += [(key, value) for key, value in (("rho", rho), ("lamb", lamb)) if value is not None]
+    launch = Launch(user_path(output), user_path(data_dir), fresh, allow_stale, quiet)
+    with to_console(quiet):
+        checked = load_config(config, flags + as_pairs(overrides, plugin), trust_plugins)
+        if dry_run:
+            return _planned(checked, launch)
+        results = run_seeds(checked, launch)
     return results if len(results) > 1 else results[0]
+
+
+def _planned(config: Config, launch: Launch) -> dict[str, Any]:
+    plan = plan_run(config, launch.data_dir)
+    config = for_processes(config, plan, team().size)
+    admit(config, plan, launch.data_dir, fetch=False)
+    for warning in plan_warnings(config, plan):
+        log.warning(warning)
+    folders = [launch.output / folder_name(config.for_seed(seed)) for seed in config.seeds]
+    return {"config": config.values(), "phases": plan, "folders": folders}
 
 
 def run_seeds(config: Config, launch: Launch) -> list[Results]:
@@ -91,12 +90,6 @@ def run_seeds(config: Config, launch: Launch) -> list[Results]:
             launch = replace(launch, fresh=False)
         require_alike({"the config": digest(config.identity()), "seed": config.seeds})
         return [(_run_seed if team().first else _assist)(each, plan, launch) for each in configs]
-
-
-def load_data(config: Config, data_dir: Path) -> ScenarioData:
-    if config.machine.continues:
-        return load_extension(config, data_dir)
-    return load_scenario(config.dataset, config.split, config.seed, data_dir)
 
 
 def locate(config: Config, launch: Launch) -> tuple[RunFolder, ScenarioData | None]:
@@ -135,13 +128,13 @@ def opened(config: Config, launch: Launch) -> Iterator[tuple[RunFolder, Scenario
         folder, data = locate(config, launch)
         with folder.locked():
             data = data or load_data(config, launch.data_dir)
-            if launch.fresh or (launch.redo_stale and folder.is_stale(config, data)):
+            if launch.fresh or (launch.redo_stale and is_stale(folder, config, data)):
                 folder.set_aside()
             if not folder.started:
                 folder.create(config, data)
-            stale = folder.verify(config, data, launch.allow_stale)
-            if folder.finished and folder.reopen_if_damaged(may_train=not stale):
-                stale = folder.verify(config, data, launch.allow_stale)
+            stale = verify(folder, config, data, launch.allow_stale)
+            if folder.finished and reopen_if_damaged(folder, may_train=not stale):
+                stale = verify(folder, config, data, launch.allow_stale)
             warnings.keep_in(None if folder.finished else folder.path)
             yield folder, data, stale
 
@@ -154,17 +147,7 @@ def _run_seed(config: Config, plan: list[PlannedPhase], launch: Launch) -> Resul
             with to_file(folder.path / "train.log"):
                 try:
                     with deferred(launch.stop_signals) as stop:
-                        train_run(
-                            config,
-                            plan,
-                            data,
-                            folder,
-                            stop,
-                            launch.observers,
-                            launch.sharing,
-                            launch.quiet,
-                            launch.data_dir,
-                        )
+                        train_run(config, plan, data, folder, launch, stop)
                 except BaseException as error:
                     log.debug("Stopped: %s", error)
                     raise
@@ -172,6 +155,8 @@ def _run_seed(config: Config, plan: list[PlannedPhase], launch: Launch) -> Resul
         if stale:
             log.warning("These results are stale: %s.", " and ".join(stale))
         results = folder.read("results.json")
+        if not config.optimizer.is_plain and never_ruled(results):
+            log.warning("No step of this run followed %s.", config.optimizer.options.name)
         if note := classifier_note(results):
             log.info(note)
         return team().from_first(results | {"folder": str(folder.path), "stale": stale})
@@ -183,6 +168,6 @@ def _assist(config: Config, plan: list[PlannedPhase], launch: Launch) -> Results
     if not finished:
         data = load_data(config, launch.data_dir)
         with deferred(launch.stop_signals) as stop:
-            train_run(config, plan, data, None, stop, launch.observers, None, True, launch.data_dir)
+            train_run(config, plan, data, None, launch, stop)
         stop.check()
     return team().from_first()

@@ -11,8 +11,8 @@ from helpers import tiny, train, write_config
 import flad
 from flad.runner.config import load_config
 from flad.runner.store.folder import folder_name
+from flad.runner.store.manifest import write_manifest
 from flad.runner.sweep.definition import load_sweep
-from flad.runner.sweep.manifest import write_manifest
 
 
 @cache

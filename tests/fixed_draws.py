@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from flad.models import infer
+from flad.runner.check.trials import trial
 from flad.runner.config import load_config
-from flad.runner.contract.trials import trial
 from flad.runner.training.observers import Observer
 from flad.runner.training.step import Step
 from flad.utils.data.scenario import union

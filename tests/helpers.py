@@ -14,14 +14,15 @@ from PIL import Image
 
 import flad
 from flad.models import LEARNERS
-from flad.runner import assembly
 from flad.runner.commands import main
 from flad.runner.config import load_config
 from flad.runner.config.plugins import load_learners
-from flad.runner.run import Launch, run_seeds
-from flad.runner.store.checkpoints import load_file
-from flad.runner.store.code import parts
+from flad.runner.run import run_seeds
+from flad.runner.store.code import edits
+from flad.runner.store.files import load_file
 from flad.runner.store.folder import folder_name
+from flad.runner.training import assembly
+from flad.runner.training.assembly import Launch
 from flad.runner.training.observers import Observer
 from flad.runner.training.signals import Interrupted
 
@@ -136,14 +137,14 @@ def cli(capsys, *arguments):
 
 def edit_source(monkeypatch, file, old, new):
     """Make the staleness check see an edit to one of the toolbox's files."""
-    read = parts.source
-    assert old.encode() in read(file)
+    read = edits.source
+    assert old.encode() in read(file, True)
 
-    def edited(name, loaded=True):
+    def edited(name, loaded):
         source = read(name, loaded)
         return source.replace(old.encode(), new.encode()) if name == file else source
 
-    monkeypatch.setattr(parts, "source", edited)
+    monkeypatch.setattr(edits, "source", edited)
 
 
 def coloured_images(label, count, size=12, seed=0):

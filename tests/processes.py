@@ -13,8 +13,8 @@ from unittest.mock import Mock
 
 from helpers import ROOT, tiny, without_plots
 
+import flad
 from flad.runner.commands import main
-from flad.runner.store.code import parts
 from flad.runner.sweep import jobs
 from flad.utils.imports import same_imports
 
@@ -31,7 +31,7 @@ def marked_copy():
 
     The working folder gets a flad.py too, which nothing may import.
     """
-    for folder in parts.FOLDERS:
+    for folder in flad._FOLDERS:
         shutil.copytree(ROOT / folder, f"copy/{folder}")
     shutil.copy(ROOT / "flad.py", "copy"), shutil.copy(ROOT / "main.py", "copy")
     Path("flad.py").write_text("raise RuntimeError('another checkout')")

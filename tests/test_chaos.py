@@ -16,7 +16,7 @@ from helpers import ROOT, assert_same_run, write_config
 from processes import Command, members, send, small, wait_until
 
 from flad.runner.store.folder import RunFolder
-from flad.runner.sweep.runs import find_runs
+from flad.runner.store.runs import find_runs
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds processes in /proc")
 

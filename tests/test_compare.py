@@ -15,8 +15,8 @@ from flad.runner.published import figures
 from flad.runner.published.matching import Setting, counterparts
 from flad.runner.store.folder import folder_name
 from flad.runner.store.records import read_records
+from flad.runner.store.runs import find_runs, save_runs
 from flad.runner.sweep.definition import load_sweep
-from flad.runner.sweep.runs import find_runs, save_runs
 
 REPLAY = {"model_name": "replay", "dataset": "cifar100"}
 CELL = REPLAY | {"recipe": "cflat", "memory_size": 1000}

@@ -12,10 +12,8 @@ from processes import Command
 
 from flad.convs import create_backbone
 from flad.convs.kernels.cpu import library
-from flad.runner.config import load_config
-from flad.runner.store.code.parts import files_of
-from flad.runner.store.fingerprints import code_fingerprint
-from flad.runner.training import compilation
+from flad.runner.store.code.edits import shipped
+from flad.runner.training.device import compilation
 from flad.runner.training.observers import Observer
 from flad.runner.training.signals import Interrupted
 
@@ -116,5 +114,5 @@ def test_analyze_finds_the_same_curvature_compiled(kernels_called, capsys, monke
 
 
 def test_the_fingerprint_covers_the_kernels_sources():
-    files = {file for part in code_fingerprint(load_config(tiny())) for file in files_of(part)}
+    files = shipped().keys()
     assert {f"convs/kernels/cpu/{name}" for name in library._SOURCES} < files

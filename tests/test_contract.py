@@ -8,11 +8,11 @@ from test_plugins import HEAD
 
 from flad.models import LEARNERS
 from flad.optimizers import RULES
+from flad.runner.check import Breach, Contract, RuleContract
+from flad.runner.check.learner import observed_feed
+from flad.runner.check.trials import tiny_config, trial
 from flad.runner.config import plugins
-from flad.runner.contract import Breach, Contract, RuleContract
-from flad.runner.contract.learner import phase_feed
-from flad.runner.contract.trials import tiny_config, trial
-from flad.runner.training.additivity import shares_add_up
+from flad.runner.training.team.additivity import shares_add_up
 
 plugins.load_learners()
 BUILT_IN = sorted(LEARNERS)
@@ -23,7 +23,7 @@ MINE = [("plugins+", "mine.py")]
 def test_built_in_learners_keep_the_contract(name, monkeypatch):
     # These three call a loss in ways of their own. The others take turns with the learners.
     rules = ["flad", "entropy", "msam", *sorted(RULES)[BUILT_IN.index(name) :: len(BUILT_IN)]]
-    monkeypatch.setattr("flad.runner.contract.learner.RULES", dict.fromkeys(rules))
+    monkeypatch.setattr("flad.runner.check.learner.RULES", dict.fromkeys(rules))
     small = [("plugins+", *MINI["plugins"]), ("convnet_type", "mini"), ("max_classes", 4)]
     if "convnet_type" in LEARNERS[name].trial_keys:
         small = small[2:]
@@ -35,7 +35,7 @@ def test_built_in_learners_keep_the_contract(name, monkeypatch):
         check()
 
     def adds_up_unless_it_says_so(view, phase):
-        assert phase.whole_batch or shares_add_up(view.learner, phase_feed(view, phase))
+        assert phase.whole_batch or shares_add_up(view.learner, observed_feed(view, phase))
 
     trial(tiny_config(name, "sgd", small), AtPhases(adds_up_unless_it_says_so))
 
@@ -121,7 +121,7 @@ def test_built_in_rules_keep_the_contract(name):
 
 
 def test_a_new_optimizer_passes_its_check(capsys, monkeypatch):
-    monkeypatch.setattr("flad.runner.contract.rule.LEARNERS", ["bic"])
+    monkeypatch.setattr("flad.runner.check.rule.LEARNERS", ["bic"])
     assert cli(capsys, "new", "optimizer", "lazy")[0] == 0
     code, out, _ = cli(capsys, "check", "lazy", "--set", "convnet_type=mlp")
     assert code == 0 and out.count("ok  ") == 6, out

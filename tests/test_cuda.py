@@ -8,7 +8,7 @@ from helpers import BASIC, FIVE, final_state, learner_of, tiny, train, write_ima
 from flad import ExemplarLearner, Rule, register_learner, register_optimizer
 from flad.models import LEARNERS
 from flad.runner.config.plugins import load_learners
-from flad.runner.training import cuda_graph
+from flad.runner.training.device import cuda_graph
 from flad.runner.training.observers import Observer
 from flad.runner.training.signals import Interrupted
 

@@ -20,7 +20,7 @@ from torchvision import transforms
 
 from flad import InputError
 from flad.runner.config import load_config
-from flad.runner.run import load_data
+from flad.runner.training.extension import load_data
 from flad.runner.training.plan import new_learner
 from flad.utils.data import DATASETS
 from flad.utils.data.image_files import Framing

@@ -18,7 +18,7 @@ import flad
 from flad.models import features_of
 from flad.runner.config import load_config
 from flad.runner.store.folder import folder_name
-from flad.runner.sweep.runs import find_runs
+from flad.runner.store.runs import find_runs
 from flad.runner.training import long_passes
 from flad.runner.training.plan import plan_run
 from flad.runner.training.signals import Interrupted

@@ -10,13 +10,12 @@ from scipy.optimize import linear_sum_assignment
 from torch.nn import functional as F
 
 import flad
-from flad.convs.fused_head import FusedHead
 from flad.models import InputError, TaskData, coil, gem, infer, tagfex
+from flad.models.beef import FusedHead
 from flad.optimizers import Derivatives, ParameterSpace, twice_differentiable
 from flad.runner.config import load_config
-from flad.runner.training.feed import Feed
+from flad.runner.training.feed import Feed, begin
 from flad.runner.training.plan import outline, plan_run, rehearse
-from flad.runner.training.step import prepare
 from flad.utils.data.scenario import union
 
 COMMON = {
@@ -98,7 +97,7 @@ def step_of(learner, data, index=0, last=False):
     feed = Feed(phase, learner.training_samples(data), data, ("test",))
     with torch.no_grad():
         raw = next(feed.steps(feed.starts[-2] if last else 0))
-        return phase, parameters, prepare(phase, feed.transform, raw)
+        return phase, parameters, phase.prepare(begin(phase, feed.transform, raw))
 
 
 def rehearsed(keys):

@@ -6,10 +6,12 @@ import pytest
 import revisions
 from helpers import ROOT
 
+import flad
 from flad.optimizers import RULES
 from flad.runner.config import load_config
-from flad.runner.store.code import parts
-from flad.runner.store.fingerprints import code_fingerprint
+from flad.runner.store.code import edits
+from flad.runner.store.code.revisions import REVISIONS
+from flad.runner.store.code.stamp import Stamp
 
 STORED = json.loads(golden.FILE.read_text())
 
@@ -19,8 +21,11 @@ def test_a_change_of_arithmetic_needs_a_new_revision(name):
     assert golden.agree(golden.numbers(name), STORED[name]["numbers"]), "Run: make revisions"
 
 
-def test_the_table_holds_todays_syntax():
-    assert revisions.todays_table() == parts.table(), "Run: make revisions"
+def test_the_list_holds_todays_syntax():
+    today, shipped = (
+        {f: h[1] for f, h in t.items()} for t in (revisions.todays_hashes(), edits.shipped())
+    )
+    assert today == shipped, "Run: make revisions"
 
 
 def test_every_rule_has_a_case():
@@ -32,10 +37,9 @@ def test_other_numbers_are_accepted_only_with_a_higher_revision(monkeypatch):
         golden, "CASES", {n: golden.CASES[n] for n in ("learner wa", "learner der")}
     )
     monkeypatch.setattr(golden, "numbers", lambda name: [0.5])
-    table = revisions.todays_table()
-    assert revisions.updated_numbers(table)[1] == ["learner wa", "learner der"]
-    table["models/wa.py"]["revision"] += 1
-    assert revisions.updated_numbers(table)[1] == ["learner der"]
+    assert revisions.updated_numbers()[1] == ["learner wa", "learner der"]
+    monkeypatch.setitem(REVISIONS, "wa", 2)
+    assert revisions.updated_numbers()[1] == ["learner der"]
 
 
 @pytest.mark.parametrize(
@@ -53,14 +57,22 @@ def test_every_file_that_takes_part_in_training_is_watched(name):
         golden.numbers(name)
     finally:
         sys.settrace(tracer)
-    files = {file for file in parts.project_files() if str(ROOT / file) in called}
-    watched = {*code_fingerprint(load_config(golden.CASES[name])), None}
-    # These run for every config, but only to choose nothing, to check a name or to save.
-    idle = {
-        "convs/kernels/",
-        "runner/extension.py",
-        "runner/store/memory.py",
-        "utils/data/decoding.py",
-        "utils/data/image_files.py",
-    }
-    assert len(files) > 30 and set(map(parts.part_of, files)) - idle <= watched
+    files = {file for file in flad._sources if str(ROOT / file) in called}
+    names = Stamp.of(load_config(golden.CASES[name])).revisions
+    unwatched = {file for file in files if edits.counts_under(file) not in names}
+    # These report on a run or store it, and shape none of its numbers.
+    harmless = (
+        "runner/store/",
+        "runner/training/observers/",
+        "runner/published/",
+        "runner/config/",
+        "utils/logs.py",
+        "utils/spreadsheet.py",
+        "utils/errors.py",
+        "utils/plotting.py",
+        "analysis/health.py",
+        "analysis/figures.py",
+        "analysis/options.py",
+        "runner/training/extension.py",
+    )
+    assert len(files) > 30 and not [file for file in unwatched if not file.startswith(harmless)]

@@ -27,7 +27,7 @@ from flad import (
 )
 from flad.convs.layers import ConvNorm
 from flad.optimizers import create_optimizer
-from flad.runner.training import cuda_graph
+from flad.runner.training.device import cuda_graph
 from flad.runner.training.step import Step
 from flad.utils.data.samples import RawBatch
 from flad.utils.data.transform import Transform

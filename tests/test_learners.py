@@ -385,8 +385,12 @@ def test_recipes_give_the_reference_schedules(learner, recipe, expected):
     ] == expected
 
 
-@pytest.mark.parametrize("name", ["finetune", "lwf", "ewc", "bic", "der"])
-def test_the_added_learners_use_the_public_interface_alone(name):
-    for node in ast.walk(ast.parse((ROOT / "models" / f"{name}.py").read_text())):
-        if isinstance(node, ast.ImportFrom) and node.level:
-            assert node.module is None and {alias.name for alias in node.names} <= set(flad.__all__)
+@pytest.mark.parametrize("file", sorted(path.name for path in ROOT.glob("models/[!_]*.py")))
+def test_every_learner_uses_public_names_parts_and_other_learners_alone(file):
+    siblings = {path.stem for path in ROOT.glob("models/*.py")}
+    for node in ast.walk(ast.parse((ROOT / "models" / file).read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level and node.module is None:
+            assert {alias.name for alias in node.names} <= set(flad.__all__)
+        elif isinstance(node, ast.ImportFrom) and node.level:
+            assert node.module.partition(".")[0] in {"parts", "core", "convs", "utils", *siblings}
+            assert not any(alias.name.startswith("_") for alias in node.names)

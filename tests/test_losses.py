@@ -3,11 +3,16 @@ import json
 import numpy as np
 import pytest
 import torch
-from helpers import DATA
+from helpers import DATA, tiny
 from torch.nn import functional as F
 
+from flad import Batch, Task
 from flad.models import distillation, foster, podnet
 from flad.models.core.exemplars import herd, unit_rows
+from flad.models.core.state import begin_task
+from flad.runner.config import load_config
+from flad.runner.training.plan import new_learner
+from flad.utils.data.image_files import Framing
 
 CASES = {case["name"]: case for case in json.loads((DATA / "losses.json").read_text())["cases"]}
 
@@ -79,3 +84,47 @@ def test_batched_herding_equals_the_greedy_definition_for_unequal_classes():
 
 def test_herding_ties_go_to_the_earliest():
     assert herd([torch.ones(4, 2)], 3)[0].tolist() == [0, 1, 2]
+
+
+def wave(*shape, shift=0):
+    count = torch.Size(shape).numel()
+    return (torch.arange(count, dtype=torch.float64) * 1.7 + shift).pow(1.1).sin().view(shape)
+
+
+def in_its_second_task(name, known=2, **keys):
+    """A learner of four classes whose network gives the same logits for any images."""
+    learner = new_learner(load_config(tiny(name, **keys)), Framing(8, 8, 1))
+    for task in (Task(0, 0, known, planned_tasks=1), Task(1, known, 4)):
+        begin_task(learner, task, torch.device("cpu"))
+    learner.double().network.head.forward = lambda _: wave(4, 4, shift=2)
+    return learner, Batch(torch.zeros(4, 1, 8, 8).double(), torch.tensor([2, 3, 3, 2]))
+
+
+def test_l2p_pulls_keys_as_pilot_does():
+    """The numbers in this test and the next are from LAMDA-PILOT 5240714's own training steps."""
+    losses = []
+    for pull in (True, False):
+        learner, batch = in_its_second_task("l2p", pull_constraint=pull)
+        learner.pool.keys.data, queries = wave(3, 48), F.normalize(wave(4, 48, shift=1))
+        batch = batch._replace(constants=(queries, learner.pool.nearest(queries)))
+        losses.append(learner.loss(batch).item())
+    plain = F.cross_entropy(wave(4, 4, shift=2)[:, 2:], batch.labels - 2)
+    assert losses == [near(1.170104107908127), near(plain.item())]
+
+
+def test_coda_prompt_penalises_overlap_as_pilot_does():
+    learner, batch = in_its_second_task("coda_prompt", prompt_param=[1, 2, 0.1])
+    for task, parts in enumerate(learner.components.tasks):
+        for shift, part in enumerate(parts):
+            part.data = wave(5, 2, part.shape[2], shift=shift)[:, task, None] / 5
+    assert learner.loss(batch._replace(constants=wave(4, 48))).item() == near(1.5015275035771416)
+
+
+def test_bic_weighs_its_losses_as_pycil_does():
+    """The first two numbers are from PyCIL f3509b8's own training steps."""
+    learner, batch = in_its_second_task("bic", known=3, split_ratio=0.5)
+    assert learner.loss(batch._replace(constants=wave(4, 3))).item() == near(1.3886266451069849)
+    batch = batch._replace(constants=wave(4, 4, shift=2))
+    assert learner.correction_loss(batch).item() == near(1.4946789776604676)
+    once, _ = in_its_second_task("bic", known=3, split_ratio=0.5, double_softmax=False)
+    assert once.correction_loss(batch).item() == near(F.cross_entropy(*batch[:0:-1]).item())

@@ -14,7 +14,7 @@ from flad.analysis import Objective, loss_landscape, sharpness
 from flad.convs import create_backbone
 from flad.convs.kernels import fuse
 from flad.optimizers import NoSecondDerivative, create_optimizer
-from flad.runner.training.float32 import float32_products
+from flad.runner.training.device.float32 import float32_products
 
 X = torch.linspace(-4, 4, 18, dtype=torch.float64).view(6, 3)
 

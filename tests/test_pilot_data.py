@@ -15,7 +15,7 @@ from torchvision import transforms as T
 import flad
 from flad import InputError
 from flad.runner.config import load_config
-from flad.runner.run import load_data
+from flad.runner.training.extension import load_data
 from flad.runner.training.plan import outline
 from flad.utils.data import DATASETS
 from flad.utils.data.scenario import Scenario

@@ -24,7 +24,8 @@ import flad
 from flad.convs.vit import TokenViT
 from flad.models import features_of, infer
 from flad.models.coda_prompt import CodaSchedule, orthogonal_rows
-from flad.models.core.ridge import CANDIDATES, Rows, best_ridge
+from flad.models.parts.prompts import prefix_inserts
+from flad.models.parts.ridge import CANDIDATES, Rows, best_ridge
 from flad.runner.config import load_config
 from flad.runner.training.plan import plan_run
 from flad.utils.data import Batch
@@ -134,7 +135,7 @@ def test_ranpac_chooses_the_ridge_that_a_direct_search_does(width, monkeypatch):
         fit = Ridge(ridge, fit_intercept=False, solver="svd").fit(rows[:40], targets[:40])
         return np.square(fit.predict(rows[40:]) - targets[40:].numpy()).mean()
 
-    monkeypatch.setattr("flad.models.core.ridge._BATCH", 7)
+    monkeypatch.setattr("flad.models.parts.ridge._BATCH", 7)
     found = best_ridge(Rows(lambda part: (rows[part], targets[part]), 50))
     assert error(found) == pytest.approx(min(map(error, CANDIDATES)))
 
@@ -184,6 +185,33 @@ def test_slca_aligns_on_the_classes_gaussians_and_goes_on_from_the_unaligned_hea
     lengths = logits.view(-1, 3, 2).norm(dim=2).mean(1, keepdim=True)
     loss = learner.alignment_loss(Batch(vectors, labels))
     torch.testing.assert_close(loss, F.cross_entropy(logits / lengths / 0.1, labels))
+
+
+def test_ease_trains_later_tasks_by_their_own_keys():
+    config = load_config(tiny("ease", epoch_scale=1, later_epochs=3, later_lr=0.5))
+    schedules = [phase.schedule for phase in plan_run(config, Path()) if not phase.fit]
+    assert [(s.epochs, s.lr) for s in schedules] == [(20, 0.025), (3, 0.5), (3, 0.5)]
+
+
+def test_ease_can_measure_old_classes_on_their_images_or_keep_their_own_subspace_alone():
+    _, learner, data = opened("ease", init_lr=5.0, use_old_data=True)
+    p = torch.stack([class_means(part, union(data.train)) for part in learner.feature_parts()], 1)
+    torch.testing.assert_close(learner.network.head.prototypes, p)
+    found = opened("ease", init_lr=5.0, use_diagonal=True)[1].network.head.prototypes
+    own = F.one_hot(torch.arange(6) // 2)[:, :, None]
+    torch.testing.assert_close(found, p * own)
+
+
+@pytest.mark.parametrize("reweight", [True, False])
+def test_ease_can_add_the_plain_vit_and_take_one_cosine(reweight):
+    keys = {"use_init_ptm": True, "use_reweight": reweight} | ({"beta": 0.3} if reweight else {})
+    _, learner, data = opened("ease", init_lr=5.0, max_classes=4, **keys)
+    p, (logits, features) = learner.network.head.prototypes, infer(learner.network, data.test[0])
+    torch.testing.assert_close(p[:, 0], class_means(learner.vit, union(data.train)))
+    weights = torch.tensor([[0.3, 1, 0.1]] * 2 + [[0.3, 0.1, 1]] * 2)
+    apart = (F.cosine_similarity(features.view(-1, 1, 3, 48), p, dim=3) * weights).sum(2)
+    together = F.cosine_similarity(features[:, None], p.flatten(1), dim=2)
+    torch.testing.assert_close(logits / 20, apart if reweight else together)
 
 
 @pytest.mark.parametrize("anew", [True, False])
@@ -248,7 +276,7 @@ def test_coda_prompt_mixes_all_components_and_trains_the_tasks_own():
         mixed = F.cosine_similarity(queries[:, None] * a, k, dim=2) @ p
         prefixes[block] = mixed.view(4, 2, 48).chunk(2, 1)
         penalty += sum((x @ x.T - torch.eye(6)).square().mean() for x in (k, a, p))
-    expected = components.vit.tokens(images, prefixes=prefixes)[:, 0]
+    expected = components.vit.tokens(images, prefix_inserts(prefixes))[:, 0]
     torch.testing.assert_close((components(images), components.overlap()), (expected, penalty))
     old = 3 * torch.eye(2, 9)[None]
     rows = torch.cat([old / 3, orthogonal_rows(old, 4)], 1)[0]

@@ -34,13 +34,13 @@ from flad.runner.commands import main
 from flad.runner.config import load_config
 from flad.runner.config.plugins import load_learners
 from flad.runner.store.warning_file import stored_warnings
-from flad.runner.training import watch
-from flad.runner.training.devices import choose_device
+from flad.runner.training.device.setup import choose_device
 from flad.runner.training.observers import Observer
 from flad.runner.training.plan import plan_run
 from flad.runner.training.sharing import Sharing, phase_keys
 from flad.runner.training.signals import Interrupted
-from flad.runner.training.split import Split
+from flad.runner.training.team import watch
+from flad.runner.training.team.split import Split
 from flad.utils.errors import InputError
 from flad.utils.logs import to_console
 from flad.utils.team import Team, working_in
@@ -231,7 +231,7 @@ class Mishap(Observer):
 def command_with(kind, *arguments):
     watch.GRACE = 0.5 if kind == signal.SIGSTOP else watch.GRACE
     watch.SILENCE = 3 if kind == signal.SIGSTOP else watch.SILENCE
-    flad.runner.assembly.Health = Mock(return_value=Mishap(kind))
+    flad.runner.training.assembly.Health = Mock(return_value=Mishap(kind))
     sys.exit(main(list(arguments)))
 
 

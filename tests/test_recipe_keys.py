@@ -10,8 +10,8 @@ from helpers import AtPhases, assert_same_run, learner_of, tiny, train, with_sto
 from torch.nn import functional as F
 
 from flad import ExemplarLearner, Learner, Schedule, register_learner
+from flad.models.core.smoothing import LabelSmoothing
 from flad.runner.config import load_config
-from flad.runner.training.smoothing import LabelSmoothing
 
 SMALL = {"convnet_type": "mlp", "hidden_sizes": [8], "max_classes": 4}
 

@@ -11,7 +11,7 @@ from processes import small
 
 from flad import InputError
 from flad.runner.store.records import read_records, save_records
-from flad.runner.sweep.runs import find_runs, gather_runs, recorded_runs, save_runs
+from flad.runner.store.runs import find_runs, recorded_runs, save_runs
 
 BASE = small(max_classes=4)
 GRID = {"base": BASE, "axes": {"model_name": ["replay", "wa"], "seed": [1, 2]}}
@@ -56,11 +56,11 @@ def test_a_record_stands_for_its_run(elsewhere, file):
 
 def test_a_run_counts_once_however_many_sources_hold_it(elsewhere, file):
     before = file.read_bytes()
-    assert save_runs(gather_runs([elsewhere, file]), file) == 3 and file.read_bytes() == before
+    assert save_runs(find_runs([elsewhere, file]), file) == 3 and file.read_bytes() == before
     Path("more").mkdir(), shutil.copy(file, "more"), Path("more/log.jsonl").write_text("{}\n")
-    runs = gather_runs([file, "more", elsewhere])
+    runs = find_runs([file, "more", elsewhere])
     assert len(runs) == 3 and not any(run.record for run in runs)
-    assert len(gather_runs([file, "more"])) == 3
+    assert len(find_runs([file, "more"])) == 3
 
 
 def test_a_file_as_windows_saves_it_reads_the_same(file):

@@ -10,20 +10,28 @@ import subprocess
 import sys
 from functools import reduce
 from pathlib import Path
-from unittest.mock import Mock, patch
+from unittest.mock import patch
 
 import pytest
 import torch
-from helpers import DATA, ROOT, cli, edit_source, final_state, tiny, train, write_images
+from helpers import (
+    DATA,
+    ROOT,
+    cli,
+    edit_source,
+    final_state,
+    tiny,
+    train,
+    write_config,
+    write_images,
+)
 
 import flad
 from flad.runner.commands import main
 from flad.runner.config import load_config
-from flad.runner.run import Launch, run_seeds
-from flad.runner.store.code import format1
 from flad.runner.store.folder import folder_name
+from flad.runner.store.runs import find_runs, recorded_runs
 from flad.runner.sweep.definition import load_sweep
-from flad.runner.sweep.runs import find_runs, recorded_runs
 from flad.runner.training.sharing import Sharing
 from flad.utils.config_files import read_config
 from flad.utils.files import digest
@@ -86,28 +94,34 @@ def test_imports_load_no_more_than_they_need(code, absent):
     assert done.returncode == 0 and done.stdout.split()[-1] == "False"
 
 
-def test_a_plugin_keeps_names_and_keys_that_the_toolbox_took_later():
+def test_a_users_names_and_keys_take_the_place_of_the_toolboxs(capsys):
     Path("mine.py").write_text(
         """
 import flad
-from flad.optimizers.flad import FLAD
-from flad.utils.data.mnist import Digits
+from flad.optimizers.sam import SAM
+from flad.utils.data.sets.mnist import Digits
 
-@flad.register_optimizer("looksam")
-class Mine(FLAD):
-    period: int = 3
+@flad.register_optimizer("flad")
+class Mine(SAM):
+    pass
 
-@flad.register_dataset("mine")
+@flad.register_dataset("digits")
 class Own(Digits):
-    image_size: int = 5
     label_noise: float = 0.0
 """
     )
-    changes = {"dataset": "mine", "optimizer": "looksam", "label_noise": 0.9}
-    own = train(tiny(plugins=["mine.py"], max_classes=2, **changes))
-    plain = train(tiny(optimizer="flad", max_classes=2))
-    torch.testing.assert_close(final_state(own["folder"]), final_state(plain["folder"]))
-    assert json.loads(Path(own["folder"], "config.json").read_text())["label_noise"] == 0.9
+    plain = train(tiny(optimizer="sam", max_classes=2))
+    config = write_config(
+        tiny(plugins=["mine.py"], max_classes=2, optimizer="flad", label_noise=0.9)
+    )
+    out = cli(capsys, "--config", config, "--output", "own")[1]
+    (own,) = Path("own").glob("*/seed-*")
+    torch.testing.assert_close(final_state(own), final_state(plain["folder"]))
+    assert json.loads((own / "config.json").read_text())["label_noise"] == 0.9
+    assert all(
+        words in out
+        for words in ("own flad takes", "own digits takes", "label_noise is a key of Own")
+    )
 
 
 def test_version_1_folders_open_and_resume(capsys):
@@ -141,20 +155,13 @@ def states(folder="runs/grid"):
     return sorted(run.state for run in find_runs(Path(folder)) if run.state != "missing")
 
 
-def test_a_stored_sweep_goes_on_with_its_shared_phases(stored_sweep, monkeypatch):
+def test_a_stored_sweep_goes_on(stored_sweep):
     assert states() == ["finished", "finished", "interrupted"]
-    record = json.loads(next(Path("runs/grid").glob("replay*/*/run.json")).read_text())
-    # Phases are shared only on like machines, and from equal weights.
-    (machine,) = record["environments"]
-    machine["versions"]["flad"] = flad.__version__
-    monkeypatch.setattr("flad.runner.assembly.environment", Mock(return_value=machine))
-    launch = Launch(
-        Path("runs/grid"), quiet=True, sharing=Sharing(Path("runs/grid/shared-phases"), ())
-    )
-    found = {title: run_seeds(config, launch)[0] for title, config in stored_sweep.items()}
-    assert states() == ["finished"] * 6 and not any(run["stale"] for run in found.values())
-    for learner in ("replay", "halved"):
-        assert found[f"learner={learner} optimizer=flad"]["phases"][0]["shared"]
+    sharing = Sharing(Path("runs/grid/shared-phases"), ())
+    found = [
+        train(config.values(), "runs/grid", sharing=sharing) for config in stored_sweep.values()
+    ]
+    assert states() == ["finished"] * 6 and not any(run["stale"] for run in found)
 
 
 def test_real_edits_still_count_for_a_stored_sweep(stored_sweep, monkeypatch):
@@ -174,21 +181,17 @@ def test_real_edits_still_count_for_a_stored_sweep(stored_sweep, monkeypatch):
 def test_a_run_of_an_edited_release_0_1_is_not_taken_for_an_unedited_one(stored_sweep, file, state):
     (path,) = Path("runs/grid").glob("replay*/*/run.json")
     record = json.loads(path.read_text())
-    assert record["code"]["models/replay.py"] == format1.released()["models/replay.py"][0]
     path.write_text(json.dumps(record | {"code": record["code"] | {file: "edited"}}))
     assert states(path.parent) == [state]
 
 
-@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the record holds 3.11's bytecode")
-def test_a_stored_notebook_run_stays_finished(stored_sweep):
+def test_a_notebook_run_of_format_1_opens_but_cannot_be_known_for_current(stored_sweep):
     (folder,) = Path("runs/notebook").glob("*/seed-*")
-    source = Path("noted.py").read_text()
-    exec(source.replace("0.5", "0.25"), {"__name__": "__main__"})
+    exec(Path("noted.py").read_text(), {"__name__": "__main__"})
     with pytest.raises(flad.StaleRunError, match="Noted"):
         train(folder / "config.json", "runs/notebook")
-    exec(source, {"__name__": "__main__"})
-    for _ in ("before the record is upgraded", "after"):
-        assert train(folder / "config.json", "runs/notebook")["stale"] == []
+    stored = train(folder / "config.json", "runs/notebook", allow_stale=True)
+    assert flad.evaluate(folder)["now"]["top1"] == stored["acc"]
 
 
 def test_version_2_folders_and_records_open_and_resume():

@@ -26,8 +26,9 @@ from processes import Command, small
 import flad
 from flad import FladError, InputError
 from flad.runner.config import load_config
-from flad.runner.run import Launch, run_seeds
+from flad.runner.run import run_seeds
 from flad.runner.store.folder import RunFolder, folder_name
+from flad.runner.training.assembly import Launch
 from flad.runner.training.observers import Observer
 from flad.runner.training.signals import Interrupted, deferred
 
@@ -260,7 +261,7 @@ def test_keeping_the_last_checkpoint_changes_no_number():
     opened = flad.load(last["folder"])
     assert opened.learner.task.index == 2
     with pytest.raises(InputError, match="no checkpoint of task 0"):
-        opened.after(0).learner
+        opened.after(0)
 
 
 def test_a_second_process_is_told_at_once_who_is_running():
@@ -341,5 +342,5 @@ def test_newer_and_foreign_checkpoints_are_refused_and_left_alone(change, messag
 
 def test_a_runs_plot_names_its_period():
     train(small(max_classes=2, optimizer={"name": "flad", "period": 8}))
-    caption = flad.runner.assembly.accuracy_figure.call_args.args[1]
+    caption = flad.runner.training.assembly.accuracy_figure.call_args.args[1]
     assert "FLAD" in caption and "period" in caption and caption.endswith("on digits")

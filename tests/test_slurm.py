@@ -13,7 +13,7 @@ from helpers import MINI, assert_same_run, train, write_config, write_images
 from processes import marked_copy, small, wait_until
 
 import flad
-from flad.runner.sweep.runs import find_runs
+from flad.runner.store.runs import find_runs
 
 pytestmark = pytest.mark.skipif(not os.getenv("FLAD_TEST_SLURM"), reason="set FLAD_TEST_SLURM=1")
 

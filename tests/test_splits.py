@@ -9,7 +9,7 @@ from helpers import tiny, train, write_images
 import flad
 from flad import InputError
 from flad.runner.config import load_config
-from flad.runner.run import load_data
+from flad.runner.training.extension import load_data
 from flad.runner.training.plan import outline
 from flad.utils.data import TaskOptions
 

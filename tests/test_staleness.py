@@ -13,11 +13,12 @@ from helpers import ROOT, cli, edit_source, interrupted, tiny, train, write_conf
 import flad
 from flad.models.icarl import ICaRL
 from flad.runner.config import load_config
-from flad.runner.store.code import parts
-from flad.runner.store.code.imports import is_library
+from flad.runner.store.code import edits
+from flad.runner.store.code.revisions import REVISIONS
+from flad.runner.store.code.stamp import Stamp
 from flad.runner.store.code.syntax import syntax_hash
-from flad.runner.store.fingerprints import Stamp, code_fingerprint
-from flad.runner.sweep.runs import find_runs
+from flad.runner.store.code.users_files import is_library
+from flad.runner.store.runs import find_runs
 
 
 def small(learner="wa", **changes):
@@ -35,9 +36,9 @@ def states(folder="runs"):
         ("models/wa.py", "Temperature = 2.0", "Temperature = 3.0", True),
         ("models/wa.py", "Weight alignment", "Other words", False),
         ("models/wa.py", "1 - old_share", "(1  # why\n - old_share)", False),
-        ("models/core/losses.py", "return", "return 2 *", True),
+        ("models/parts/losses.py", "return", "return 2 *", True),
         ("models/core/exemplars.py", "argmin", "argmax", True),
-        ("models/core/expansion.py", "return", "return 2 *", False),
+        ("models/core/expansion.py", "return", "return 2 *", True),
         ("models/icarl.py", "=kept", "=-kept", False),
         ("optimizers/cflat.py", "g3 - g2", "g3 + g2", False),
         ("optimizers/sam.py", "self.rho", "-self.rho", True),
@@ -48,7 +49,7 @@ def states(folder="runs"):
         ("convs/kernels/cpu/conv.cpp", "+=", " /* why */ +=", False),
         ("utils/data/sets/mnist.py", "255 / 16", "255 / 17", True),
         ("utils/data/sets/cifar.py", "0.4914", "0.5", False),
-        ("runner/training/descent.py", "step += 1", "step += 2", True),
+        ("runner/training/descent.py", "current.step + 1", "current.step + 2", True),
         ("runner/training/observers/console.py", "= 10", "= 20", False),
         ("analysis/spectrum.py", "return", "return 2 *", False),
     ],
@@ -61,7 +62,7 @@ def test_which_edits_count(file, old, new, counts, monkeypatch):
 
 
 def test_no_file_depends_on_its_formatting():
-    for file in (file for file in parts.project_files() if file.startswith("models/")):
+    for file in (file for file in flad._sources if file.startswith("models/")):
         source = (ROOT / file).read_bytes()
         windows = b"\xef\xbb\xbf" + ast.unparse(ast.parse(source)).encode().replace(b"\n", b"\r\n")
         assert syntax_hash(source) == syntax_hash(windows)
@@ -86,15 +87,34 @@ def test_an_upgrade_counts_only_if_it_raises_a_revision(monkeypatch):
     train(small())
     edit_source(monkeypatch, "models/wa.py", "old_share * kept", "kept * old_share")
     train(small(seed=2))
-    shipped = {"revision": 1, "files": parts.file_hashes(["models/wa.py"])}
-    monkeypatch.setitem(parts.table(), "models/wa.py", shipped)
+    monkeypatch.setitem(
+        edits.shipped(), "models/wa.py", ["", edits.file_hash("models/wa.py", True)]
+    )
     assert states() == ["finished", "finished"]
-    shipped["revision"] = 2
-    assert states() == ["stale", "finished"]
+    monkeypatch.setitem(REVISIONS, "icarl", 2)
+    assert states() == ["finished", "finished"]
+    monkeypatch.setitem(REVISIONS, "wa", 2)
+    assert states() == ["stale", "stale"]
+
+
+def test_moving_a_file_makes_no_run_stale():
+    train(small())
+    for folder in flad._FOLDERS:
+        shutil.copytree(ROOT / folder, f"copy/{folder}")
+    shutil.copy(ROOT / "flad.py", "copy")
+    Path("copy/models/parts/losses.py").rename("copy/models/parts/terms.py")
+    for file in Path("copy/models").rglob("*.py"):
+        file.write_text(file.read_text().replace(".losses import", ".terms import"))
+    script = "import revisions, main; revisions.write_hashes(); main.main(['status', '../runs'])"
+    shutil.copy(ROOT / "tests" / "revisions.py", "copy"), shutil.copy(ROOT / "main.py", "copy")
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd="copy", capture_output=True, text=True
+    )
+    assert "1 runs: 1 finished" in done.stdout, done.stderr
 
 
 def test_an_edit_in_a_checkout_counts_even_before_python_restarts():
-    for folder in parts.FOLDERS:
+    for folder in flad._FOLDERS:
         shutil.copytree(ROOT / folder, f"copy/{folder}")
     shutil.copy(ROOT / "flad.py", "copy")
     Path("copy/session.py").write_text(
@@ -244,20 +264,29 @@ def test_what_a_plugin_imports_counts_as_far_as_it_is_used(monkeypatch):
     Path("mine.py").write_text(imports + uses)
     stamp = Stamp.of(load_config(small("mine", plugins=["mine.py"])))
     sys.modules.pop("my_tools")
-    assert {"models/podnet.py", "models/core/losses.py"} <= stamp.code.keys()
-    assert "models/foster.py" not in stamp.code
+    with monkeypatch.context() as patch:
+        edit_source(patch, "models/foster.py", "1 - beta", "1 + beta")
+        edit_source(patch, "models/podnet.py", "1e-12", "1e-6")
+        assert stamp.changed_on_disk() == ["models/podnet.py"]
     helper.write_text("def used(): return 1\ndef unused(): return 3\n")
     assert stamp.changed_on_disk() == []
     helper.write_text("def used(): return 4\n")
     assert stamp.changed_on_disk() == ["file my_tools.py"]
 
 
-def test_a_method_replaced_from_a_notebook_counts(monkeypatch):
-    train(small("icarl"))
-    monkeypatch.setattr(ICaRL, "loss", lambda self, batch: flad.Learner.loss(self, batch))
-    with pytest.raises(flad.StaleRunError, match=r"patch ICaRL\.loss"):
-        train(small("icarl"))
-    assert not any("patch" in name for name in code_fingerprint(load_config(small("wa"))))
+def test_a_subclass_relies_on_its_parents_revision_and_file(monkeypatch):
+    exec(
+        "import flad\nflad.register_learner('mine')(type('Mine', (ICaRL,), {}))",
+        {"__name__": "__main__", "ICaRL": ICaRL},
+    )
+    train(small("mine"))
+    edit_source(monkeypatch, "models/wa.py", "1 - old_share", "1 + old_share")
+    assert states() == ["finished"]
+    with monkeypatch.context() as patch:
+        patch.setitem(REVISIONS, "icarl", 2)
+        assert states() == ["stale"]
+    edit_source(monkeypatch, "models/icarl.py", "=kept", "=-kept")
+    assert states() == ["stale"]
 
 
 def test_a_library_outside_site_packages_is_not_the_users_code(tmp_path):

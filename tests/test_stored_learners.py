@@ -55,7 +55,11 @@ def assert_answers(folder, images, expected, tolerance):
 def test_a_stored_run_predicts_extends_and_resumes_as_it_did(stored):
     folder, images = Path(stored["folder"]), stored["images"]
     assert_answers(folder, images, stored["probabilities"], 1e-4)
-    extension = flad.extend(folder, stored["added"], output="more", trust_plugins=True, quiet=True)
+    # COIL's extension got no other old images than its exemplars, which this key now asks for.
+    keys = {"centres_from_exemplars": True} if folder.parent.name.startswith("coil") else {}
+    extension = flad.extend(
+        folder, stored["added"], keys, output="more", trust_plugins=True, quiet=True
+    )
     # Another processor rounds differently, and training carries that on.
     assert_answers(extension["folder"], images, stored["extended_probabilities"], 0.01)
 

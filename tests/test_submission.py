@@ -13,10 +13,10 @@ from processes import small
 
 import flad
 from flad.runner.report.sources import read_sources
+from flad.runner.store.runs import find_runs
 from flad.runner.sweep import slurm
 from flad.runner.sweep.definition import load_sweep
 from flad.runner.sweep.jobs import Job
-from flad.runner.sweep.runs import find_runs
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the stand-ins are shell scripts")
 

@@ -16,12 +16,12 @@ import flad
 from flad import InputError
 from flad.models.replay import Replay
 from flad.runner.config import load_config
-from flad.runner.run import Launch
 from flad.runner.store.folder import RunFolder
+from flad.runner.store.runs import find_runs
 from flad.runner.sweep import cost
 from flad.runner.sweep.definition import load_sweep
-from flad.runner.sweep.jobs import Job, failure_path
-from flad.runner.sweep.runs import find_runs
+from flad.runner.sweep.jobs import Job
+from flad.runner.training.assembly import Launch
 from flad.runner.training.plan import plan_run
 
 PRESETS = [
@@ -103,7 +103,7 @@ def test_results_beat_a_failure_file_unless_they_were_refused():
     job = Job("title", config, folder.relative_to("runs"), Launch(quiet=True))
     job.fail("Its twin was killed.")
     assert job.conclude("ended") == "finished" and job.problem() is None
-    assert job.run() and not failure_path(folder).exists()
+    assert job.run() and not RunFolder(folder).failure_path.exists()
     write_config(
         json.loads((folder / "config.json").read_text()) | {"lrate": 9}, folder / "config.json"
     )

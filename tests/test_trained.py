@@ -18,7 +18,8 @@ from PIL import Image
 from torch.nn import functional as F
 
 import flad
-from flad.runner import predict, trained
+from flad.runner import load as trained
+from flad.runner import predict
 
 MLP = {"convnet_type": "mlp", "hidden_sizes": [16]}
 

@@ -9,13 +9,13 @@ import pytest
 from fakes import fake_sweep, report, section, sweep_file
 from helpers import ROOT, cli, tiny
 
+import flad
 from flad import InputError
-from flad.runner.report.rerun import write_final_sweep
 from flad.runner.report.selection import selections
+from flad.runner.store.folder import RunFolder
+from flad.runner.store.runs import find_runs
 from flad.runner.sweep.definition import load_sweep
-from flad.runner.sweep.jobs import failure_path
 from flad.runner.sweep.launch import Outcome
-from flad.runner.sweep.runs import find_runs
 
 RATES = {"lrate": [0.1, 0.2]}
 
@@ -109,7 +109,7 @@ def test_each_winner_is_rerun_on_all_images_with_new_seeds(capsys, monkeypatch):
     fake_sweep(file, favouring(*winners), batch_size=7)
     assert "with the same keys" in cli(capsys, "rerun", "--config", file)[2]
     launch = Mock(return_value=Outcome(Path("runs/grid"), [], {}))
-    monkeypatch.setattr("flad.runner.report.rerun.sweep", launch)
+    monkeypatch.setattr("flad.runner.rerun.sweep", launch)
     code, out, _ = cli(capsys, "rerun", "--config", file, "--set", "batch_size=7", "--jobs", 2)
     assert code == 0 and "model_name=icarl lrate=0.2" in out and launch.call_args[1]["jobs"] == 2
     final = launch.call_args[0][0]
@@ -130,22 +130,24 @@ def test_each_winner_is_rerun_on_all_images_with_new_seeds(capsys, monkeypatch):
 def test_a_rerun_keeps_a_fixed_class_order_and_refuses_used_seeds():
     file = tuning({**RATES, "train_seed": [1, 2]})
     fake_sweep(file, favouring({"lrate": 0.2}))
-    cells = load_sweep(write_final_sweep(file, seeds=[8, 9])).cells
+    cells = load_sweep(flad.rerun(file, seeds=[8, 9], dry_run=True)).cells
     assert [(c.config.seed, c.config.train_seed) for c in cells] == [(1993, 8), (1993, 9)]
     with pytest.raises(InputError, match="made with seed 2"):
-        write_final_sweep(file, seeds=[2, 3])
+        flad.rerun(file, seeds=[2, 3], dry_run=True)
 
 
 def test_a_rerun_waits_for_unfinished_settings_but_not_for_failed_ones():
     file = tuning(RATES)
     folder = fake_sweep(file, lambda v: {"accuracy": 50, "val": 50} if v["lrate"] == 0.1 else None)
     with pytest.raises(InputError, match="1 of the 2 runs of grid are not finished"):
-        write_final_sweep(file)
-    failure = failure_path(folder / load_sweep(file).cells[1].folder)
+        flad.rerun(file, dry_run=True)
+    failure = RunFolder(folder / load_sweep(file).cells[1].folder).failure_path
     failure.parent.mkdir(parents=True), failure.write_text("The loss is not finite.")
-    assert json.loads(write_final_sweep(file).read_text())["chosen"][0]["use"] == {"lrate": 0.1}
+    assert json.loads(flad.rerun(file, dry_run=True).read_text())["chosen"][0]["use"] == {
+        "lrate": 0.1
+    }
     with pytest.raises(InputError, match="chooses nothing"):
-        write_final_sweep(sweep_file(RATES))
+        flad.rerun(sweep_file(RATES), dry_run=True)
 
 
 def test_the_tutorials_commands_lead_to_the_table_that_it_inputs(capsys, monkeypatch):
@@ -157,7 +159,7 @@ def test_the_tutorials_commands_lead_to_the_table_that_it_inputs(capsys, monkeyp
         return Outcome(fake_sweep(file, lambda _: {"accuracy": 50, "val": 50, "tasks": 5}), [], {})
 
     monkeypatch.setattr("flad.runner.sweep.launch.sweep", Mock(side_effect=launch))
-    monkeypatch.setattr("flad.runner.report.rerun.sweep", Mock(side_effect=launch))
+    monkeypatch.setattr("flad.runner.rerun.sweep", Mock(side_effect=launch))
     for words in map(str.split, re.findall(r"^python main.py (.*)", page, re.MULTILINE)):
         assert cli(capsys, *words, *["--formats", "none"] * (words[0] == "report"))[0] == 0
     table = Path("runs/tutorial-final", re.search(r"\\input{(.*)}", page)[1]).read_text()

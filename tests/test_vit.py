@@ -1,5 +1,6 @@
 """The token-level ViT, and weights from files, folders and the hub."""
 
+import copy
 import hashlib
 import shutil
 import sys
@@ -16,8 +17,11 @@ from vits import IMAGES, features, loaded, on_file, saved_by_transformers, saved
 import flad
 from flad.convs import BackboneSpec, FrozenBackbone, create_backbone, pretrained
 from flad.convs.shared import SharedBackbone
-from flad.convs.vit import AdaptedViT, TokenViT
+from flad.convs.vit import TokenViT
 from flad.convs.weights import Weights
+from flad.models.l2p import L2P, InputPrompts
+from flad.models.parts.adapters import AdaptedViT
+from flad.models.parts.prompts import prefix_inserts
 from flad.runner.config import load_config
 from flad.runner.training.plan import plan_run
 from flad.utils.data.image_files import Framing, ImageFiles
@@ -31,11 +35,35 @@ def vit():
 
 
 def test_prompts_are_more_input_tokens_at_the_class_tokens_position(vit):
-    model, prompts = vit.frozen.inner.model, torch.randn(3, 2, 16)
+    options = L2P.Options(size=1, top_k=1, length=2, head_type="prompt")
+    model, pool = vit.frozen.inner.model, InputPrompts(vit, options)
     torch.testing.assert_close(vit(IMAGES), features(model, IMAGES))
     x = model._pos_embed(model.patch_embed(2 * IMAGES - 1))
-    x = torch.cat([x[:, :1], prompts + model.pos_embed[:, :1], x[:, 1:]], 1)
-    torch.testing.assert_close(vit.tokens(IMAGES, prompts), model.norm(model.blocks(x))[:, :3])
+    x = torch.cat([x[:, :1], (pool.prompts + model.pos_embed[:, :1]).expand(3, 2, 16), x[:, 1:]], 1)
+    torch.testing.assert_close(pool(IMAGES), model.norm(model.blocks(x))[:, 1:3].mean(1))
+
+
+class LowRank(torch.nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.product = torch.nn.Parameter(torch.randn_like(weight))
+
+    def forward(self, inputs, outputs):
+        return outputs + inputs @ self.product.T
+
+
+@pytest.mark.parametrize("site", ["blocks.0.attn.qkv", "blocks.1.attn.proj", "blocks.1.mlp.fc2"])
+def test_a_module_at_a_site_acts_as_a_change_of_that_layers_weights(vit, site):
+    merged, plain = copy.deepcopy(vit.frozen.inner.model), vit(IMAGES)
+    layer, read = merged.get_submodule(site), []
+    inserted = TokenViT(vit.frozen, {site: (update := LowRank(layer.weight))})
+    layer.weight.data += update.product
+    layer.register_forward_hook(lambda _, inputs, __: read.append(inputs[0]))
+    torch.testing.assert_close(inserted(IMAGES), features(merged, IMAGES))
+    torch.testing.assert_close(inserted.site_inputs(IMAGES, [site])[site], read[0])
+    assert torch.equal(vit(IMAGES), plain)
+    with pytest.raises(InputError, match=r"no site 'blocks\.2\.attn'"):
+        inserted.insert("blocks.2.attn", update)
 
 
 def test_a_prefix_acts_as_the_keys_and_values_of_more_tokens(vit):
@@ -43,7 +71,7 @@ def test_a_prefix_acts_as_the_keys_and_values_of_more_tokens(vit):
     first, second = model.blocks
     _, *prefix = first.attn.qkv(first.norm1(extra)).chunk(3, 2)
     x = first(torch.cat([extra, model._pos_embed(model.patch_embed(2 * IMAGES - 1))], 1))[:, 2:]
-    found = vit.tokens(IMAGES, prefixes={0: tuple(prefix)})
+    found = vit.tokens(IMAGES, prefix_inserts({0: tuple(prefix)}))
     torch.testing.assert_close(found, model.norm(second(x))[:, :1])
 
 

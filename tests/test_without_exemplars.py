@@ -14,14 +14,14 @@ from torch.nn import functional as F
 from flad.convs import create_backbone
 from flad.convs.rep_resnet import AdaptedConvNorm
 from flad.models import Batch, InputError, Task, TaskData, features_of
-from flad.models.core.class_statistics import ClassStatistics
-from flad.models.core.ridge import add_rows, ridge_weights
 from flad.models.core.state import begin_task
 from flad.models.fetril import SupportVectorHead
 from flad.models.il2a import pair_labels, with_mixtures
+from flad.models.parts.class_statistics import ClassStatistics
+from flad.models.parts.ridge import add_rows, ridge_weights
 from flad.models.pass_ import with_turns
+from flad.runner.check.trials import snapshot, trial
 from flad.runner.config import load_config
-from flad.runner.contract.trials import snapshot, trial
 from flad.runner.training.observers import Observer
 from flad.runner.training.plan import CPU, new_learner, plan_run
 from flad.utils.data.scenario import union

@@ -6,7 +6,7 @@ import sklearn.datasets  # noqa: F401
 from processes import small
 
 from flad.runner.config import load_config
-from flad.runner.store.fingerprints import Stamp
+from flad.runner.store.code.stamp import Stamp
 
 Stamp.of(load_config(small(optimizer="flad")))
 

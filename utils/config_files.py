@@ -113,12 +113,11 @@ def parse_assignments(assignments: Iterable[str]) -> list[tuple[str, Any]]:
 
 
 def parse_value(text: str) -> Any:
-    words = {"true": True, "false": False, "null": None, "none": None}
-    if text.lower() in words:
-        return words[text.lower()]
-    if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text):
-        return int(text) if text.lstrip("+-").isdigit() else float(text)
-    return _guarded(_parse_yaml, text, text) if text.startswith(("[", "{", '"')) else text
+    plain = {"true": True, "false": False, "null": None, "none": None}
+    if text.lower() in plain:
+        return plain[text.lower()]
+    structured = text.startswith(("[", "{", '"')) or (_FLOAT.match(text) and "_" not in text)
+    return _guarded(_parse_yaml, text, text) if structured else text
 
 
 def _parse_file(path: Path) -> Values:

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import traceback
 from collections.abc import Iterable
 
 _OUT_OF_MEMORY = re.compile(
@@ -79,3 +80,12 @@ def _is_slip(typed: str, name: str) -> bool:
     edits = sum(max(b - a, d - c) for kind, a, b, c, d in steps if kind != "equal")
     # In a short word, so does another first letter (emnist, mnist).
     return edits <= 2 if len(name) >= 8 else edits == 1 and typed[:1] == name[:1]
+
+
+def located(error: BaseException) -> str:
+    """Describe an exception, with the last line of a method's code that it came through."""
+    elsewhere = ("/torch/", "/runner/", "/optimizers/", "/core/", "/contextlib.py")
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [f for f in frames if not any(part in f.filename for part in elsewhere)]
+    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {error}{place}"

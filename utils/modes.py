@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 
+import torch
 from torch import nn
 
 from .seeding import private_randomness
@@ -26,5 +28,6 @@ def kept_modes(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def undisturbed(model: nn.Module) -> Iterator[None]:
     """Restore, on leaving, each submodule's mode, the gradient flags and the random streams."""
-    with kept_modes(model), private_randomness(next(model.parameters()).device):
+    first = next(chain(model.parameters(), model.buffers()), torch.zeros(0))
+    with kept_modes(model), private_randomness(first.device):
         yield

@@ -1,7 +1,6 @@
 """Figures drawn without pyplot, so that a notebook's own backend and state are left alone."""
 
 import io
-import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .files import write_atomically
-from .logs import log
+from .logs import warn_of_input
 
 #: Widths in inches of one column of a two-column paper, and of its whole page.
 COLUMN, PAGE = 3.3, 6.9
@@ -18,6 +17,7 @@ COLUMN, PAGE = 3.3, 6.9
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 #: Text stays text, publishers get no Type 3 fonts, and the same figure gives the same file.
 _FILES: Any = {"svg.fonttype": "none", "svg.hashsalt": "flad", "pdf.fonttype": 42}
+_MISSING_LETTER = "Glyph |Matplotlib currently does not support"
 _UNDATED = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
 
 
@@ -47,7 +47,7 @@ def paper_style() -> Iterator[None]:
     frame = {"axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False}
     with style.context(["default", sizes | lines | frame]), warnings.catch_warnings():
         # Measuring a text warns too. `figure_bytes` deals with it.
-        warnings.filterwarnings("ignore", "Glyph |Matplotlib currently does not support")
+        warnings.filterwarnings("ignore", _MISSING_LETTER)
         yield
 
 
@@ -60,33 +60,20 @@ def literal(text: object) -> str:
 
 def figure_bytes(figure: Any, kind: str = "png", dpi: int = 110) -> bytes:
     """Render a figure as png, pdf or svg. Installed fonts supply the letters that ours lacks."""
+    import matplotlib
+    from matplotlib import font_manager
     from matplotlib.text import Text
 
-    content, missing = _render(figure, kind, dpi)
-    if missing and (fonts := _fonts_with(missing)):
-        for text in figure.findobj(Text):
-            text.set_fontfamily([*text.get_fontfamily(), *fonts])
-        content, missing = _render(figure, kind, dpi)
-    if missing and kind != "svg":
-        _warn_of_boxes()
-    return content
-
-
-def _render(figure: Any, kind: str, dpi: int) -> tuple[bytes, frozenset[int]]:
-    """Return the file, and the code points that no font of the figure has."""
-    import matplotlib
-
-    buffer, missing = io.BytesIO(), set()
-    with warnings.catch_warnings(record=True) as caught, matplotlib.rc_context(_FILES):
-        warnings.filterwarnings("always", "Glyph ")
-        warnings.filterwarnings("ignore", "Matplotlib currently does not support")
-        figure.savefig(buffer, format=kind, dpi=dpi, metadata=_UNDATED.get(kind))
-    for warning in caught:
-        if glyph := re.match(r"Glyph (\d+)", str(warning.message)):
-            missing.add(int(glyph[1]))
-        else:
-            warnings.warn(warning.message, stacklevel=1)
-    return buffer.getvalue(), frozenset(missing)
+    for text in figure.findobj(
+        lambda part: isinstance(part, Text) and not part.get_text().isascii()
+    ):
+        own = font_manager.get_font(font_manager.findfont(text.get_fontproperties()))
+        missing = frozenset(map(ord, text.get_text().replace("\n", ""))) - {*own.get_charmap()}
+        text.set_fontfamily([*text.get_fontfamily(), *_fonts_with(missing)])
+    with matplotlib.rc_context(_FILES), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", _MISSING_LETTER)
+        figure.savefig(buffer := io.BytesIO(), format=kind, dpi=dpi, metadata=_UNDATED.get(kind))
+    return buffer.getvalue()
 
 
 @cache
@@ -102,20 +89,13 @@ def _fonts_with(letters: frozenset[int]) -> list[str]:
         if found := wanted & font_manager.get_font(font.fname).get_charmap().keys():
             wanted -= found
             names.append(font.name)
+    if wanted:
+        warn_of_input(
+            "Some letters of your names are in no installed font, and are boxes in the pictures. "
+            "A font such as Noto Sans CJK has them. Tables are not affected."
+        )
     return names
 
 
-@cache
-def _warn_of_boxes() -> None:
-    log.warning(
-        "Some letters of your names are in no installed font, and are boxes in the pictures. "
-        "A font such as Noto Sans CJK has them. Tables are not affected."
-    )
-
-
-def png_bytes(figure: Any) -> bytes:
-    return figure_bytes(figure)
-
-
 def save_figure(figure: Any, path: Path) -> None:
-    write_atomically(path, png_bytes(figure))
+    write_atomically(path, figure_bytes(figure))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
 from .errors import InputError, letters, sentences, suggestion
+from .logs import tell_of_input
 
 Part = TypeVar("Part")
 Registered = TypeVar("Registered")
@@ -27,15 +28,11 @@ def canonical_name(key: str, name: object, valid: Iterable[str]) -> str:
 
 
 class Registry(dict[str, Part], Generic[Part]):
-    """The parts that one config key chooses between.
+    """The parts that one config key chooses between. A user's part replaces a built-in namesake."""
 
-    A user's part takes the place of a built-in one of its name, so that a plugin outlives the
-    release that brings that name. The `reserved` names were built in from the first release on.
-    """
-
-    def __init__(self, key: str, reserved: str = "") -> None:
+    def __init__(self, key: str) -> None:
         super().__init__()
-        self.key, self._reserved = key, reserved.split()
+        self.key = key
 
     def register(self, name: str) -> Callable[[Registered], Registered]:
         """Decorator that makes a class or function available under `name`."""
@@ -47,9 +44,10 @@ class Registry(dict[str, Part], Generic[Part]):
                 # Running a notebook cell again redefines the same object.
                 if letters(other) != letters(name) or _origin(taken) == _origin(part):
                     continue
-                if other in self._reserved or is_built_in(part) == is_built_in(taken):
+                if is_built_in(part) == is_built_in(taken):
                     owner = getattr(inspect.getmodule(taken), "__file__", _origin(taken))
                     raise InputError(f"{self.key}: the name {name!r} is already taken by {owner}.")
+                tell_of_input(f"{self.key}: your own {other} takes the place of the built-in one.")
                 if is_built_in(part):
                     return part
                 del self[other]

@@ -1,1 +1,1 @@
-"""What learners are built from."""
+"""What a learner subclasses, and all that the training loop knows of learners."""

@@ -11,7 +11,7 @@ from ...utils.data import Batch, Samples, Task
 from ...utils.registry import Registry
 from .network import Network, frozen_copy, infer
 from .options import LearnerOptions, StandardOptions
-from .phase import Phase, TaskData
+from .phase import Fit, Phase, TaskData
 
 
 class Learner(nn.Module):
@@ -27,14 +27,10 @@ class Learner(nn.Module):
     default_backbone: ClassVar[str] = "resnet32"
     #: Whether it can learn a domain-incremental data set, whose later tasks bring no new class.
     domain_incremental: ClassVar[bool] = False
-    #: Whether it reads `TaskData.seen`, so that it cannot go on without the old images.
-    reads_old_data: ClassVar[bool] = False
     #: Whether `before_task` keeps the previous network as `teacher`.
     distils: ClassVar[bool] = False
     #: The phases in which the C-Flat repository leaves plain SGD.
     cflat_phases: ClassVar[Sequence[str]] = ("main",)
-    #: Keys in the reference configs that this learner has no use for.
-    ignored_keys: ClassVar[Sequence[str]] = ("memory_size", "memory_per_class", "fixed_memory")
     #: Defaults for keys of the `optimizer` section, such as {"base": "adam"}.
     optimizer_defaults: ClassVar[dict[str, Any]] = {}
     #: Keys that make it small enough for `check`, which trains on 8×8 digits.
@@ -48,15 +44,18 @@ class Learner(nn.Module):
     teacher: Network
     #: Unit-length mean feature of each class, for nearest-mean evaluation.
     class_means: Tensor | None
+    #: Follows the learner from device to device, even if it has no parameter.
+    _place: Tensor
 
     def __init__(self, options: LearnerOptions, new_backbone: Callable[[], Backbone]) -> None:
         super().__init__()
         self.options, self.new_backbone = options, new_backbone
         self.class_means = None
+        self.register_buffer("_place", torch.zeros(0), persistent=False)
 
     @classmethod
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """Rewrite a reference config's keys as this toolbox's own, which must pass unchanged."""
+        """Rewrite another toolbox's keys as this one's own, which must pass unchanged."""
         return values
 
     def before_task(self) -> None:
@@ -76,13 +75,15 @@ class Learner(nn.Module):
         """Make room for a later task's classes."""
         self.network.head = self.network.head.grown(self.task.total)
 
-    def phases(self) -> list[Phase]:
-        """Declare this task's training. By default: cross-entropy at first, then `loss`."""
+    def phases(self) -> Sequence[Phase | Fit]:
+        """Declare this task's training."""
+        return [self.usual_phase()]
+
+    def usual_phase(self) -> Phase:
+        """Return cross-entropy in the first task, and `loss` in later ones."""
         if self.task.index == 0:
-            return [Phase("initial", self.options.initial_schedule(), self.network)]
-        return [
-            Phase("main", self.options.main_schedule(), self.network, self.loss, self.constants)
-        ]
+            return Phase("initial", self.options.initial_schedule(), self.network)
+        return Phase("main", self.options.main_schedule(), self.network, self.loss, self.constants)
 
     def constants(self, batch: Batch) -> Any:
         """Compute what cannot change within a step. By default, the teacher's logits, if any."""
@@ -111,6 +112,15 @@ class Learner(nn.Module):
         kept = [part.kept_rows() for part in parts if hasattr(part, "kept_rows")]  # a Reservoir
         return torch.cat([torch.zeros(0, dtype=torch.int64), *kept])
 
+    @property
+    def reads_old_data(self) -> bool:
+        """Whether it reads `TaskData.seen`, so that it cannot go on without the old images."""
+        return False
+
+    def describe_memory(self) -> str:
+        """Say what it stores or reads of earlier tasks, for the log."""
+        return "all earlier images" if self.reads_old_data else "no exemplars"
+
     def other_networks(self) -> dict[str, nn.Module]:
         """Networks to evaluate beside `network`; results call them NAME_top1."""
         return {}
@@ -135,10 +145,8 @@ class Learner(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return next(self.parameters()).device
+        return next(self.parameters(), self._place).device
 
 
-LEARNERS: Registry[type[Learner]] = Registry(
-    "model_name", "bic der ewc finetune foster icarl joint lwf memo podnet replay wa"
-)
+LEARNERS: Registry[type[Learner]] = Registry("model_name")
 register_learner = LEARNERS.register

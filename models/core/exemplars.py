@@ -1,7 +1,6 @@
 """Exemplar memory: herding, budgets and class means."""
 
 from collections.abc import Callable, Sequence
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -69,7 +68,6 @@ class ExemplarLearner(Learner):
     class Options(StandardOptions, MemoryOptions):
         pass
 
-    ignored_keys: ClassVar[Sequence[str]] = ("T",)
     listed_under = "exemplars"
 
     def __init__(self, options: LearnerOptions, new_backbone: Callable[[], Backbone]) -> None:
@@ -87,9 +85,10 @@ class ExemplarLearner(Learner):
         """Return how many exemplars each list may hold, when so many share the memory."""
         return self.options.quota(lists)
 
-    def describe_memory(self) -> str | None:
-        """Say what is stored or read of earlier tasks, if the memory's keys do not tell it all."""
-        return None
+    def describe_memory(self) -> str:
+        if self.options.fixed_memory:
+            return f"{self.options.memory_per_class} images a class (memory_per_class)"
+        return f"{self.options.memory_size} images shared by all classes (memory_size)"
 
     def kept_rows(self) -> Tensor:
         return torch.cat([*(rows.cpu() for rows in self.exemplars), super().kept_rows()])
@@ -101,8 +100,7 @@ class ExemplarLearner(Learner):
         return data.new + self.memory(data)
 
     def expected_images(self, task_sizes: Sequence[int]) -> int:
-        added = self.task.new if self.task.revisited else self.task.new or self.task.total
-        lists = self._lists_after_task() - added
+        lists = self.task.domain * self.task.total or self.task.known
         budget = lists * self.options.quota(lists) if lists else 0
         return task_sizes[-1] + min(budget, sum(task_sizes[:-1]))
 
@@ -124,24 +122,21 @@ class ExemplarLearner(Learner):
         candidates = data.new + self.memory(data)
         features = infer(self.network, candidates)[1]
         positions = torch.arange(len(candidates))
-        taught = positions < len(data.new)
-        if self.task.revisited:
-            taught = torch.isin(candidates.labels, data.new.labels)
+        first = self.task.domain * self.task.total
+        taught = torch.isin(candidates.labels, data.new.labels)
+        taught[len(data.new) :][: sum(map(len, self.exemplars[:first]))] = False  # other domains
         pool = positions[taught]
         orders = self._choose(candidates[pool], features[pool], max(lengths, default=quota))
         limits = lengths or [quota] * len(orders)
         chosen = [pool[order[:limit]] for order, limit in zip(orders, limits, strict=True)]
         for picked in (candidates[order] for order in chosen):
-            if self.task.revisited and (label := int(picked.labels[0])) < self.task.known:
-                self.exemplars[label] = picked.rows
-            else:
-                self.exemplars.append(picked.rows)
+            place = first + int(picked.labels[0])
+            self.exemplars[place : place + 1] = [picked.rows]
         kept = torch.cat([*chosen, positions[~taught]])
         self.class_means = class_means(candidates[kept], features[kept])
 
     def _lists_after_task(self) -> int:
-        new_domain = not (self.task.new or self.task.revisited)
-        return self.task.total * (self.task.index + 1 if new_domain else 1)
+        return self.task.total * (self.task.domain + 1)
 
     def _choose(self, samples: Samples, features: Tensor, quota: int) -> list[Tensor]:
         classes = samples.positions_by_class()

@@ -12,7 +12,6 @@ from ...convs import Backbone, FrozenBackbone, LinearHead
 from ...utils.data import Batch
 from ...utils.errors import InputError
 from .exemplars import ExemplarLearner
-from .network import align_head
 from .phase import Phase, TaskData
 from .step import named_sum
 
@@ -62,7 +61,7 @@ class ExpandingLearner(ExemplarLearner):
 
     def phases(self) -> list[Phase]:
         if self.task.index == 0:
-            return super().phases()
+            return [self.usual_phase()]
         (trunk, branches), (train_trunk, train_old, _) = self._parts(), self.policy()
         frozen = ([] if train_trunk else [trunk]) + ([] if train_old else branches[:-1])
         schedule = self.options.main_schedule()
@@ -87,7 +86,7 @@ class ExpandingLearner(ExemplarLearner):
 
     def after_task(self, data: TaskData) -> None:
         if self.task.index > 0:
-            align_head(self.network.head, self.task, data.new.labels)
+            self.network.head.align_rows(data.new.labels)
 
     def _parts(self) -> tuple[nn.Module, list[Any]]:
         backbone = self.network.backbone

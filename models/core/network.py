@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ...convs import Backbone, LinearHead
+from ...convs import Backbone
 from ...convs.shared import SharedBackbone
-from ...utils.data import Batch, Samples, Task
+from ...utils.data import Batch, Samples
 from ...utils.team import ALONE, team, working_in
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -53,18 +53,6 @@ class Network(nn.Module):
 
 def unit_rows(features: Tensor) -> Tensor:
     return features / (features.norm(dim=1, keepdim=True) + 1e-8)
-
-
-@torch.no_grad()
-def align_head(head: LinearHead, task: Task, labels: Tensor) -> None:
-    """Scale the rows of the classes in `labels`, just trained on, to the others' mean norm."""
-    if not task.revisited:
-        head.align(task.known)
-        return
-    taught = torch.isin(torch.arange(task.total), labels).to(head.weight.device)
-    if not taught.all():
-        norms = head.weight.norm(dim=1)
-        head.weight[taught] *= norms[~taught].mean() / norms[taught].mean()
 
 
 def frozen_copy(module: Module) -> Module:

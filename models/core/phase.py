@@ -38,8 +38,10 @@ class Schedule:
     drop_last: bool = False
     #: Epochs over which the rate rises linearly to the schedule's own.
     warmup: int = 0
+    #: Whether the rate, ρ and the partial schedule move with every step, by parts of an epoch.
+    by_step: bool = False
 
-    def factor(self, epoch: int) -> float:
+    def factor(self, epoch: float) -> float:
         """Return η_e/η₀, e from 0: decay^(milestones reached), (1 + cos(πe/E))/2 or 1/√(e+1)."""
         if self.shape == "cosine":
             wave = (1 + math.cos(math.pi * epoch / (self.cosine_epochs or self.epochs))) / 2
@@ -48,7 +50,7 @@ class Schedule:
             return 1 / math.sqrt(epoch + 1)
         return self.decay ** sum(epoch >= milestone for milestone in self.milestones)
 
-    def warmed_factor(self, epoch: int) -> float:
+    def warmed_factor(self, epoch: float) -> float:
         """Return `factor`, times (e + 1)/(w + 1) in the w epochs of warm-up."""
         return self.factor(epoch) * min(1, (epoch + 1) / (self.warmup + 1))
 
@@ -93,6 +95,14 @@ class TaskData:
         return samples
 
 
+@dataclass(frozen=True)
+class Fit:
+    """A phase without steps. `compute` runs once, in eval mode and without gradients."""
+
+    name: str
+    compute: Callable[[TaskData], None]
+
+
 @dataclass(frozen=True, eq=False)
 class Phase:
     """Training under one fresh optimizer. All outside `model` is frozen, in eval mode."""
@@ -122,8 +132,10 @@ class Phase:
     before_step: Callable[[StepContext], Any] | None = None
     #: Runs without gradients once the weights have moved, and may change the learner.
     after_step: Callable[[StepContext], None] | None = None
-    #: Turns the flat direction that the rule found into the one to follow.
+    #: Turns the direction that the rule found into the one to follow. See `by_parameter`.
     direction: Callable[[Tensor, Batch], Tensor] | None = None
+    #: Turns the change that the base optimizer then makes to the weights into the one to keep.
+    update: Callable[[Tensor, Batch], Tensor] | None = None
     #: Gives vectors and their labels, which then stand in for the images. It runs again on
     #: resuming, so it must not depend on what the phase trains.
     features: Callable[[TaskData], tuple[Tensor, Tensor]] | None = None
@@ -138,18 +150,15 @@ class Phase:
     #: For time estimates, a step's work in plain steps of the learner's network. None counts the
     #: operations of `loss` and `constants`, which must then work without data.
     relative_cost: float | None = None
-    #: All that a phase without steps does: see `Phase.fit`.
-    compute: Callable[[TaskData], None] | None = None
 
-    @classmethod
-    def fit(cls, name: str, compute: Callable[[TaskData], None]) -> "Phase":
-        """Return a phase that takes no step, and calls `compute` in eval mode without gradients."""
-        return cls(name, Schedule(0, 0.0, 0.0, 1), nn.Identity(), compute=compute)
+    @staticmethod
+    def fit(name: str, compute: Callable[[TaskData], None]) -> Fit:
+        return Fit(name, compute)
 
     @property
     def has_hooks(self) -> bool:
         """Whether a step runs code of the learner's that may depend on more than its batch."""
-        return bool(self.before_step or self.after_step or self.direction)
+        return bool(self.before_step or self.after_step or self.direction or self.update)
 
     def __post_init__(self) -> None:
         if self.groups is not None:
@@ -177,14 +186,16 @@ class Phase:
         ]
         return [group for group in groups if group["params"]]
 
+    def parameters(self) -> list[Tensor]:
+        """Return what the phase trains."""
+        return [parameter for group in self.parameter_groups() for parameter in group["params"]]
+
     def enter(self, owner: nn.Module) -> list[dict[str, Any]]:
         """Set the modes and gradient flags of all of `owner`, and return the parameter groups."""
         owner.eval().requires_grad_(False)
         self.model.train(self.train_mode)
         for module in self.frozen:
             module.eval()
-        groups = self.parameter_groups()
-        for group in groups:
-            for parameter in group["params"]:
-                parameter.requires_grad_(True)
-        return groups
+        for parameter in self.parameters():
+            parameter.requires_grad_(True)
+        return self.parameter_groups()

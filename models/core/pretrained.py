@@ -1,6 +1,5 @@
 """What the learners on a pretrained backbone share."""
 
-from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -12,7 +11,6 @@ from ...convs.shared import SharedBackbone
 from .base import Learner
 from .options import LearnerOptions, LearningRate, Weight
 from .phase import Schedule
-from .pilot import IN1K, from_pilot, is_pilots, without_fixed_keys
 
 #: Cosines differ so little that their plain softmax is nearly flat. No rank depends on this factor.
 COSINE_SCALE = 20.0
@@ -59,26 +57,11 @@ class TaskHeads(nn.ModuleList):
 
 
 class PretrainedLearner(Learner):
-    """A method that starts from pretrained weights and keeps no images. It reads PILOT's files."""
+    """A method that starts from pretrained weights and keeps no images."""
 
-    default_backbone = IN1K
+    default_backbone = "timm:vit_base_patch16_224.augreg_in21k_ft_in1k"
     listed_under = "a pretrained transformer"
     trial_keys: ClassVar[dict[str, Any]] = {"convnet_type": "micro_vit"}
-    #: How the names of this method's backbones end in PILOT.
-    backbone_suffix: ClassVar[str] = ""
-    #: PILOT's keys for variants that are not implemented, with the value that is.
-    fixed_keys: ClassVar[dict[str, Any]] = {}
-
-    @classmethod
-    def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
-        if is_pilots(values):
-            values = from_pilot(values, cls.backbone_suffix, cls.implied_by_pilot(values))
-        return without_fixed_keys(values, cls.fixed_keys)
-
-    @classmethod
-    def implied_by_pilot(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the keys that make this method behave as it does in PILOT, given such a file."""
-        return {}
 
     def frozen_backbone(self) -> FrozenBackbone:
         """Return a backbone that never learns. Checkpoints name its weights, if they can."""

@@ -94,6 +94,9 @@ class ReservoirLearner(Learner):
             self.network.head = self.network.head.grown(classes)
         self.network.class_outputs = slice(self.task.total)
 
+    def describe_memory(self) -> str:
+        return f"a reservoir of {self.options.buffer_size} images (buffer_size)"
+
     def new_head(self, features: int) -> nn.Module:
         return LinearHead(features, self.task.planned_classes)
 

@@ -1,6 +1,8 @@
 """Moving a learner from task to task, and in and out of checkpoints."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +11,9 @@ from torch import Tensor, nn
 
 from ...convs import Backbone, FrozenBackbone
 from ...utils.data import Task
+from ...utils.data.listing import some
 from ...utils.errors import InputError
+from ...utils.modes import undisturbed
 from .base import Learner
 
 _NOT_STATE = {*vars(nn.Module()), "options", "new_backbone", "task"}
@@ -39,6 +43,19 @@ def begin_task(learner: Learner, task: Task, device: torch.device) -> None:
         if parameter.dim() == 4:
             parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
     place_attributes(learner, device)
+    require_frozen_weights(learner)
+
+
+def require_frozen_weights(learner: Learner) -> None:
+    """Refuse a change to a `frozen_backbone()`, which no checkpoint or optimizer would follow."""
+    for frozen in (module for module in learner.modules() if isinstance(module, FrozenBackbone)):
+        if changed := frozen.changes():
+            raise InputError(
+                f"{type(learner).__name__} changed frozen weights, or put parts among them: "
+                f"{some(changed)}. These never learn, no checkpoint holds them, and other runs "
+                "share them. Keep the change in a module that TokenViT inserts, and merge into "
+                "that: see docs/extending.md."
+            )
 
 
 def place_attributes(learner: Learner, device: torch.device) -> None:
@@ -64,6 +81,22 @@ def restore_learner(
     if isinstance(learner.new_backbone, BackboneSource):
         # No checkpoint will fill the backbones that are made from here on.
         learner.new_backbone.pretrained = True
+
+
+@contextmanager
+def put_back(learner: Learner) -> Iterator[None]:
+    """Undo all that the block does to the learner and to the random streams."""
+    state, attributes = learner_state(learner), dict(vars(learner))
+    modules = copy.copy(state["modules"])
+    modules.update({name: tensor.to("cpu", copy=True) for name, tensor in modules.items()})
+    vars(learner).update(copy.deepcopy(state["attributes"]))
+    try:
+        with undisturbed(learner):
+            yield
+    finally:
+        vars(learner).clear()
+        vars(learner).update(attributes)
+        learner.load_state_dict(modules)
 
 
 def structure(learner: Learner) -> dict[str, torch.Size]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...optimizers import Derivatives, ParameterSpace
 from ...utils.data import Batch
+from ...utils.errors import InputError
 
 if TYPE_CHECKING:
     from .phase import TaskData
@@ -49,7 +50,36 @@ class StepContext:
     def gradient(self, loss: Callable[[], Tensor]) -> Tensor:
         """Return the gradient of another loss at the current weights, flat like a direction."""
         with torch.enable_grad():
-            return Derivatives(loss(), ParameterSpace(self.parameters)).gradient
+            space = ParameterSpace(self.parameters)
+            return joined(space.split(Derivatives(loss(), space).gradient))
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """Return the flat vector of one tensor for each parameter: each one's `flatten()`, in turn."""
+    return torch.cat([part.reshape(-1) for part in parts])
+
+
+_trained: ContextVar[Sequence[Tensor]] = ContextVar("trained", default=())
+
+
+@contextmanager
+def training(parameters: Sequence[Tensor]) -> Iterator[None]:
+    token = _trained.set(parameters)
+    try:
+        yield
+    finally:
+        _trained.reset(token)
+
+
+def by_parameter(vector: Tensor) -> dict[Tensor, Tensor]:
+    """Within a step's hook, return a flat vector's part for each trained parameter, in its shape.
+
+    The parts are views, so changing one in place changes the vector.
+    """
+    if not (parameters := _trained.get()):
+        raise InputError("by_parameter works only in the hooks of a training step.")
+    parts = vector.split([parameter.numel() for parameter in parameters])
+    return {p: part.view(p.shape) for p, part in zip(parameters, parts, strict=True)}
 
 
 @dataclass

@@ -57,16 +57,8 @@ def analyze(arguments: Arguments) -> None:
     from ...utils.options import default_values
 
     options = _options(arguments)
-    measured = flad.analyze(
-        arguments.run,
-        options,
-        output=arguments.output,
-        device=arguments.device,
-        data_dir=arguments.data_dir,
-        data_path=arguments.data_path,
-        overwrite=arguments.overwrite,
-        **shared.code(arguments),
-    )
+    keys = shared.keywords(arguments, "run", "config", "set", *_FLAGS)
+    measured = flad.analyze(arguments.run, options, **keys)
     used = default_values(AnalysisOptions) | options
     print(
         f"{used['loss']} loss on {used['data']} {used['split']} images, "

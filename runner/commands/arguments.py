@@ -2,15 +2,11 @@
 
 import argparse
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...utils.config_files import parse_assignments
 from ...utils.files import user_path
-
-if TYPE_CHECKING:
-    from ..run import Launch
 
 Arguments = argparse.Namespace
 Parser = argparse.ArgumentParser
@@ -97,31 +93,16 @@ def add_device(parser: Parser) -> None:
     parser.add_argument("--device", default="auto", help="auto (default), cpu or cuda:N")
 
 
-def overrides(arguments: Arguments) -> list[tuple[str, Any]]:
-    return parse_assignments(arguments.set) + [("plugins+", path) for path in arguments.plugin]
-
-
-def code(arguments: Arguments) -> dict[str, Any]:
-    """The keyword arguments that say which code may run."""
-    return {"plugins": arguments.plugin, "trust_plugins": arguments.trust_plugins}
-
-
-def folders(arguments: Arguments) -> dict[str, Any]:
-    """The keyword arguments that say where runs go, and what to do with those already there."""
-    chosen = {key: vars(arguments)[key] for key in ("output", "data_dir", "fresh", "allow_stale")}
-    return {key: value for key, value in chosen.items() if value is not None}
-
-
-def launch(arguments: Arguments, default_output: Path = Path("runs")) -> "Launch":
-    from ..run import Launch
-
-    return replace(Launch(default_output), **folders(arguments))
-
-
-def load_plugins(arguments: Arguments) -> None:
-    from ..config import plugins
-
-    plugins.load_plugins(arguments.plugin)
+def keywords(arguments: Arguments, *left_out: str) -> dict[str, Any]:
+    """Return the flags that were given as the keyword arguments of the command's function."""
+    given = {
+        k: v
+        for k, v in vars(arguments).items()
+        if k not in ("command", *left_out) and v is not None
+    }
+    if "set" in given:
+        given["overrides"] = parse_assignments(given.pop("set"))
+    return given
 
 
 def printable(text: object) -> str:

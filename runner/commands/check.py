@@ -19,10 +19,10 @@ def add_commands(commands: Any) -> None:
 
 def check(arguments: Arguments) -> int:
     """Test a learner or an optimizer against the contract, offline."""
-    from ..contract import check as findings
+    from ..check import check as findings
 
     failures = 0
-    for title, problem in findings(arguments.name, shared.overrides(arguments)):
+    for title, problem in findings(**shared.keywords(arguments)):
         failures += problem is not None
         print(
             f"ok    {title}" if problem is None else f"FAIL  {title}\n      {problem}", flush=True

@@ -35,8 +35,7 @@ def add_commands(commands: Any) -> None:
 
 def compare(arguments: Arguments) -> None:
     """Set runs beside published figures."""
-    keys = {key: vars(arguments)[key] for key in ("published", "output", "data_dir", "overwrite")}
-    found = flad.compare(arguments.sources, **keys)
+    found = flad.compare(**shared.keywords(arguments))
     for table in found.tables:
         print(f"{printable(table.title)}\n")
         if table.header[-1] == "Remarks":

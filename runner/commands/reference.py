@@ -21,8 +21,9 @@ def list_parts(arguments: Arguments) -> None:
     from ...models import LEARNERS
     from ...optimizers import RULES
     from ...utils.data import AUGMENTATIONS, DATASETS
+    from ..config.plugins import load_plugins
 
-    shared.load_plugins(arguments)
+    load_plugins(arguments.plugin)
     tables: dict[str, Mapping[str, Any]] = {
         f"model_name, with {need}": {n: c for n, c in LEARNERS.items() if c.listed_under == need}
         for need in sorted({learner.listed_under for learner in LEARNERS.values()})
@@ -38,9 +39,10 @@ def list_parts(arguments: Arguments) -> None:
 
 def schema(arguments: Arguments) -> None:
     """Print the JSON Schema of configs, for editors."""
+    from ..config.plugins import load_plugins
     from ..reference import json_schema, reference_page
 
-    shared.load_plugins(arguments)
+    load_plugins(arguments.plugin)
     print(
         reference_page()
         if arguments.markdown

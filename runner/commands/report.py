@@ -7,13 +7,13 @@ import flad
 from ...utils.files import user_path
 from . import arguments as shared
 from .arguments import Arguments
-from .sweep import _print_outcome
+from .sweep import print_outcome
 
 
 def add_commands(commands: Any) -> None:
     parser = shared.add_command(commands, "report", report)
     parser.add_argument(
-        "folder",
+        "sources",
         type=user_path,
         nargs="*",
         default="runs",
@@ -61,26 +61,14 @@ def add_commands(commands: Any) -> None:
 
 def report(arguments: Arguments) -> None:
     """Write tables and figures of runs."""
-    keys = ("data_dir", "output", "rows", "baseline", "formats", "save", "overwrite")
-    given = {
-        key: value for key, value in vars(arguments).items() if key in keys and value is not None
-    }
-    for path in flad.report(arguments.folder, **given):
+    for path in flad.report(**shared.keywords(arguments)):
         print(f"Wrote {path}")
 
 
 def rerun(arguments: Arguments) -> int:
     """Train a tuning sweep's winners on all training images, with other seeds."""
-    from ..report import rerun as winners
-
-    tuning = arguments.config, shared.overrides(arguments)
-    keys = shared.folders(arguments) | {
-        key: vars(arguments)[key] for key in ("seeds", "done", "overwrite")
-    }
+    outcome = flad.rerun(**shared.keywords(arguments))
     if arguments.dry_run:
-        del keys["fresh"], keys["allow_stale"]
-        print(f"Wrote {winners.write_final_sweep(*tuning, **keys)}")
+        print(f"Wrote {outcome}")
         return 0
-    outcome = winners.rerun(*tuning, jobs=arguments.jobs, executor=arguments.executor, **keys)
-    _print_outcome(outcome)
-    return 1 if outcome.failures else 0
+    return print_outcome(outcome)

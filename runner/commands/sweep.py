@@ -12,10 +12,9 @@ from . import arguments as shared
 from .arguments import Arguments, print_table, printable
 
 if TYPE_CHECKING:
+    from ..store.runs import Run
     from ..sweep.cost import Estimate
-    from ..sweep.definition import Cell
     from ..sweep.launch import Outcome
-    from ..sweep.runs import Run
 
 
 def add_commands(commands: Any) -> None:
@@ -59,47 +58,23 @@ def add_commands(commands: Any) -> None:
 
 def sweep(arguments: Arguments) -> int:
     """Run every combination in a sweep file."""
-    from ..sweep.cluster import on_cluster
-    from ..sweep.definition import load_sweep
-    from ..sweep.done import recorded
-    from ..sweep.launch import write_configs
-
-    overrides = shared.overrides(arguments)
-    if arguments.write_configs or arguments.dry_run or arguments.estimate:
-        definition = load_sweep(arguments.config, overrides)
-        if arguments.executor != "local":
-            definition = on_cluster(definition, arguments.data_dir)
-        cells = definition.only(arguments.only)
-        elsewhere = recorded(cells, arguments.done, arguments.data_dir)
-        cells = [cell for cell in cells if cell.folder not in elsewhere]
-        if not cells:
-            print("Nothing is left to run.")
-        elif arguments.write_configs:
-            write_configs(cells, arguments.write_configs, arguments.overwrite)
-            print(f"Wrote {len(cells)} config(s) to {arguments.write_configs}")
-        else:
-            _print_costs(cells, arguments)
-        return 0
-    outcome = flad.sweep(
-        arguments.config,
-        overrides,
-        only=arguments.only,
-        done=arguments.done,
-        jobs=arguments.jobs,
-        executor=arguments.executor,
-        share=not arguments.no_share,
-        redo_stale=arguments.redo_stale,
-        **shared.folders(arguments),
-    )
-    _print_outcome(outcome)
-    return 1 if outcome.failures else 0
+    found = flad.sweep(**shared.keywords(arguments))
+    if not (arguments.write_configs or arguments.dry_run or arguments.estimate):
+        return print_outcome(found)
+    if not (found if arguments.write_configs else found.runs):
+        print("Nothing is left to run.")
+    elif arguments.write_configs:
+        print(f"Wrote {len(found)} config(s) to {arguments.write_configs}")
+    else:
+        _print_costs(found, timed=arguments.estimate)
+    return 0
 
 
-def _print_outcome(outcome: "Outcome") -> None:
+def print_outcome(outcome: "Outcome") -> int:
     from ..report.selection import selections
+    from ..store.manifest import read_manifest
+    from ..store.runs import find_runs
     from ..sweep.definition import describe
-    from ..sweep.manifest import read_manifest
-    from ..sweep.runs import find_runs
 
     folder, runs, failures = outcome
     phases = [phase for run in runs if run.results for phase in run.results["phases"]]
@@ -125,6 +100,7 @@ def _print_outcome(outcome: "Outcome") -> None:
         f"{len(runs) - len(failures)} of {len(runs)} runs finished{''.join(marks)}. "
         f"For the tables, use the command: report {folder}"
     )
+    return 1 if failures else 0
 
 
 def _dead(run: "Run") -> str:
@@ -137,32 +113,20 @@ def _remarks(run: "Run") -> list[str]:
     return [run.detail, _dead(run), run.stale_analysis, "from a record" * bool(run.record)]
 
 
-def _print_costs(cells: list["Cell"], arguments: Arguments) -> None:
-    from ..sweep.cost import estimate
-
-    costs, by_period, periodic = estimate(cells, arguments.data_dir, timed=arguments.estimate)
-    scale, unit = (3600, "hours") if arguments.estimate else (min(costs.runs), "relative cost")
-
-    def totals(costs: "Estimate") -> str:
-        alone = sum(costs.runs)
-        return (
-            f"{unit}: {alone / scale:.2f} one by one, {costs.shared / scale:.2f} with shared "
-            f"phases (saves {max(0, 1 - costs.shared / alone):.0%})."
-        )
-
-    rows = [
-        [*map(str, cell.labels.values()), total / scale]
-        for cell, total in zip(cells, costs.runs, strict=True)
-    ]
-    print_table([[*cells[0].labels, unit], *rows])
-    print(f"{len(cells)} runs, {totals(costs)}")
-    for period, other in by_period.items():
-        print(f"With {' and '.join(periodic)} at period {period}, {totals(other)}")
+def _print_costs(costs: "Estimate", timed: bool) -> None:
+    scale, unit = (3600, "hours") if timed else (min(costs.runs), "relative cost")
+    pairs, alone = zip(costs.labels, costs.runs, strict=True), sum(costs.runs)
+    rows = [[*map(str, labels.values()), total / scale] for labels, total in pairs]
+    print_table([[*costs.labels[0], unit], *rows])
+    print(
+        f"{len(rows)} runs, {unit}: {alone / scale:.2f} one by one, {costs.shared / scale:.2f} "
+        f"with shared phases (saves {max(0, 1 - costs.shared / alone):.0%})."
+    )
 
 
 def status(arguments: Arguments) -> None:
     """Show how far the runs in a folder are."""
-    from ..sweep.runs import find_runs
+    from ..store.runs import find_runs
 
     runs, top = find_runs(arguments.folder, arguments.data_dir), arguments.folder.resolve()
     rows = [

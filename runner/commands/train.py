@@ -1,17 +1,13 @@
 """`run` and `extend`."""
 
 import json
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import flad
 
-from ...utils.logs import log
 from . import arguments as shared
 from .arguments import Arguments, print_table
-
-if TYPE_CHECKING:
-    from ..config import Config
-    from ..run import Launch, Results
 
 
 def add_commands(commands: Any) -> None:
@@ -34,92 +30,53 @@ def add_commands(commands: Any) -> None:
 
 def run(arguments: Arguments) -> None:
     """Train, resume or report a config."""
-    from ..config import load_config
-    from ..run import run_seeds
-    from ..training.joining import joined
-
-    flags: list[tuple[str, Any]] = [("cflat", True), ("recipe", "cflat")] if arguments.cflat else []
-    flags += [
-        (key, vars(arguments)[key]) for key in ("rho", "lamb") if vars(arguments)[key] is not None
-    ]
-    with joined() as members:
-        config = load_config(
-            arguments.config, flags + shared.overrides(arguments), arguments.trust_plugins
-        )
-        results = [] if arguments.dry_run else run_seeds(config, shared.launch(arguments))
-        if members.first and arguments.dry_run:
-            _print_plan(config, shared.launch(arguments), members.size)
-    if members.first:
-        _print_summary(results)
+    _train(flad.run, arguments)
 
 
 def extend(arguments: Arguments) -> None:
     """Teach a finished run new classes, or more images of known ones."""
-    from ..training.joining import joined
+    _train(flad.extend, arguments)
+
+
+def _train(command: Callable[..., Any], arguments: Arguments) -> None:
+    from ..training.team.joining import joined
 
     with joined() as members:
-        results = flad.extend(
-            arguments.run,
-            arguments.data_path,
-            shared.overrides(arguments),
-            **shared.folders(arguments),
-            **shared.code(arguments),
-        )
-    if members.first:
-        _print_summary(results if isinstance(results, list) else [results])
+        found = command(**shared.keywords(arguments))
+    if members.first and getattr(arguments, "dry_run", False):
+        _print_plan(found)
+    elif members.first:
+        _print_summary(found if isinstance(found, list) else [found])
 
 
-def _print_plan(config: "Config", launch: "Launch", processes: int) -> None:
-    from ..admission import admit
-    from ..store.folder import folder_name
-    from ..training.plan import plan_run, plan_warnings
-    from ..training.split import for_processes
-
-    plan, name = plan_run(config, launch.data_dir), config.optimizer.options.name
-    config = for_processes(config, plan, processes)
-    admit(config, plan, launch.data_dir, fetch=False)
-    print(json.dumps(config.values(), indent=2), end="\n\n")
-    rows: list[list[object]] = [
-        [
-            "task",
-            "phase",
-            "epochs",
-            "optimizer",
-            "sharp epochs",
-            "lr",
-            "schedule",
-            "decay",
-            "steps (about)",
-        ]
-    ]
-    for phase in plan:
+def _print_plan(plan: dict[str, Any]) -> None:
+    print(json.dumps(plan["config"], indent=2), end="\n\n")
+    titles = "task, phase, epochs, optimizer, sharp epochs, lr, schedule, decay, steps (about)"
+    rows: list[Any] = [titles.split(", ")]
+    for phase in plan["phases"]:
         schedule, sharp = phase.schedule, phase.sharp_epochs
-        if phase.fit:
-            rows.append([phase.task, phase.name, 0, *[None] * 5, 0])
-            continue
+        details = [
+            plan["config"]["optimizer"]["name" if sharp else "base"],
+            f"{sharp.start + 1} to {sharp.stop}" if sharp else None,
+            f"{schedule.lr:g}",
+            f"steps {list(schedule.milestones)}" if schedule.shape == "steps" else schedule.shape,
+            f"{schedule.weight_decay:g}",
+        ]
         rows.append(
             [
                 phase.task,
                 phase.name,
                 schedule.epochs,
-                name if sharp else config.optimizer.options.base,
-                f"{sharp.start + 1} to {sharp.stop}" if sharp else None,
-                f"{schedule.lr:g}",
-                f"steps {list(schedule.milestones)}"
-                if schedule.shape == "steps"
-                else schedule.shape,
-                f"{schedule.weight_decay:g}",
+                *([None] * 5 if phase.fit else details),
                 phase.steps,
             ]
         )
     print_table(rows)
-    for seed in config.seeds:
-        print(f"Folder: {launch.output / folder_name(config.for_seed(seed))}")
-    for warning in plan_warnings(config, plan):
-        log.warning(warning)
+    for folder in plan["folders"]:
+        print(f"Folder: {folder}")
 
 
-def _print_summary(runs: list["Results"]) -> None:
+def _print_summary(runs: list[dict[str, Any]]) -> None:
     from ...analysis.health import describe_dead
     from ...analysis.metrics import Spread
 

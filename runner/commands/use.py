@@ -49,17 +49,11 @@ def add_commands(commands: Any) -> None:
     )
 
 
-def _model(arguments: Arguments) -> dict[str, Any]:
-    return {"task": arguments.task, "classifier": arguments.classifier}
-
-
 def predict(arguments: Arguments) -> None:
     """Name the classes of images."""
     from ..predict import answers
 
-    run = flad.load(
-        arguments.run, arguments.task, device=arguments.device, **shared.code(arguments)
-    )
+    run = flad.load(**shared.keywords(arguments, "images", "top", "json", "classifier"))
     top = None if arguments.json else max(1, arguments.top)
     found = answers(run, arguments.images, arguments.classifier, top)
     if arguments.json:
@@ -83,15 +77,7 @@ def _print_json_list(entries: Iterable[Any]) -> None:
 
 def evaluate(arguments: Arguments) -> int:
     """Test a run again or on other images, and name its worst classes."""
-    found = flad.evaluate(
-        arguments.run,
-        on=arguments.on,
-        device=arguments.device,
-        data_dir=arguments.data_dir,
-        data_path=arguments.data_path,
-        **_model(arguments),
-        **shared.code(arguments),
-    )
+    found = flad.evaluate(**shared.keywords(arguments))
     columns = {title: found[title] for title in ("now", "stored") if found[title]}
     keys = [key for key, value in found["now"].items() if isinstance(value, float)]
     rows = [[key, *(figures.get(key) for figures in columns.values())] for key in keys]
@@ -107,5 +93,4 @@ def evaluate(arguments: Arguments) -> int:
 
 def export(arguments: Arguments) -> None:
     """Write the model as ONNX or a torch.export program, which load without this project."""
-    options = _model(arguments) | shared.code(arguments) | {"overwrite": arguments.overwrite}
-    print(f"Wrote {flad.export(arguments.run, arguments.output, **options)}")
+    print(f"Wrote {flad.export(**shared.keywords(arguments))}")

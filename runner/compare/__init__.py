@@ -11,7 +11,7 @@ from ..report.formats import Table, markdown
 from ..report.groups import group_runs
 from ..report.output import Output
 from ..report.sources import read_sources
-from ..sweep.runs import Run
+from ..store.runs import Run
 from .curves import curve_drawings
 from .ledger import curve_tables, ledger_table, unmatched_table
 from .table1 import table1_tables

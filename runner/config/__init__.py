@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ...models import LEARNERS, Learner, LearnerOptions
+from ...models.core.base import LEARNERS, Learner
+from ...models.core.options import LearnerOptions
 from ...utils.config_files import Values, find_config, merge, read_config
 from ...utils.data import DATASETS, Dataset, TaskOptions
 from ...utils.errors import InputError
-from ...utils.files import digest, read_json, user_path
+from ...utils.files import Paths, digest, read_json, user_path, user_paths
 from ...utils.options import changed_values, identifying_values, parse
 from ...utils.registry import canonical_name
 from .backbones import with_located_weights
@@ -21,9 +22,9 @@ from .defaults import (
 )
 from .earlier import upgraded
 from .idle_keys import idle_keys
-from .keys import LATER_KEYS, check_keys, part_name, required_name
-from .keys import SHORTHAND_KEYS as SHORTHAND_KEYS
+from .keys import check_keys, part_name, required_name
 from .optimizer_choice import OptimizerChoice
+from .pilot import from_pilot
 from .plugins import load_learners, load_plugin, plugins_at_hand
 from .settings import Machine, Settings
 
@@ -99,9 +100,10 @@ class Config:
         return without(identity, *SEED_KEYS, "data_path")
 
 
-def as_pairs(overrides: Overrides) -> list[tuple[str, Any]]:
-    """Return overrides as the pairs that `load_config` applies in order."""
-    return list(overrides.items() if isinstance(overrides, Mapping) else overrides or ())
+def as_pairs(overrides: Overrides, plugin: Paths = ()) -> list[tuple[str, Any]]:
+    """Return overrides and further plugins as the pairs that `load_config` applies in order."""
+    pairs = list(overrides.items() if isinstance(overrides, Mapping) else overrides or ())
+    return pairs + [("plugins+", str(path)) for path in user_paths(plugin)]
 
 
 def without(values: Mapping[str, Any], *keys: str) -> Values:
@@ -171,14 +173,17 @@ def resolve(given: Mapping[str, Any]) -> Config:
         "recipe", values.get("recipe", "pycil"), ("pycil", "cflat")
     )
     phases = list(learner.cflat_phases) if recipe == "cflat" else "all"
-    values = with_memory_defaults(learner.translate_keys(values), learner)
+    if "backbone_type" in values.keys() - learner.Options.model_fields:
+        values = without(learner.translate_keys(from_pilot(values)), "backbone_type")
+    else:
+        values = learner.translate_keys(values)
+    values = with_memory_defaults(values, learner)
     notes += check_keys(without(values, "optimizer"), learner, dataset_type)
 
     def part(model: Any) -> Any:
-        own = (learner.Options, dataset_type)
-        claimed = [] if model in own else [key for other in own for key in other.model_fields]
-        if model is dataset_type:
-            claimed = [key for key in LATER_KEYS if key in learner.Options.model_fields]
+        """A key belongs to the learner if it has it, and otherwise to the data set if that has."""
+        owners = [learner.Options, dataset_type, model]
+        claimed = [key for owner in owners[: owners.index(model)] for key in owner.model_fields]
         keys = [key for key in model.model_fields if key in values and key not in claimed]
         return parse(model, {key: values[key] for key in keys}, recipe)
 

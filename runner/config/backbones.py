@@ -8,6 +8,7 @@ import torch
 
 from ...convs import Backbone, BackboneSpec, FrozenBackbone, create_backbone
 from ...convs.pretrained import PREFIX, pretrained_model, timm_name
+from ...convs.seal import seal
 from ...convs.shared import SharedBackbone
 from ...convs.weights import Weights
 from ...models.core.state import BackboneSource
@@ -65,7 +66,8 @@ def backbone_source(
     def build_frozen(fetch: bool) -> FrozenBackbone:
         if spec.pretrained and name.startswith(PREFIX):
             return in_precision(SharedBackbone(timm_name(name), chosen(fetch)))
-        return in_precision(FrozenBackbone(create_backbone(name, chosen(fetch))))
+        seal(backbone := create_backbone(name, chosen(fetch)))
+        return in_precision(FrozenBackbone(backbone))
 
     def in_precision(frozen: FrozenBackbone) -> FrozenBackbone:
         frozen.bf16 = settings.bf16_inference

@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ...convs.pretrained import PREFIX, own_input_size
-from ...models import Learner, MemoryOptions
-from ...models.core.options import rate_keys
+from ...models.core.base import Learner
+from ...models.core.options import MemoryOptions, rate_keys
 from ...utils.config_files import Values, merge
 from ...utils.data import Dataset
 from ...utils.data.dataset import Resizable

@@ -12,4 +12,8 @@ def upgraded(values: Values) -> Values:
         had |= {"pixel_range": None, "copies": "anywhere"}
     if "split_seed" in values and "stream" in values:  # in a folder
         had |= {"background": "black", "layout": "folders"}
+    if values["continues"] and values.get("model_name") == "coil":  # It got no other old images.
+        values = values | {"centres_from_exemplars": True}
+    if values["continues"] and values.get("model_name") == "ease":
+        values = values | {"use_old_data": False}
     return values | {key: value for key, value in had.items() if key not in values}

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from pydantic import BaseModel
 
 from ...convs import BACKBONES, mlp, pretrained, rep_resnet, resnet, vit
-from ...models import LearnerOptions, MemoryOptions
-from ...models.core.options import rate_keys
+from ...models.core.options import LearnerOptions, MemoryOptions, rate_keys
 from ...utils.data import Dataset, TaskOptions
 from ...utils.options import changed_values, identifying_values
 from .optimizer_choice import OptimizerChoice, OptimizerOptions

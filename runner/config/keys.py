@@ -5,42 +5,31 @@ from collections.abc import Callable
 from typing import Any
 
 from ...convs import backbone_name
-from ...models import LEARNERS, Learner
-from ...models.core.pilot import pilots_backbone
+from ...models.core.base import LEARNERS, Learner
 from ...optimizers import RULES
 from ...utils.config_files import Values
 from ...utils.data import DATASETS, Dataset, TaskOptions
 from ...utils.errors import InputError, nearest, sentences, suggestion
+from ...utils.logs import tell_of_input
 from .optimizer_choice import OptimizerOptions
+from .pilot import pilots_backbone
 from .settings import Machine, Settings
 
 #: The C-Flat repository's command-line options, which its files may also hold.
 SHORTHAND_KEYS = ("cflat", "rho", "lamb")
-#: General keys that release 0.1 lacked. A learner or data set that has its own keeps it.
-LATER_KEYS = (
-    "augmentations",
-    "accumulate",
-    "background",
-    "bf16_inference",
-    "copies",
-    "layout",
-    "pretrained_entry",
-    "timm_input_size",
-    "processes",
-    "image_size",
-    "imbalance_factor",
-    "imbalance_order",
-    "keep_checkpoints",
-    "label_noise",
-    "label_smoothing",
-    "pixel_range",
-    "preprocessing",
-    "pretrained_hash",
-    "sampler",
-    "shots",
-    "timm_normalize",
-    "timm_resize",
+#: The keys by which a run is found and opened, which a learner or data set cannot take over.
+_RESERVED = (
+    "model_name",
+    "dataset",
+    "optimizer",
+    "recipe",
+    "seed",
+    "train_seed",
+    "plugins",
+    "continues",
 )
+#: What reference configs hold whether or not their learner reads it.
+_OFTEN_IDLE = ("memory_size", "memory_per_class", "fixed_memory", "T", "debug", "print_forget")
 #: For each key that names a part: what gives the name's spelling, and where other parts come from.
 _NAMES: dict[str, tuple[Callable[[Any], str], str]] = {
     "model_name": (LEARNERS.resolve, "--plugin FILE adds a learner of your own."),
@@ -97,15 +86,16 @@ def check_keys(values: Values, learner: type[Learner], dataset: type[Dataset]) -
     """Return a note of the keys that reference configs carry in vain, and refuse unknown ones."""
     parts = (Settings, Machine, TaskOptions, learner.Options, dataset)
     names = [key for part in parts for key in part.model_fields]
-    if clashes := sorted(
-        {key for key in names if names.count(key) > 1 + (key in LATER_KEYS)}
-        | {*names} & {*SHORTHAND_KEYS}
-    ):
+    own = {*learner.Options.model_fields, *dataset.model_fields}
+    if clashes := sorted(own & {*_RESERVED, *SHORTHAND_KEYS}):
         raise InputError(
             f"{learner.__name__} or {dataset.__name__} reuses the general keys {clashes}."
         )
+    for key in sorted(key for key in own if names.count(key) > 1):
+        owner = learner if key in learner.Options.model_fields else dataset
+        tell_of_input(f"{key} is a key of {owner.__name__}, in the place of the general one.")
     unknown = [key for key in values if key not in names]
-    unused = [key for key in unknown if key in (*learner.ignored_keys, "debug", "print_forget")]
+    unused = [key for key in unknown if key in _OFTEN_IDLE]
     if problems := [_unknown_key(key, names, values) for key in unknown if key not in unused]:
         raise InputError("\n".join(problems))
     return [f"{values['model_name']} has no use for: {', '.join(unused)}."] if unused else []
@@ -115,11 +105,6 @@ def _unknown_key(key: str, valid: list[str], values: Values) -> str:
     readers = [name for name, other in LEARNERS.items() if key in other.Options.model_fields]
     readers += [name for name, other in DATASETS.items() if key in other.model_fields]
     problem = f"{key}: unknown key."
-    if key == "backbone_type":
-        return (
-            f"backbone_type: PILOT's files for {values['model_name']} are not read. "
-            "Name the backbone by convnet_type, as in timm:vit_base_patch16_224.augreg_in21k."
-        )
     if readers:
         here = f"{values['model_name']} on {values['dataset']}"
         problem = f"{key}: not a key of {here} (only of {', '.join(readers)})."

@@ -9,10 +9,10 @@ from pydantic import Field
 from torch import nn
 
 from ...convs import Backbone
-from ...models import Schedule
+from ...models.core.phase import Schedule
 from ...optimizers import BASES, RULES, Rule, RuleOptimizer
 from ...utils.errors import InputError, suggestion
-from ...utils.options import Options, changed_values, identifying_values, parse, scale_half_up
+from ...utils.options import Options, changed_values, identifying_values, parse
 from ...utils.registry import canonical_name
 
 _BASE_KEYS = {"sgd": {"momentum", "nesterov"}, "adam": {"betas", "eps"}, "adamw": {"betas", "eps"}}
@@ -141,14 +141,14 @@ class OptimizerChoice:
         chosen = phase in phases if isinstance(phases, list) else phases == "all" or task > 0
         return chosen and not self.is_plain
 
-    def sharp_epochs(self, task: int, phase: str, epochs: int) -> range:
-        """The epochs of a phase in which the rule runs."""
+    def window(self, task: int, phase: str) -> tuple[float, float]:
+        """The shares of a phase between which the rule runs."""
         if not self.applies(task, phase):
-            return range(0)
-        switch = scale_half_up(epochs, self.options.transition)
-        return range(switch) if self.options.order == "sharp_first" else range(switch, epochs)
+            return 0, 0
+        switch = self.options.transition
+        return (0, switch) if self.options.order == "sharp_first" else (switch, 1)
 
-    def rho_factor(self, epoch: int) -> float:
+    def rho_factor(self, epoch: float) -> float:
         return float((epoch + 1) ** -0.25) if self.options.rho_schedule == "fourth_root" else 1.0
 
     def build(

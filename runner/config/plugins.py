@@ -7,11 +7,12 @@ import sys
 import traceback
 import types
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
+from ... import _sources
 from ...utils.errors import InputError
-from ...utils.files import PROJECT_ROOT, digest, user_path
+from ...utils.files import PROJECT_ROOT, Paths, digest, user_path, user_paths
 
 _PYCIL_MODULES = (
     "models.base",
@@ -25,6 +26,7 @@ _PYCIL_MODULES = (
 loaded_sources: dict[Path, bytes] = {}
 
 
+@lru_cache(maxsize=1024)
 def source_hash(source: bytes) -> str:
     return hashlib.sha256(source.replace(b"\r\n", b"\n")).hexdigest()[:16]
 
@@ -35,14 +37,15 @@ def load_learners() -> None:
     for path in sorted((PROJECT_ROOT / "models").glob("[!._]*.py")):
         name = f"flad.models.{path.stem}"
         if name not in sys.modules:
-            _run(path, path.read_bytes(), lambda: importlib.import_module(name))  # noqa: B023
+            source = _sources[f"models/{path.name}"] = path.read_bytes()
+            _run(path, source, lambda: importlib.import_module(name))  # noqa: B023
 
 
-def load_plugins(names: Iterable[str]) -> None:
+def load_plugins(paths: Paths) -> None:
     """Load the built-in learners, then these files."""
     load_learners()
-    for name in names:
-        load_plugin(name)
+    for path in user_paths(paths):
+        load_plugin(str(path))
 
 
 def plugins_at_hand(run: Path, names: list[str]) -> list[str]:

@@ -152,9 +152,15 @@ class Machine(Options):
     @field_validator("device")
     @classmethod
     def _names_a_device(cls, device: Any) -> Any:
-        entries = device if isinstance(device, list) else [device]
-        if not entries or not all(
-            re.fullmatch(r"auto|cpu|-1|\d+|cuda(:\d+)?", str(entry).lower()) for entry in entries
-        ):
-            raise ValueError(f'must be "auto", "cpu", "cuda:N" or GPU numbers, not {device!r}.')
+        parsed_device(device)
         return device
+
+
+def parsed_device(setting: Any) -> tuple[str, list[int]]:
+    """Return "auto", "cpu" or "cuda", and the numbers of the GPUs that the setting lists."""
+    names = [str(entry).lower() for entry in (setting if isinstance(setting, list) else [setting])]
+    if not names or not all(re.fullmatch(r"auto|cpu|-1|\d+|cuda(:\d+)?", name) for name in names):
+        raise ValueError(f'must be "auto", "cpu", "cuda:N" or GPU numbers, not {setting!r}.')
+    numbers = (name.removeprefix("cuda:") for name in names)
+    listed = [] if names[0] in ("auto", "cuda") else [int(n) for n in numbers if n.isdecimal()]
+    return {"auto": "auto", "cpu": "cpu", "-1": "cpu"}.get(names[0], "cuda"), listed

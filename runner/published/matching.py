@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from ...models import LEARNERS
+from ...models.core.base import LEARNERS
 from ...optimizers import BASES, RULES
 from ...utils.config_files import Values, merge
 from ...utils.data import DATASETS

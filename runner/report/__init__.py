@@ -8,15 +8,18 @@ from ...utils.errors import InputError
 from ...utils.files import Paths, user_path, user_paths
 from ...utils.logs import log
 from ...utils.options import parse
+from ..store.runs import Run, save_runs
 from ..sweep.definition import ReportOptions
-from ..sweep.runs import Run, save_runs
-from . import plots, tables
+from . import tables
+from .axis_plot import axis_drawings
 from .comparison import compare
+from .cost_plot import cost_drawings
 from .drawing import Drawing
 from .flatness import flatness_table
 from .formats import Table, latex, markdown, page, spreadsheet
 from .groups import Group, group_runs, name_groups
 from .output import FORMATS, Output
+from .plots import curve_drawings
 from .selection import choice_table, choose
 from .sources import Study, is_sweep_file, read_sources
 from .spreadsheets import long_form, numbers
@@ -109,9 +112,8 @@ def _compare(runs: list[Run], studies: list[Study], asked: dict[str, Any]) -> li
 
 
 def _drawings(studies: list[Study], parts: list[Part]) -> list[Drawing]:
-    """The figures of cost come last, so that the others keep their numbers of release 0.1."""
-    found = list(plots.axis_drawings(studies))
-    for kind in (plots.curve_drawings, plots.cost_drawings):
+    found = list(axis_drawings(studies))
+    for kind in (curve_drawings, cost_drawings):
         for study, groups in parts:
             start = f"{study.name}: " if study and parts[1:] else ""
             found += [drawing._replace(caption=start + drawing.caption) for drawing in kind(groups)]

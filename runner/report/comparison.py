@@ -202,10 +202,8 @@ class _Layout:
             base = group.config["optimizer"]["base"]
             plain = [peer for peer in peers if peer.rule in BASES]
             own = [peer for peer in plain if peer.rule == base and group.rule not in BASES]
-            if own:
-                return min(own, key=lambda peer: len(group.unlike(peer)))
             if plain:
-                return plain[0]
+                return group.nearest(own) or plain[0]
         return next((peer for peer in peers if self.names[peer] == first), peers[0])
 
     def apply(self, options: ReportOptions) -> list[Group]:
@@ -233,6 +231,6 @@ class _Layout:
             for row in self.matching(ordered, contrast.row):
                 if found := [peer for peer in row.place.peers if peer in subtrahends]:
                     row.place.contrast = contrast
-                    row.place.minus = min(found, key=lambda peer: len(peer.unlike(row)))
+                    row.place.minus = row.nearest(found)
         blocks = partition(ordered, self._blocks.__getitem__).values()
         return [group for block in blocks for group in block]

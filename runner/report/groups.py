@@ -1,10 +1,8 @@
 """Runs that differ in nothing but their seeds, and how such groups relate."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, TypeVar
 
 from ...analysis.health import describe_dead
@@ -12,6 +10,7 @@ from ...analysis.metrics import Spread
 from ...optimizers import BASES
 from ...utils.data import DATASETS, TaskOptions
 from ...utils.files import digest, without_paths
+from ...utils.logs import log
 from ..config import BACKBONE_KEYS, OBSERVER_KEYS, SEED_KEYS, SPLIT_KEYS, optimizer_choice, without
 from ..config.labels import (
     as_text,
@@ -27,11 +26,11 @@ from ..config.labels import (
 )
 from ..config.optimizer_choice import OptimizerOptions
 from ..published.matching import Setting
+from ..store.results import never_ruled
+from ..store.runs import Run
 from ..sweep.definition import Contrast
-from ..sweep.runs import Run
 from . import statistics
 
-log = logging.getLogger("flad")
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 #: A key of the results, or a function that reads a number from them.
@@ -78,6 +77,8 @@ class Group:
     variant: str = ""
     #: The groups of the same learner on the same benchmark, this one included.
     rivals: list["Group"] = field(default_factory=list)
+    #: `compare` sets it.
+    place: Place = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         self.identity, self.config = self.runs[0].identity, without_paths(self.runs[0].config)
@@ -106,19 +107,6 @@ class Group:
         #: Whether a report shows validation scores in place of test scores.
         self.tuning = False
 
-    @cached_property
-    def place(self) -> Place:
-        """Until `compare` says otherwise, a learner's optimizers are the rows."""
-        return Place(self.method, self.learner, self.benchmark, self.rivals, self.baseline)
-
-    @property
-    def method(self) -> str:
-        return ", ".join(filter(None, [self.optimizer, self.variant]))
-
-    @property
-    def title(self) -> str:
-        return f"{self.learner}, {self.method}"
-
     @property
     def memory(self) -> str:
         """The budget of images, with the number that were kept in the end if that is more."""
@@ -141,6 +129,8 @@ class Group:
         marks = {
             f"{self.dead} of {len(self.finished)} dead": self.dead,
             "STALE": self.stale,
+            f"no {proper('optimizer', self.rule)} step": self.rule not in BASES
+            and any(map(never_ruled, self.finished.values())),
             BATCH_DEPENDENT: self.batch_dependent,
             "tested on training images": any(self.by_seed("test_images_in_training").values()),
             "partly tested": any(self.by_seed("untested_classes").values()),
@@ -188,33 +178,19 @@ class Group:
                 found[key] = f"{axis_name(key)} {own} against {theirs}"
         return found
 
-    def partner(self, rule: str) -> "Group | None":
-        """Find the group that runs `rule` with this one's other settings, or else the only one."""
-        others = [group for group in self.rivals if group.rule == rule and group is not self]
-        alike = [group for group in others if group.variant == self.variant]
-        shared = self.config["optimizer"].keys() - {"name"}
-        shared -= {"apply_to", "transition", "order", "rho_schedule"} if rule in BASES else set()
-        same = [
-            g
-            for g in alike
-            if all(
-                g.config["optimizer"].get(k, v) == v
-                for k, v in self.config["optimizer"].items()
-                if k in shared
-            )
-        ]
-        if len(same) == 1 or len(alike) == 1:
-            return same[0] if len(same) == 1 else alike[0]
-        own_variants = {group.variant for group in self.rivals if group.rule == self.rule}
-        if len(others) != 1 or len(own_variants) != 1:
-            return None
-        # Runs that differ in more are a pair only where a sweep has set them side by side.
-        swept = self.labels and self.labels.keys() == others[0].labels.keys()
-        return others[0] if swept or not self.unlike(others[0]) else None
-
     @property
     def baseline(self) -> "Group | None":
-        return None if self.rule in BASES else self.partner(self.config["optimizer"]["base"])
+        """The rival under this rule's base alone that differs least from it, if one does."""
+        base = self.config["optimizer"]["base"]
+        plain = [group for group in self.rivals if group.rule == base and self.rule not in BASES]
+        # Runs that differ in more are a pair only where a sweep has set them side by side.
+        swept = [
+            group for group in plain if self.labels and self.labels.keys() == group.labels.keys()
+        ]
+        return self.nearest([g for g in plain if g.variant == self.variant] or swept)
+
+    def nearest(self, groups: list["Group"]) -> "Group | None":
+        return min(groups, key=lambda group: len(self.unlike(group)), default=None)
 
     def difference(self, other: "Group", figure: str) -> Spread | None:
         """This group's figure minus the other's, seed by seed."""

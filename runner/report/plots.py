@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,6 @@ from ...analysis.figures import draw_band, gap_figure
 from ...utils.plotting import PAGE
 from ..training.observers.accuracy import read_curves
 from . import cost
-from .axis_plot import axis_drawings
-from .cost_plot import cost_drawings
 from .drawing import (
     Drawing,
     add_legend,
@@ -28,17 +25,8 @@ from .drawing import (
 )
 from .flatness import FLATNESS
 from .groups import Group, partition
-from .sources import studies_in
 
-__all__ = ["Curve", "axis_drawings", "cost_drawings", "curve_drawings", "figures"]
 Curve = Callable[[dict[str, Any]], tuple[list[float], list[float]]]
-
-
-def figures(groups: list[Group], folder: Path) -> Iterator[tuple[str, Any]]:
-    """Yield each caption and figure."""
-    studies = studies_in([folder], [run for group in groups for run in group.runs])
-    for drawing in [*axis_drawings(studies), *curve_drawings(groups), *cost_drawings(groups)]:
-        yield drawing.caption, drawing.draw()
 
 
 def _by_classes(key: str, results: dict[str, Any]) -> tuple[list[float], list[float]]:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from ...analysis.metrics import Spread
 from ..config import without
 from ..config.labels import is_our_variant
+from ..store.runs import Run
 from ..sweep.definition import describe
-from ..sweep.runs import Run
 from .facets import Facets
 from .formats import Table
 from .groups import Group, group_runs, partition
@@ -79,10 +79,6 @@ def choose(study: Study) -> list[Choice]:
 
 def selections(folder: Path, runs: list[Run]) -> list[Choice]:
     return [choice for study in studies_in([folder], runs) for choice in choose(study)]
-
-
-def selection_table(folder: Path, runs: list[Run]) -> Table:
-    return choice_table(selections(folder, runs))
 
 
 def choice_table(choices: list[Choice]) -> Table:

@@ -3,17 +3,16 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
-from ...utils.config_files import SUFFIXES, read_config
+from ...utils.config_files import SUFFIXES
 from ...utils.errors import InputError
-from ...utils.files import PROJECT_ROOT, Paths, digest, user_paths
+from ...utils.files import Paths, digest, user_paths
 from ...utils.options import parse
+from ..store.manifest import read_manifest
 from ..store.records import holds_records
+from ..store.runs import Run, find_runs
 from ..sweep.cluster import as_it_was_run
 from ..sweep.definition import Plot, ReportOptions, Selection, Sweep, load_sweep
-from ..sweep.manifest import read_manifest
-from ..sweep.runs import Run, gather_runs
 from ..training.plan import outline
 from .groups import partition
 
@@ -45,7 +44,7 @@ def read_sources(sources: Paths, data_dir: Path) -> tuple[list[Run], list[Study]
     paths = user_paths(sources)
     files = list(dict.fromkeys(path for path in paths if is_sweep_file(path)))
     stores = [path for path in paths if path not in files] or [Path("runs")]
-    sweeps, runs = [load_sweep(file) for file in files], gather_runs(stores, data_dir)
+    sweeps, runs = [load_sweep(file) for file in files], find_runs(stores, data_dir)
     if not sweeps:
         return runs, studies_in(stores, runs)
     studies = [study_of(as_it_was_run(s, runs, data_dir), runs, data_dir) for s in sweeps]
@@ -84,8 +83,7 @@ def studies_in(folders: Iterable[Path], runs: list[Run]) -> list[Study]:
         except InputError:
             continue  # Finding the runs has already told the user.
         contexts = {folder / cell["folder"]: cell.get("context", "") for cell in manifest["cells"]}
-        select, plot = manifest["select"], manifest["plot"]
-        report = manifest["report"] if "report" in manifest else _presets_report(folder, manifest)
+        select, plot, report = manifest["select"], manifest["plot"], manifest.get("report")
         studies.append(
             Study(
                 folder.name,
@@ -97,12 +95,3 @@ def studies_in(folders: Iterable[Path], runs: list[Run]) -> list[Study]:
             )
         )
     return [study for study in studies if study.runs]
-
-
-def _presets_report(folder: Path, manifest: dict[str, Any]) -> Any:
-    """Release 0.1 stored no `report`, so a sweep of a bundled preset takes the preset's."""
-    presets = (p for p in (PROJECT_ROOT / "exps").rglob("*.json") if p.stem == folder.name)
-    for preset in map(read_config, presets):
-        if preset.get("description") == manifest["description"]:
-            return preset.get("report")
-    return None

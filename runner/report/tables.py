@@ -8,7 +8,7 @@ from typing import Any
 from ...analysis.health import describe_dead
 from ...utils.files import without_paths
 from ..config.labels import assignments, flatten
-from ..sweep.runs import Run
+from ..store.runs import Run
 from . import cost
 from .cost import phase_total
 from .differences import difference_table, pooled_table

@@ -1,9 +1,7 @@
 """A run's folder: its name, its lock and its record."""
 
 import itertools
-import logging
 import os
-import re
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,25 +10,23 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ...utils.data.scenario import ScenarioData
-from ...utils.errors import FladError, InputError, StaleRunError
+from ...utils.data.scenario import Layout, ScenarioData
+from ...utils.errors import FladError, InputError
 from ...utils.files import digest, write_atomically, write_json
-from ..config import Config, without
+from ...utils.logs import log
+from ..config import Config
 from ..config.earlier import upgraded
 from ..config.plugins import loaded_sources
-from ..config.settings import Machine
-from .checkpoints import (
+from . import migrate
+from .checkpoints import Checkpoints
+from .code.stamp import Stamp
+from .files import (
     FORMAT_VERSION,
-    Checkpoints,
     DamagedFileError,
-    is_damaged,
     read_stored_json,
     require_readable_version,
 )
-from .fingerprints import Stamp, describe_changes, is_live, unchanged_in_format_1
-from .outdated import wrong_figures
 
-log = logging.getLogger("flad")
 SUPERSEDED = ".superseded-"
 DATA_CHANGED = "the data has changed"
 _REPAIR = "Run the command that made it again, which repairs it without training."
@@ -68,6 +64,16 @@ class RunFolder:
         require_readable_version(content, self.path / name)
         return content
 
+    def record(self) -> dict[str, Any]:
+        """Read run.json in today's format."""
+        stored = self.read("run.json")
+        if stored["format_version"] == FORMAT_VERSION:
+            return stored
+        return migrate.run_record(stored, self.config_values(), self.path)
+
+    def layout(self) -> Layout:
+        return Layout.from_json(self.record()["layout"])
+
     def config_values(self) -> dict[str, Any]:
         return upgraded(read_stored_json(self.path / "config.json", _REPAIR))
 
@@ -80,8 +86,10 @@ class RunFolder:
         tasks, saved = len(self.read("run.json")["layout"]["tasks"]), self.checkpoints().task_path
         return max((task + 1 for task in range(tasks) if saved(task).exists()), default=0)
 
-    def figures_so_far(self) -> dict[str, Any] | None:
-        """Return what an unfinished run has measured, under the keys of results.json."""
+    def figures(self) -> dict[str, Any] | None:
+        """Return the results, or under their keys what an unfinished run has measured so far."""
+        if self.finished:
+            return self.read("results.json")
         if not (done := self.tasks_done()):
             return None
         record, checkpoints = self.read("run.json"), self.checkpoints()
@@ -185,7 +193,7 @@ class RunFolder:
                 ", ".join(edited),
             )
 
-    def _is_cut(self, name: str) -> bool:
+    def is_cut(self, name: str) -> bool:
         try:
             if (self.path / name).exists():
                 read_stored_json(self.path / name, "")
@@ -193,126 +201,37 @@ class RunFolder:
             return True
         return False
 
+    @property
+    def has_config(self) -> bool:
+        return (self.path / "config.json").exists() and not self.is_cut("config.json")
+
     def data_path(self) -> Any:
         """Return where the run's own images were, or None if it has none or has lost its config."""
-        lost = self._is_cut("config.json") or not (self.path / "config.json").exists()
-        return None if lost else self.config_values().get("data_path")
-
-    def _restore_config(self, config: Config) -> None:
-        path = self.path / "config.json"
-        lost = self._is_cut(path.name) or not path.exists()
-        if lost and self.read("run.json")["identity"] == config.identity():
-            log.warning("%s was damaged or missing, and is written anew.", path)
-            write_json(path, config.values())
-
-    def reopen_if_damaged(self, may_train: bool) -> bool:
-        """Make a finished run unfinished if a file that it ended with is not whole.
-
-        Files that are missing were deleted on purpose, and do not count.
-        """
-        last = self.checkpoints().task_path(len(self.read("run.json")["layout"]["tasks"]) - 1)
-        memory, results = self.path / "memory.pt", self.path / "results.json"
-        if self._is_cut(results.name):
-            damaged = results
-        elif may_train and is_damaged(last):
-            damaged = last
-        elif may_train and last.exists() and is_damaged(memory):
-            damaged = memory
-        else:
-            return False
-        results.replace(self.path / "results.earlier.json")
-        log.warning("%s is damaged, so the run goes on from its last whole checkpoint.", damaged)
-        return True
+        return self.config_values().get("data_path") if self.has_config else None
 
     def stamp(self) -> Stamp:
-        return Stamp.stored(self.read("run.json"), self.config_values(), self.path)
+        return Stamp.stored(self.record())
 
     def last_seen(self) -> list[str]:
         """Return the reasons for staleness that only the latest launch could check."""
         reasons = self.read("run.json")["stale"]
-        return [
-            text for text in reasons if text == DATA_CHANGED or re.search("class |patch ", text)
-        ]
+        return [text for text in reasons if text == DATA_CHANGED or "class " in text]
 
     def update(self, **changes: Any) -> None:
-        record = self.read("run.json")
-        if record | changes != record:
+        record = self.record()
+        # Format 1 did not record what a plugin imports, so from now on that is followed.
+        learned = record["sources"] and self.read("run.json")["format_version"] == 1
+        if learned or record | changes != record:
             write_json(self.path / "run.json", record | changes)
 
-    def verify(self, config: Config, data: ScenarioData, allow_stale: bool) -> list[str]:
-        """Refuse another config's folder, and return why this run is stale, if it may be."""
-        record = self.read("run.json")
-        self._restore_config(config)
-        elsewhere = ("data_path", "pretrained", "train_seed", "optimizer")
-        current = without(config.values(), *Machine.model_fields, *elsewhere)
-        stored = self.config_values()
-        differing = [
-            key for key, value in current.items() if not _agrees(stored.get(key, value), value)
-        ]
-        if not config.optimizer.is_plain and not _agrees(
-            stored["optimizer"], config.optimizer.values()
-        ):
-            differing.append("optimizer")
-        if record["identity"] != config.identity():
-            raise InputError(
-                f"{self.path} holds a run with other settings "
-                f"({', '.join(differing) or 'see run.json'}). Use --fresh to set it aside."
-            )
-        changed = self._changed_code(config)
-        other_data = [DATA_CHANGED] if record["data"] != data.fingerprint else []
-        self.update(stale=describe_changes(list(filter(is_live, changed))) + other_data)
-        reasons = describe_changes(changed) + other_data
-        with suppress(DamagedFileError):
-            reasons += wrong_figures(stored, self.read("results.json")) if self.finished else []
-        if differing:
-            reasons.append(f"the default of {', '.join(differing)} has changed")
-        if reasons and not allow_stale:
-            state = "finished" if self.finished else "unfinished"
-            raise StaleRunError(
-                f"The {state} run in {self.path} is stale: {' and '.join(reasons)}. "
-                "Use --fresh to run it anew (in a sweep, --redo-stale; the old folder is kept), "
-                "or --allow-stale to go on with it, marked as stale."
-            )
-        if reasons and not self.finished:
-            if record["data"] != data.fingerprint:
-                raise StaleRunError(f"{self.path} cannot resume on changed data. Use --fresh.")
-            self.update(mixed=["it was resumed after the code had changed"])
-        return reasons + self.read("run.json")["mixed"]
+    @property
+    def failure_path(self) -> Path:
+        return self.path.with_name(f"{self.path.name}.failed")
 
-    def is_stale(self, config: Config, data: ScenarioData) -> bool:
+    def failure(self) -> str | None:
+        """Return the first line of what a sweep's job left when it failed, if it did."""
         try:
-            return self.started and bool(self.verify(config, data, allow_stale=False))
-        except (StaleRunError, DamagedFileError):
-            return True
-
-    def _changed_code(self, config: Config) -> list[str]:
-        record, stored, current = self.read("run.json"), self.stamp(), Stamp.of(config)
-        changed = stored.changed_in(current)
-        if record["format_version"] == 1:
-            changed = [name for name in changed if not is_live(name)]
-            listed = {f"file {Path(plugin).name}" for plugin in config.machine.plugins}
-            unrecorded = current.sources.keys() - stored.code.keys() - listed
-            changed = [name for name in changed if name not in unrecorded]
-            if not unchanged_in_format_1(record["code"], config):
-                changed += [name for name in record["code"] if is_live(name)]
-            if not changed and set(current.code.values()) != {"1"}:
-                # Format 1 knew too little of the user's own code to follow its later edits.
-                self.update(format_version=FORMAT_VERSION, **vars(current))
-                if any(map(is_live, current.code)):
-                    log.warning(
-                        "%s is from release 0.1, which missed some edits to a notebook's classes. "
-                        "If you have edited yours since, use --fresh.",
-                        self.path,
-                    )
-        elif not changed and current.sources != stored.sources:
-            self.update(**vars(current))  # The user's files have moved.
-        # An edit that this process has not imported must not be answered with the old result.
-        unloaded = current.changed_on_disk() if self.finished else []
-        return changed + [f"{name}: restart Python" for name in unloaded if name not in changed]
-
-
-def _agrees(stored: Any, current: Any) -> bool:
-    """Compare on the keys that both know: a later release may have added some."""
-    if isinstance(stored, dict) and isinstance(current, dict):
-        return all(_agrees(stored[key], current[key]) for key in stored.keys() & current.keys())
-    return bool(stored == current)
+            text = self.failure_path.read_text("utf-8", "replace")
+        except FileNotFoundError:
+            return None
+        return text.partition("\n")[0] or "No reason was recorded."

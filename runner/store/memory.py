@@ -14,7 +14,7 @@ from ...utils.errors import FladError, InputError
 from ...utils.hashing import checksum
 from ...utils.logs import log
 from ..config import without
-from .checkpoints import load_file, save_file
+from .files import load_file, save_file
 
 
 @dataclass(frozen=True)

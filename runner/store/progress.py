@@ -53,10 +53,15 @@ class Progress:
     def within_task(self) -> bool:
         return self.position[1:] != (0, 0)
 
+    def move_to(self, step: int) -> None:
+        """Go to this step of the phase at hand."""
+        self.run_steps += step - self.current.step
+        self.task_steps += step - self.current.step
+        self.current.step = step
+
     def to_data(self) -> dict[str, Any]:
         return vars(self) | {"current": vars(self.current)}
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> "Progress":
-        current = {"processor_seconds": None if data["current"]["step"] else 0.0} | data["current"]
-        return replace(cls(**data), current=PhaseProgress(**current))
+        return replace(cls(**data), current=PhaseProgress(**data["current"]))

@@ -10,10 +10,10 @@ from filelock import FileLock
 from ...utils.errors import InputError
 from ...utils.files import without_paths, write_atomically
 from ..config.earlier import upgraded
-from .checkpoints import FORMAT_VERSION, require_readable_version
-from .fingerprints import Stamp
+from .code.stamp import Stamp
+from .files import FORMAT_VERSION, require_readable_version
 from .folder import RunFolder
-from .outdated import wrong_figures
+from .migrate import run_record, wrong_figures
 
 Record = dict[str, Any]
 _FORMAT = "flad-record"
@@ -22,12 +22,7 @@ _KEYS = {"folder", "labels", "identity", "config", "data", "code", "sources", "s
 
 def record_of(folder: RunFolder, labels: dict[str, Any]) -> Record:
     """Describe a run. One that is unfinished has no `results`, but figures under `unfinished`."""
-    stored = folder.read("run.json")
-    figures: dict[str, Any] = (
-        {"results": folder.read("results.json")}
-        if folder.finished
-        else {"results": None, "unfinished": folder.figures_so_far()}
-    )
+    stored, kind = folder.read("run.json"), "results" if folder.finished else "unfinished"
     return {
         "format": _FORMAT,
         "format_version": FORMAT_VERSION,
@@ -38,7 +33,7 @@ def record_of(folder: RunFolder, labels: dict[str, Any]) -> Record:
         "data": stored["data"],
         **vars(folder.stamp()),
         "stale": folder.last_seen() + stored["mixed"],
-        **figures,
+        **{"results": None, kind: folder.figures()},
     }
 
 
@@ -46,10 +41,6 @@ def _without_paths(record: Record) -> Record:
     """Records are sent to others, and a path names its user and machine."""
     config = record["config"] | ({"data_path": None} if "data_path" in record["config"] else {})
     return without_paths(record | {"config": config})
-
-
-def stamp_of(record: Record) -> Stamp:
-    return Stamp(record["code"], record["sources"])
 
 
 def holds_records(path: Path) -> bool:
@@ -79,8 +70,9 @@ def read_records(path: Path) -> list[Record]:
         require_readable_version(record, path)
         if missing := sorted(_KEYS - record.keys()):
             raise InputError(f"{path}, line {number}: the record lacks {', '.join(missing)}.")
-        stale = dict.fromkeys(record["stale"] + wrong_figures(record["config"], record["results"]))
-        records.append(record | {"config": upgraded(record["config"]), "stale": list(stale)})
+        config = upgraded(record["config"])
+        stale = dict.fromkeys(record["stale"] + wrong_figures(config, record["results"]))
+        records.append(run_record(record, config, path) | {"config": config, "stale": list(stale)})
     return records
 
 
@@ -89,7 +81,7 @@ def figures_of(record: Record) -> dict[str, Any]:
 
 
 def _worth(record: Record) -> tuple[bool, bool, int]:
-    current = not (record["stale"] or stamp_of(record).changed_on_disk())
+    current = not (record["stale"] or Stamp.stored(record).changed_on_disk())
     return bool(record["results"]), current, len(figures_of(record)["top1"])
 
 

@@ -6,7 +6,8 @@ from typing import Any
 from ...analysis.metrics import backward_transfer, forgetting
 from ...utils.data.scenario import Layout
 from ..config import Config
-from .checkpoints import FORMAT_VERSION
+from .files import FORMAT_VERSION
+from .migrate import rule_steps
 from .progress import Progress
 
 #: An earlier release did not measure these, so a run that it began has them for later tasks.
@@ -51,3 +52,8 @@ def summarise(config: Config, layout: Layout, progress: Progress) -> dict[str, A
             "seconds": round(progress.seconds, 3),
         }
     )
+
+
+def never_ruled(results: dict[str, Any]) -> bool:
+    """Say whether all of a run's steps, if it took any, were its base optimizer's alone."""
+    return all(rule_steps(phase) == 0 for phase in results["phases"])

@@ -4,10 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..store.folder import folder_name
+from ..store.runs import Run
 from ..training.plan import PlannedPhase, plan_run
-from ..training.split import for_processes
+from ..training.team.split import for_processes
 from .definition import Cell, Sweep
-from .runs import Run
 
 
 def on_cluster(sweep: Sweep, data_dir: Path) -> Sweep:

@@ -14,9 +14,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from tqdm import tqdm
 
 from ...convs.kernels import NATIVE
-from ...models import Learner, Phase, Schedule
+from ...models import Fit, Learner, Phase, Schedule
 from ...optimizers import Rule
-from ...optimizers.periodic import Periodic
 from ...optimizers.rule import Plain
 from ...utils.data import Batch, TaskOptions
 from ...utils.data.image_files import Framing
@@ -26,9 +25,9 @@ from ...utils.errors import InputError
 from ...utils.files import digest
 from ...utils.logs import log
 from ..config import Config, without
-from ..training.compilation import phase_pixel_passes, quickly_built_kernels
-from ..training.cuda_graph import GraphedStep
-from ..training.devices import choose_device, configured
+from ..training.device.compilation import phase_pixel_passes, quickly_built_kernels
+from ..training.device.cuda_graph import GraphedStep
+from ..training.device.setup import choose_device, configured
 from ..training.plan import (
     CPU,
     PlannedPhase,
@@ -47,8 +46,6 @@ _TIMED_FLOPS = 3e10
 #: Steps over which a rule's kinds of step are counted: whole cycles of any period up to 10.
 _CYCLE = 2520
 _MAX_VARIANTS = 16
-#: The period that estimates set beside the published algorithm's 1.
-USUAL_PERIOD = 8
 
 
 def _structure(config: Config) -> str:
@@ -73,15 +70,6 @@ def planned(cells: list[Cell], data_dir: Path) -> list[list[PlannedPhase]]:
     return plans
 
 
-def shareable_keys(config: Config, plan: list[PlannedPhase]) -> list[str]:
-    """Name the run's phases, unless it records something within them and must train them all."""
-    settings = config.settings
-    tracked = settings.track_flatness and settings.track_flatness.every
-    watched = settings.eval_every or settings.step_eval or settings.snapshot_every or tracked
-    averaged = config.optimizer.options.average_decay is not None
-    return [] if watched or averaged else phase_keys(config, plan)
-
-
 def first_users(
     cells: list[Cell], plans: list[list[PlannedPhase]]
 ) -> tuple[list[list[bool]], set[str]]:
@@ -89,7 +77,7 @@ def first_users(
     uses: Counter[str] = Counter()
     marks = []
     for cell, plan in zip(cells, plans, strict=True):
-        keys = shareable_keys(cell.config, plan)
+        keys = phase_keys(cell.config, plan)
         marks.append([not uses[key] for key in keys] or [True] * len(plan))
         uses.update(keys)
     return marks, {key for key, count in uses.items() if count > 1}
@@ -121,7 +109,7 @@ class CostModel:
                 for learner, phase, _ in rehearse(config, sketch)
             ]
         plain = self._pace(config, Plain(), plan)
-        sharp = self._pace(config, rule, plan) if any(p.sharp_epochs for p in plan) else 0
+        sharp = self._pace(config, rule, plan) if any(p.sharp_steps for p in plan) else 0
         for phase, (fixed, gradient) in zip(plan, self._operations[key], strict=True):
             schedule = phase.schedule
             if phase.fit:
@@ -132,14 +120,14 @@ class CostModel:
                 if schedule.steps
                 else schedule.epochs * phase.images
             )
-            share = len(phase.sharp_epochs) / schedule.epochs
+            share = len(phase.sharp_steps) / phase.steps
             per_image = (fixed + (1 - share) * gradient) * plain
             per_image += share * gradient * rule.passes.cost * sharp
             costs.append(images * per_image)
         return costs
 
     def _counted(
-        self, config: Config, learner: Learner, phase: Phase, framing: Framing
+        self, config: Config, learner: Learner, phase: Phase | Fit, framing: Framing
     ) -> tuple[float, float]:
         """Count once for all phases that differ only in the size of their head."""
         method = without(config.identity(), "optimizer", "dataset", *TaskOptions.model_fields)
@@ -168,33 +156,34 @@ class CostModel:
         )
         if key not in self._paces:
             learner, phase, _ = next(rehearse(config, sketch))
-            phase = phase if _works_without_data(phase) else _plain_phase(learner, phase)
             longest = max(phase_pixel_passes(p, rule, sketch.framing) for p in plan)
-            self._paces[key] = _time(config, rule, learner, phase, sketch.framing, longest)
+            self._paces[key] = _time(
+                config, rule, learner, _runnable(learner, phase), sketch.framing, longest
+            )
         return self._paces[key]
 
 
-def _works_without_data(phase: Phase) -> bool:
-    needs_data = phase.compute or phase.features or phase.has_hooks
-    return not needs_data and phase.relative_cost is None
-
-
-def _plain_phase(learner: Learner, phase: Phase) -> Phase:
-    """Return cross-entropy on the learner's network, frozen as far as `phase` freezes it."""
-    size = learner.options.batch_size if phase.compute else phase.schedule.batch_size
+def _runnable(learner: Learner, phase: Phase | Fit) -> Phase:
+    """Return the phase, or if that needs data, cross-entropy on the network, frozen as in it."""
+    if isinstance(phase, Fit):
+        return Phase(
+            phase.name, Schedule(1, 1e-4, 0.0, learner.options.batch_size), learner.network
+        )
+    if not (phase.features or phase.has_hooks) and phase.relative_cost is None:
+        return phase
     frozen = phase.frozen if phase.model is learner.network else ()
-    return Phase(phase.name, Schedule(1, 1e-4, 0.0, size), learner.network, frozen=frozen)
+    return Phase(phase.name, phase.schedule, learner.network, frozen=frozen)
 
 
-def _count(learner: Learner, phase: Phase, framing: Framing) -> tuple[float, float]:
+def _count(learner: Learner, phase: Phase | Fit, framing: Framing) -> tuple[float, float]:
     """Count the operations per image of a phase's constants, and of one gradient."""
-    if phase.compute or phase.features:  # Nearly all their work is one pass over the images.
+    if isinstance(phase, Fit) or phase.features:  # Nearly all is one pass over the images.
         with FlopCounterMode(display=False) as counter, torch.no_grad():
             learner.network.eval()(torch.rand(1, framing.channels, framing.height, framing.width))
-        return counter.get_total_flops() / max(1, phase.schedule.epochs), 1
-    if not _works_without_data(phase):
-        gradient = _count(learner, _plain_phase(learner, phase), framing)[1]
-        return 0, gradient * (phase.relative_cost or 1)
+        epochs = 1 if isinstance(phase, Fit) else phase.schedule.epochs
+        return max(1, counter.get_total_flops()) / epochs, 1
+    if (runnable := _runnable(learner, phase)) is not phase:
+        return 0, _count(learner, runnable, framing)[1] * (phase.relative_cost or 1)
     phase.enter(learner)
     images = torch.rand(2, framing.channels, framing.height, framing.width)
     with FlopCounterMode(display=False) as counter:
@@ -259,36 +248,15 @@ def _time(
 
 
 class Estimate(NamedTuple):
-    """Each run's cost, and the total when each shared phase is trained once."""
+    """Each run's place in the sweep and its cost, and the total with each shared phase once."""
 
+    labels: list[dict[str, Any]]
     runs: list[float]
     shared: float
 
 
-def _with_period(cell: Cell, period: int) -> Cell | None:
-    """Return the run at another period, if its rule has that option."""
-    choice = cell.config.optimizer
-    if not isinstance(choice.rule, Periodic):
-        return None
-    if choice.rule.model_copy(update={"period": USUAL_PERIOD}).interval != USUAL_PERIOD:
-        return None  # Its `period` is a key of its own.
-    rule = choice.rule.model_copy(update={"period": period})
-    return replace(cell, config=replace(cell.config, optimizer=replace(choice, rule=rule)))
-
-
-def estimate(
-    cells: list[Cell], data_dir: Path, timed: bool
-) -> tuple[Estimate, dict[int, Estimate], list[str]]:
-    """Return the cost as it stands, the cost by period, and the rules that have a period."""
-    plans, model = planned(cells, data_dir), CostModel(data_dir, timed)
-
-    def total(cells: list[Cell]) -> Estimate:
-        costs, leaders = model.costs(cells, plans), first_users(cells, plans)[0]
-        return Estimate(list(map(sum, costs)), sum(map(sum, map(compress, costs, leaders))))
-
-    names = [cell.config.optimizer.options.name for cell in cells if _with_period(cell, 1)]
-    by_period = {
-        period: total([_with_period(cell, period) or cell for cell in cells])
-        for period in ((1, USUAL_PERIOD) if names else ())
-    }
-    return total(cells), by_period, list(dict.fromkeys(names))
+def estimate_cost(cells: list[Cell], data_dir: Path, timed: bool, share: bool) -> Estimate:
+    plans = planned(cells, data_dir)
+    costs = CostModel(data_dir, timed).costs(cells, plans)
+    trained = map(compress, costs, first_users(cells, plans)[0]) if share else costs
+    return Estimate([cell.labels for cell in cells], [*map(sum, costs)], sum(map(sum, trained)))

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from ...utils.files import Paths, digest
 from ...utils.logs import log
-from ..store.fingerprints import Stamp
-from ..store.records import Record, stamp_of
+from ..store.code.stamp import Stamp
+from ..store.records import Record
+from ..store.runs import Run, current_data, recorded_runs
 from .definition import Cell
-from .runs import Run, current_data, recorded_runs
 
 
 def recorded(cells: list[Cell], files: Paths, data_dir: Path) -> dict[Path, Record]:
@@ -22,7 +22,7 @@ def recorded(cells: list[Cell], files: Paths, data_dir: Path) -> dict[Path, Reco
         copies = known.get(digest([config.identity(), (config.seed, config.train_seed)]), [])
         for record in (run.record for run in copies if run.record):
             data = current_data(config.values(), data_dir, fingerprints)
-            changed = record["stale"] or stamp_of(record).changed_in(Stamp.of(config))
+            changed = record["stale"] or Stamp.stored(record).changed_in(Stamp.of(config))
             if not changed and data in (None, record["data"]):
                 found[cell.folder] = record | {"labels": cell.labels}
         outdated += bool(copies) and cell.folder not in found

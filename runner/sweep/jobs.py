@@ -19,14 +19,14 @@ import torch
 
 from ...utils.config_files import Values
 from ...utils.errors import FladError, explained
-from ...utils.files import write_atomically
+from ...utils.files import PROJECT_ROOT, write_atomically
 from ...utils.imports import same_imports
 from ...utils.logs import log
 from ..config import Config, resolve
-from ..run import Launch, opened, run_seeds, set_aside
+from ..run import opened, run_seeds, set_aside
 from ..store.folder import BusyError, RunFolder
+from ..training.assembly import Launch
 from ..training.signals import Interrupted, deferred
-from .origin import Origin
 from .relay import Relay
 
 #: Imported once, by the process that workers are forked from.
@@ -35,28 +35,16 @@ PRELOADED = [__name__, "torch._dynamo", "matplotlib.figure"]
 _NOT_ACCEPTED = "Not accepted: "
 
 
-def failure_path(run: Path) -> Path:
-    return run.with_name(f"{run.name}.failed")
-
-
-def failure_reason(run: Path) -> str | None:
-    """Return the first line of the run's failure file, if it has one."""
-    try:
-        text = failure_path(run).read_text("utf-8", "replace")
-    except FileNotFoundError:
-        return None
-    return text.partition("\n")[0] or "No reason was recorded."
-
-
 @dataclass(frozen=True)
 class Job:
     title: str
     values: Values
     folder: Path
     launch: Launch
-    origin: Origin | None = None
     #: The names of its phases that other jobs need too.
     shared: tuple[str, ...] = ()
+    #: Where the process that launched the sweep has the toolbox from.
+    root: Path = PROJECT_ROOT
 
     @property
     def path(self) -> Path:
@@ -80,10 +68,12 @@ class Job:
 
     def _attempt(self, action: Callable[[Config], object]) -> bool:
         try:
-            config = resolve(self.values)
-            if self.origin:
-                self.origin.require(config)
-            action(config)
+            if self.root != PROJECT_ROOT:
+                raise FladError(
+                    f"The sweep was started from {self.root}, but this job found the toolbox in "
+                    f"{PROJECT_ROOT}. The job needs the sweep's PYTHONPATH."
+                )
+            action(resolve(self.values))
         except (Interrupted, BusyError):
             raise
         except Exception as error:
@@ -97,21 +87,23 @@ class Job:
         return True
 
     def fail(self, reason: str) -> None:
-        write_atomically(failure_path(self.path), f"{reason}\n".encode(errors="backslashreplace"))
+        write_atomically(
+            RunFolder(self.path).failure_path, f"{reason}\n".encode(errors="backslashreplace")
+        )
 
     def forget_failure(self) -> None:
-        failure_path(self.path).unlink(missing_ok=True)
+        RunFolder(self.path).failure_path.unlink(missing_ok=True)
 
     def problem(self) -> str | None:
         """Say why the run has no results that can be used."""
-        reason = failure_reason(self.path)
+        reason = RunFolder(self.path).failure()
         if RunFolder(self.path).finished:
             return reason if reason and reason.startswith(_NOT_ACCEPTED) else None
         return reason or "It was stopped. The same command resumes it."
 
     def conclude(self, ending: str) -> str:
         """Return how the job ended, blaming `ending` if it left neither a result nor a reason."""
-        if not failure_path(self.path).exists() and not RunFolder(self.path).finished:
+        if not RunFolder(self.path).failure_path.exists() and not RunFolder(self.path).finished:
             self.fail(ending)
         return "FAILED" if self.problem() else "finished"
 

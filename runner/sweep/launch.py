@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...utils.data import Dataset
 from ...utils.errors import InputError
@@ -11,26 +11,26 @@ from ...utils.extras import import_extra
 from ...utils.files import Paths, digest, read_json, user_path, write_json
 from ...utils.logs import log, to_console
 from ...utils.own_files import not_ours
-from ..admission import admit
 from ..config import Overrides, as_pairs, without
 from ..config.settings import Machine
-from ..run import Launch, locate
+from ..run import locate
 from ..store.folder import RunFolder
+from ..store.manifest import write_manifest
 from ..store.records import save_records
-from ..store.warning_file import collected_warnings
-from ..training.devices import device_warning
-from ..training.joining import launched_processes
-from ..training.plan import PlannedPhase
-from ..training.sharing import Sharing
+from ..store.runs import Run, find_runs
+from ..store.warning_file import Warnings, collected_warnings
+from ..training.admission import admit
+from ..training.assembly import Launch
+from ..training.device.setup import device_warning
+from ..training.plan import PlannedPhase, outline
+from ..training.sharing import Sharing, phase_keys
+from ..training.team.joining import launched_processes
 from .cluster import on_cluster
-from .cost import first_users, planned, shareable_keys
-from .definition import Cell, load_sweep
+from .cost import estimate_cost, first_users, planned
+from .definition import Cell, Sweep, load_sweep
 from .done import recorded
 from .jobs import Job, run_locally
-from .manifest import write_manifest
-from .origin import Origin
 from .relay import Relay
-from .runs import Run, find_runs
 from .slurm import run_on_slurm
 
 EXECUTORS = ("local", "slurm", "submitit-local")
@@ -52,19 +52,25 @@ def sweep(
     done: Paths = (),
     output: str | Path = "runs",
     data_dir: str | Path = "data",
+    plugin: Paths = (),
     jobs: int = 1,
     executor: str = "local",
-    share: bool = True,
+    no_share: bool = False,
     fresh: bool = False,
     allow_stale: bool = False,
     redo_stale: bool = False,
     quiet: bool = False,
-) -> Outcome:
+    dry_run: bool = False,
+    estimate: bool = False,
+    write_configs: str | Path | None = None,
+    overwrite: bool = False,
+) -> Any:
     """Run every combination in a sweep file, or those that meet the KEY=VALUE texts in `only`.
 
     Runs that the files of records in `done` hold are left out, and their records are copied into
     the sweep's folder. Each run has a process of its own, so a script calls this under
-    `if __name__ == "__main__"`.
+    `if __name__ == "__main__"`. It returns an `Outcome`. A `dry_run` returns an `Estimate` in
+    operations instead, `estimate` one in seconds, and `write_configs` the paths of its files.
     """
     if jobs < 1:
         raise InputError("--jobs: must be at least 1.")
@@ -78,7 +84,10 @@ def sweep(
     if redo_stale and allow_stale:
         raise InputError("--redo-stale repeats the runs that --allow-stale accepts. Choose one.")
     with to_console(quiet), collected_warnings() as shown:
-        definition, data = load_sweep(config, as_pairs(overrides)), user_path(data_dir).resolve()
+        definition, data = (
+            load_sweep(config, as_pairs(overrides, plugin)),
+            user_path(data_dir).resolve(),
+        )
         if executor != "local":
             definition = on_cluster(definition, data)
         folder = (user_path(output) / definition.name).resolve()
@@ -89,35 +98,56 @@ def sweep(
         asked = list(placed.values())
         elsewhere = recorded(asked, done, data)
         cells = [cell for cell in asked if cell.folder not in elsewhere]
-        plans = planned(cells, data)
-        for name in {name for cell in cells for name in cell.config.machine.loggers}:
-            import_extra(name, name)
-        if executor != "slurm":
-            for text in sorted(
-                {device_warning(c.config.machine.device) or "" for c in cells} - {""}
-            ):
-                log.warning(text)
-        _admit(cells, plans, launch)
-        write_manifest(folder, definition, data)
+        share = not (no_share or fresh)
+        if write_configs:
+            return _write_configs(cells, user_path(write_configs), overwrite)
+        if dry_run or estimate:
+            return estimate_cost(cells, data, estimate, share)
+        work = _jobs(cells, launch, share)
+        _list_runs(folder, definition, data)
         if elsewhere:
             save_records(folder / "done.jsonl", elsewhere.values())
-        work = _jobs(cells, plans, launch, share and not fresh)
         log.info("%d runs in %s", len(work), folder)
-        lacking = _fetch_data(cells, data)
-        relay = Relay(shown.lines)
-        if executor == "slurm":  # Its nodes may have the data that this machine cannot get.
-            lacking = {}
-        for job in (job for job in work if job.folder in lacking):
-            job.fail(lacking[job.folder])
-        ready = [job for job in work if job.folder not in lacking]
-        if executor == "local":
-            run_locally(ready, jobs, relay)
-        elif ready:
-            run_on_slurm(ready, definition, executor != "slurm", relay)
-        relay.sum_up()
+        _carry_out(work, cells, definition, executor, jobs, shown)
         failures = {job.title: reason for job in work if (reason := job.problem())}
         paths = {folder / cell.folder for cell in asked}
         return Outcome(folder, [run for run in find_runs(folder) if run.path in paths], failures)
+
+
+def _carry_out(
+    work: list[Job], cells: list[Cell], sweep: Sweep, executor: str, slots: int, shown: Warnings
+) -> None:
+    lacking = _fetch_data(cells, work[0].launch.data_dir) if work else {}
+    if executor == "slurm":  # Its nodes may have the data that this machine cannot get.
+        lacking = {}
+    else:
+        for text in sorted({device_warning(c.config.machine.device) or "" for c in cells} - {""}):
+            log.warning(text)
+    for job in (job for job in work if job.folder in lacking):
+        job.fail(lacking[job.folder])
+    ready, relay = [job for job in work if job.folder not in lacking], Relay(shown.lines)
+    if executor == "local":
+        run_locally(ready, slots, relay)
+    elif ready:
+        run_on_slurm(ready, sweep, executor != "slurm", relay)
+    relay.sum_up()
+
+
+def _list_runs(folder: Path, sweep: Sweep, data_dir: Path) -> None:
+    """List the whole sweep, even if only a slice runs now, so that a report can show the gaps."""
+    cells = [
+        {
+            "folder": cell.folder.as_posix(),
+            "labels": cell.labels,
+            "context": cell.context,
+            "tasks": len(outline(cell.config, data_dir).tasks),
+            "identity": cell.config.identity(),
+            "config": cell.config.values(),
+        }
+        for cell in sweep.cells
+    ]
+    sections = sweep.file.model_dump(mode="json", exclude={"base", "axes", "overrides", "slurm"})
+    write_manifest(folder, sections, cells)
 
 
 def _placed(cell: Cell, launch: Launch) -> Cell:
@@ -128,6 +158,8 @@ def _placed(cell: Cell, launch: Launch) -> Cell:
 def _admit(cells: list[Cell], plans: list[list[PlannedPhase]], launch: Launch) -> None:
     """Check the runs that are new, and fetch each backbone's pretrained weights once."""
     fetched = set()
+    for name in {name for cell in cells for name in cell.config.machine.loggers}:
+        import_extra(name, name)
     for cell, plan in zip(cells, plans, strict=True):
         if launch.fresh or not RunFolder(launch.output / cell.folder).started:
             weights = cell.config.settings.convnet_type, cell.config.settings.pretrained
@@ -135,23 +167,19 @@ def _admit(cells: list[Cell], plans: list[list[PlannedPhase]], launch: Launch) -
             fetched.add(weights)
 
 
-def _jobs(
-    cells: list[Cell], plans: list[list[PlannedPhase]], launch: Launch, share: bool
-) -> list[Job]:
+def _jobs(cells: list[Cell], launch: Launch, share: bool) -> list[Job]:
     """Return the jobs. Those that train a shared phase come first, so that no other need wait."""
+    plans = planned(cells, launch.data_dir)
+    _admit(cells, plans, launch)
     leaders, wanted = first_users(cells, plans)
     if share:
         launch = replace(launch, sharing=Sharing(launch.output / "shared-phases", wanted))
-    origins: dict[str, Origin] = {}
     work = []
     for cell, plan, leads in zip(cells, plans, leaders, strict=True):
-        config, values = cell.config, cell.config.values()
-        names = [values[key] for key in ("model_name", "dataset", "convnet_type")]
-        if (code := digest([names, config.optimizer.options.name])) not in origins:
-            origins[code] = Origin.of(config)
-        shared = tuple(key for key in shareable_keys(config, plan) if share and key in wanted)
-        job = Job(cell.title, values, cell.folder, launch, origins[code], shared)
-        work.append((not leads[0], job))
+        shared = tuple(key for key in phase_keys(cell.config, plan) if share and key in wanted)
+        work.append(
+            (not leads[0], Job(cell.title, cell.config.values(), cell.folder, launch, shared))
+        )
     return [job for _, job in sorted(work, key=lambda pair: pair[0])]
 
 
@@ -175,7 +203,7 @@ def _fetch_data(cells: list[Cell], data_dir: Path) -> dict[Path, str]:
     return lacking
 
 
-def write_configs(cells: list[Cell], folder: Path, overwrite: bool = False) -> None:
+def _write_configs(cells: list[Cell], folder: Path, overwrite: bool) -> list[Path]:
     """Write each run as a plain config."""
     configs = {folder / f"{'-'.join(c.folder.parts)}.json": c.config.values() for c in cells}
 
@@ -191,3 +219,4 @@ def write_configs(cells: list[Cell], folder: Path, overwrite: bool = False) -> N
         raise not_ours(edited)
     for path, values in configs.items():
         write_json(path, values)
+    return list(configs)

@@ -23,7 +23,7 @@ from ...utils.logs import log
 from ..store.folder import BusyError, RunFolder
 from ..training.signals import STOP_SIGNALS, Interrupted, deferred
 from .definition import SlurmOptions, Sweep
-from .jobs import Job, carry_out_fresh, failure_path, set_up_process
+from .jobs import Job, carry_out_fresh, set_up_process
 from .relay import Relay
 
 #: Slurm's default limit on an array's size is 1001.
@@ -35,9 +35,6 @@ _TOO_LARGE, _TOO_MANY = "Invalid job array specification", "SubmitJob"
 
 class _Requeueable:
     """A job that saves on Slurm's warning, and then lets submitit requeue it."""
-
-    #: Jobs that an earlier release has queued lack the attribute.
-    _several = False
 
     def __init__(self, options: SlurmOptions) -> None:
         self._several = options.processes > 1
@@ -279,7 +276,7 @@ class _Tracker:
         if folder.finished or unsure:
             job.check()
             self._checked.add(job.path)
-        return not folder.finished and not failure_path(job.path).exists()
+        return not folder.finished and not folder.failure_path.exists()
 
     def _end(self, job: Job, ending: str) -> None:
         self._relay.show(job.title, job.path)

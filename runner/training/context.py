@@ -6,10 +6,10 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
-from ...models import Learner
-from ...models.core.state import place_attributes
+from ...models.core.state import require_frozen_weights
 from ...optimizers import RuleOptimizer
 from ...utils.data.scenario import Scenario
 from ...utils.modes import undisturbed
@@ -18,13 +18,12 @@ from ...utils.team import team
 from ..config import Config
 from ..store.checkpoints import Checkpoints
 from ..store.progress import Progress
-from .agreement import keep_alike
 from .feature_cache import FeatureCache
 from .long_passes import LongPasses
 from .observers import Observer, View
 from .plan import PlannedPhase
-from .sharing import SharedPhases, TeamPhases
 from .signals import StopRequest
+from .trainee import Trainee
 
 
 @dataclass
@@ -32,22 +31,22 @@ class RunContext:
     config: Config
     plan: list[PlannedPhase]
     scenario: Scenario
-    learner: Learner
+    trainee: Trainee
     progress: Progress
-    device: torch.device
     #: Of several processes, only the first has them.
     checkpoints: Checkpoints | None
     stop: StopRequest
     observers: Sequence[Observer] = ()
-    shared: SharedPhases | TeamPhases | None = None
-    #: A twin that grows and is post-processed like the learner, but whose weights only follow the
-    #: learner's as a running average. It is the one that is evaluated.
-    average: Learner | None = None
 
     def __post_init__(self) -> None:
-        self.learners = [self.learner, *([self.average] if self.average else [])]
-        self.view = View(self.learners[-1], self.scenario, self.progress)
+        self.learner, self.device = self.trainee.learner, self.trainee.device
+        self.view = View(self.trainee.tested, self.scenario, self.progress)
         self._clock, self.features = time.perf_counter(), FeatureCache(self.resumable)
+
+    @property
+    def position(self) -> int:
+        """The place in the plan of the phase at hand."""
+        return [phase.task for phase in self.plan].index(self.progress.task) + self.progress.phase
 
     def resumable(self, *name: Any) -> AbstractContextManager[None]:
         """Within this block, a long pass over images shows its progress and can be stopped."""
@@ -56,30 +55,31 @@ class RunContext:
         seconds = self.config.machine.checkpoint_seconds
         return LongPasses(self.checkpoints.passes, self.stop, seconds).named(*name)
 
-    def call(self, purpose: str, hook: Any, *arguments: Any) -> Any:
+    def call(self, purpose: str, hook: Callable[..., Any], *arguments: Any) -> Any:
         """Run a learner's hook from a state that does not depend on how it was reached."""
         self.seed(purpose)
-        for each in self.learners:
+        for each in self.trainee.all:
             each.eval()
         with torch.no_grad(), self.resumable(*self.name(purpose)):
             result = hook(*arguments)
-        for each in self.learners:
-            place_attributes(each, self.device)
-        self.keep_alike()
+        self.trainee.settle()
         return result
 
-    def save(self, optimizer: RuleOptimizer | None) -> None:
+    def save(self, optimizer: RuleOptimizer | None = None) -> None:
         """Write a checkpoint, and stop there if a signal has asked to."""
+        require_frozen_weights(self.learner)
         now = time.perf_counter()
         self.progress.seconds, self._clock = self.progress.seconds + now - self._clock, now
         if self.checkpoints:
-            self.progress.current.optimizer = optimizer.state_dict() if optimizer else None
-            self.checkpoints.save(self.learner, self.progress, self.average)
+            if optimizer:
+                self.progress.current.optimizer = optimizer.state_dict()
+            self.checkpoints.save(self.trainee.state(), self.progress)
         self.stop.check()
 
-    def keep_alike(self) -> None:
-        for each in self.learners:
-            keep_alike(each)
+    def save_is_due(self) -> bool:
+        return bool(
+            self.stop.agreed() or team().from_first(self.checkpoints and self.checkpoints.due())
+        )
 
     def notify(
         self, event: Callable[[Observer], None], observers: Sequence[Observer] | None = None
@@ -94,7 +94,15 @@ class RunContext:
     def seed(self, *purpose: int | str) -> None:
         seed_globally(self.device, *self.name(*purpose))
 
-    def synchronised_time(self) -> float:
+    def clocks(self) -> np.ndarray:
+        """Return the time on the wall and the processor's, once the device has caught up."""
         if self.device.type == "cuda":
             torch.cuda.synchronize()
-        return time.perf_counter()
+        return np.array([time.perf_counter(), time.process_time()])
+
+    def charge(self, since: np.ndarray) -> None:
+        """Add the time since these `clocks` to the phase's."""
+        current, (wall, worked) = self.progress.current, (self.clocks() - since).tolist()
+        current.seconds += wall
+        if current.processor_seconds is not None:
+            current.processor_seconds += sum(team().gather(worked))

@@ -18,7 +18,7 @@ def require_hessian_products(
     config: Config, plan: list[PlannedPhase], framing: Framing, device: torch.device
 ) -> None:
     """Try a Hessian product of an untrained backbone, if the run will take any."""
-    in_steps = config.optimizer.rule.passes.hessian_products and any(p.sharp_epochs for p in plan)
+    in_steps = config.optimizer.rule.passes.hessian_products and any(p.sharp_steps for p in plan)
     if not in_steps and not config.settings.track_flatness:
         return
     if _is_built_in(config.settings.convnet_type):

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from ...analysis.metrics import balanced_accuracy, class_accuracy, hits, percent, percent_of_any
-from ...models import Learner, Network, infer
-from ...models.core.network import unit_rows
+from ...models.core.base import Learner
+from ...models.core.network import Network, infer, unit_rows
 from ...utils.data import Samples
-from ...utils.data.scenario import union
+from ...utils.data.scenario import Scenario, union
 from ...utils.errors import FladError, InputError
+from .feature_cache import FeatureCache
 
 
 def nearest_mean_scores(features: Tensor, class_means: Tensor) -> Tensor:
@@ -82,6 +83,18 @@ def evaluate(
             logits, _ = infer(network, samples)
         record[f"{name}_top1"] = percent(hits(logits, labels))
     return record
+
+
+def task_record(learner: Learner, scenario: Scenario, cache: FeatureCache) -> dict[str, Any]:
+    """Return all that is measured at the end of the learner's task."""
+    seen = learner.task.index + 1
+    logits, features = cache.infer(learner, tests := scenario.test[:seen])
+    record = evaluate(learner, tests, scores_from(learner, logits, features), features)
+    if scenario.validation:
+        logits, _ = cache.infer(learner, held_out := scenario.validation[:seen])
+        record["val_top1"] = percent(hits(logits, union(held_out).labels.to(logits.device)))
+    kept = union(scenario.train[:seen]) if learner.reads_old_data else learner.kept_rows()
+    return record | {"kept_images": len(kept)}
 
 
 def accuracy(network: torch.nn.Module, samples: Samples) -> float:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ...convs import Backbone
-from ...models import Learner
+from ...convs.seal import marks
+from ...models.core.base import Learner
 from ...models.core.network import features_of
 from ...utils.data import Samples
 from ...utils.data.scenario import union
@@ -19,7 +20,7 @@ class FeatureCache:
 
     def __init__(self, resumable: Callable[..., AbstractContextManager[None]]) -> None:
         self._resumable = resumable
-        self._parts: WeakKeyDictionary[Backbone, tuple[list[float], dict[Samples, Tensor]]]
+        self._parts: WeakKeyDictionary[Backbone, tuple[dict[str, int], dict[Samples, Tensor]]]
         self._parts = WeakKeyDictionary()
 
     @torch.no_grad()
@@ -33,7 +34,7 @@ class FeatureCache:
         return torch.cat(list(scores)), features
 
     def _features(self, number: int, part: Backbone, tests: list[Samples]) -> Tensor:
-        mark = _checksums(part)
+        mark = marks(part)
         if part not in self._parts or self._parts[part][0] != mark:
             self._parts[part] = mark, {}
         kept = self._parts[part][1]
@@ -42,8 +43,3 @@ class FeatureCache:
             with self._resumable("part", number, test.source.labels):
                 kept[test] = features_of(part, test)
         return torch.cat([kept[test] for test in tests if len(test)])
-
-
-def _checksums(part: Backbone) -> list[float]:
-    tensors = (tensor.double() for tensor in (*part.parameters(), *part.buffers()))
-    return [float(total) for tensor in tensors for total in (tensor.sum(), tensor.norm())]

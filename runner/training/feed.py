@@ -8,12 +8,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...models import Phase, StepContext, TaskData
+from ...models.core.phase import Phase, TaskData
+from ...models.core.step import StepContext
 from ...utils.data import Batch, Samples
 from ...utils.data.samples import RawBatch, Request, Source
 from ...utils.data.transform import DRAWS, Transform
 from ...utils.errors import InputError
+from ...utils.modes import kept_modes
 from ...utils.seeding import generator
+from ...utils.team import team
+from .context import RunContext
 
 
 class HookedBatch(RawBatch):
@@ -82,8 +86,14 @@ class Feed:
         self.starts = [
             schedule.first_step(e, len(self.samples)) for e in range(schedule.epochs + 1)
         ]
-        self._parameters = [p for group in self.phase.parameter_groups() for p in group["params"]]
+        self._parameters = self.phase.parameters()
         self._fixed: dict[bytes, Batch] = {}
+
+    def epoch_at(self, step: int) -> float:
+        """Return the epoch of a step, with a fraction if the schedule moves by step."""
+        epoch = bisect_right(self.starts, step) - 1
+        first, end = self.starts[epoch : epoch + 2]
+        return epoch + (step - first) / (end - first) if self.phase.schedule.by_step else epoch
 
     def steps(self, start: int) -> Iterator[RawBatch]:
         """Yield the batch of each step, from number `start` on."""
@@ -136,7 +146,7 @@ class Feed:
 
     def _hooked(self, raw: RawBatch, request: Request, step: int) -> HookedBatch:
         epochs, batch = self.phase.schedule.epochs, HookedBatch(*raw)
-        epoch = bisect_right(self.starts, step) - 1
+        epoch = int(self.epoch_at(step))
         place = epoch, epochs, step - self.starts[epoch]
         batch.context = StepContext(
             self.data, request[0].cpu(), *place, self._parameters, self._augmented
@@ -159,7 +169,38 @@ class Feed:
         return Batch(self._image_transform(raw.pixels, raw.draws), raw.labels)
 
 
+def phase_feed(run: RunContext, phase: Phase, data: TaskData) -> Feed:
+    """Choose the phase's images or vectors. Images that were chosen before a stop are kept."""
+    current, features = run.progress.current, phase.features
+
+    def vectors(epoch: int) -> Samples:
+        assert features
+        with kept_modes(run.learner):
+            return vector_samples(
+                *run.call(f"samples {epoch}" if epoch else "samples", features, data)
+            )
+
+    if not features and current.rows is None:
+        chosen = run.call("samples", phase.samples or run.learner.training_samples, data)
+        current.rows = team().from_first(chosen.rows)
+    samples = vectors(0) if features else data.select(torch.as_tensor(current.rows))
+    balanced = run.config.settings.sampler == "balanced"
+    return Feed(phase, samples, data, run.name(), balanced, vectors if phase.redraw else None)
+
+
 def _as_part(raw: RawBatch, request: Request) -> BatchPart:
     batch = BatchPart(*raw)
     batch.whole = len(request[0])
+    return batch
+
+
+def begin(phase: Phase, transform: Transform, raw: RawBatch) -> Batch:
+    """Augment the batch, and run the phase's `before_step` on it."""
+    batch = Batch(transform(raw.pixels, raw.draws), raw.labels)
+    if isinstance(raw, HookedBatch):
+        raw.context.batch = batch
+        if phase.before_step:
+            with kept_modes(phase.model):
+                batch = batch._replace(constants=phase.before_step(raw.context))
+            raw.context.batch = batch
     return batch

@@ -14,7 +14,7 @@ from ...utils.data import Samples
 from ...utils.errors import InputError
 from ...utils.hashing import checksum
 from ...utils.logs import log
-from ..store.checkpoints import load_file, save_file
+from ..store.files import load_file, save_file
 from .signals import StopRequest
 
 #: A shorter pass ends before a signal is heeded, and is not worth saving.

@@ -1,27 +1,40 @@
 """The phases of a run, worked out before any image is read."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from ...analysis.learners import matching_parameters, measurable_phase
+from ...analysis.learners import matching_parameters, own_phase
 from ...convs import Backbone, LinearHead
-from ...models import Learner, Network, Phase, Schedule
+from ...models.core.base import Learner
+from ...models.core.network import Network
+from ...models.core.phase import Fit, Phase, Schedule
 from ...models.core.state import begin_task
 from ...optimizers import Passes
 from ...utils.data import Task
 from ...utils.data.image_files import Framing
 from ...utils.data.scenario import Layout
-from ...utils.errors import InputError, suggestion
+from ...utils.errors import FladError, InputError, explained, located, suggestion
 from ...utils.files import read_json
 from ...utils.modes import undisturbed
+from ...utils.options import scale_half_up
+from ...utils.registry import is_built_in
 from ...utils.seeding import private_randomness
 from ..config import Config
 from ..config.backbones import backbone_source
+from ..store.folder import RunFolder
+from ..store.progress import PhaseProgress
 
 CPU = torch.device("cpu")
+_NO_STEPS = Schedule(0, 0.0, 0.0, 1)
+_ESTIMATES = ("expected_images", "relative_cost")
 
 
 @dataclass(frozen=True)
@@ -30,13 +43,13 @@ class PlannedPhase:
 
     task: int
     name: str
-    schedule: Schedule
-    sharp_epochs: range
     images: int
+    #: That of a `Fit` has no epoch.
+    schedule: Schedule = _NO_STEPS
+    #: The shares of the phase between which the rule runs.
+    window: tuple[float, float] = (0, 0)
     #: Plain cross-entropy on a new, ordinary network: the same for any learner.
-    ordinary_start: bool
-    #: Whether it computes its result directly, and takes no step.
-    fit: bool = False
+    ordinary_start: bool = False
     #: Whether its loss needs each batch in one piece.
     whole_batch: bool = False
     #: Whether BatchNorm trains in it, so that cutting a batch changes the result.
@@ -44,22 +57,63 @@ class PlannedPhase:
     #: Whether feature vectors stand in for its images.
     on_features: bool = False
     trains_backbone: bool = False
+    #: Whether it trains a network that is not the one that predicts.
+    aside: bool = False
 
-    def passes(self, rule: Passes) -> Passes:
-        """Estimate the work of the whole phase."""
-        return self.passes_before(self.steps, rule)
-
-    def passes_before(self, step: int, rule: Passes) -> Passes:
-        sharp = self.sharp_steps_before(step)
-        return Passes(step - sharp + sharp * rule.gradients, sharp * rule.hessian_products)
-
-    def sharp_steps_before(self, step: int) -> int:
-        first, epochs = self.schedule.first_step, self.sharp_epochs
-        return max(0, min(step, first(epochs.stop, self.images)) - first(epochs.start, self.images))
+    @property
+    def fit(self) -> bool:
+        return not self.schedule.epochs
 
     @property
     def steps(self) -> int:
         return self.schedule.first_step(self.schedule.epochs, self.images)
+
+    @cached_property
+    def sharp_steps(self) -> range:
+        """The steps that follow the rule. They are whole epochs, unless those are too coarse."""
+        schedule, steps, (first, last) = self.schedule, self.steps, self.window
+        epochs = [scale_half_up(schedule.epochs, share) for share in self.window]
+        if first == last or (
+            epochs[0] < epochs[1] and schedule.epochs <= steps and not schedule.by_step
+        ):
+            return range(*(schedule.first_step(epoch, self.images) for epoch in epochs))
+        start = min(scale_half_up(steps, first), steps - 1)
+        return range(start, max(scale_half_up(steps, last), start + 1))
+
+    @property
+    def sharp_epochs(self) -> range:
+        """The epochs in which those steps lie."""
+        if not (sharp := self.sharp_steps) or len(sharp) == self.steps:
+            return range(self.schedule.epochs * bool(sharp))
+        starts = [self.schedule.first_step(e, self.images) for e in range(self.schedule.epochs)]
+        return range(bisect_right(starts, sharp.start) - 1, bisect_left(starts, sharp.stop))
+
+    def sharp_before(self, step: int) -> int:
+        return max(0, min(step, self.sharp_steps.stop) - self.sharp_steps.start)
+
+    def passes_before(self, step: int, rule: Passes) -> Passes:
+        """Estimate the work up to this step."""
+        sharp = self.sharp_before(step)
+        return Passes(step - sharp + sharp * rule.gradients, sharp * rule.hessian_products)
+
+    def record(self, current: PhaseProgress) -> dict[str, Any]:
+        """Return the entry in the results. One that took steps adds its optimizer and passes."""
+        return {
+            "task": self.task,
+            "name": self.name,
+            "optimizer": None,
+            "epochs": self.schedule.epochs,
+            "sharp_epochs": len(self.sharp_epochs),
+            "images": self.images,
+            "steps": self.steps,
+            **dict.fromkeys(
+                ("rule_steps", "forward_passes", "backward_passes", "hessian_products"), 0
+            ),
+            "final_loss": current.last_loss if self.steps else None,
+            "seconds": round(current.seconds, 3),
+            "processor_seconds": current.processor_seconds and round(current.processor_seconds, 3),
+            **dict.fromkeys(("compiled", "cuda_graph", "shared"), False),
+        } | ({"final_terms": current.last_terms} if current.last_terms else {})
 
 
 @dataclass(frozen=True)
@@ -83,7 +137,7 @@ def new_learner(
 
 def earlier_layout(config: Config) -> Layout:
     """Return the layout of the run that an extension goes on from."""
-    return Layout.from_json(read_json(Path(str(config.machine.continues)) / "run.json")["layout"])
+    return RunFolder(Path(str(config.machine.continues))).layout()
 
 
 def added_classes(config: Config, earlier: Layout, data_dir: Path) -> tuple[list[str], list[str]]:
@@ -97,9 +151,12 @@ def extended_tasks(config: Config, earlier: Layout, data_dir: Path) -> list[Task
     """Return all tasks of an extension. The known classes' images come with its first own one."""
     new, revisited = added_classes(config, earlier, data_dir)
     sizes = config.split.model_copy(update={"class_order": None, "max_classes": None})
-    tasks = earlier.tasks_followed_by(sizes.tasks(len(new)) if new else [Task(0, 0, 0)])
-    first = len(earlier.tasks)
-    tasks[first] = replace(tasks[first], revisited=len(revisited))
+    tasks, first = list(earlier.tasks), earlier.tasks[-1].total
+    ends = [first + task.total for task in sizes.tasks(len(new))] if new else [first]
+    again, count = sorted(map(earlier.class_names.index, revisited)), len(tasks) + len(ends)
+    for known, total in pairwise([first, *ends]):
+        labels, again = (*again, *range(known, total)), []
+        tasks.append(Task(len(tasks), known, total, labels, 0, ends[-1], count))
     return tasks
 
 
@@ -121,75 +178,92 @@ def outline(config: Config, data_dir: Path) -> Outline:
     return Outline(tasks, framing, images, first)
 
 
-def rehearse(config: Config, sketch: Outline) -> Iterator[tuple[Learner, Phase, int]]:
+def rehearse(config: Config, sketch: Outline) -> Iterator[tuple[Learner, Phase | Fit, int]]:
     """Grow an untrained learner through all tasks, yielding each phase and its image count."""
-    learner = new_learner(config, sketch.framing, pretrained=False)
+    with _rehearsing(config, 0):
+        learner = new_learner(config, sketch.framing, pretrained=False)
     for task in sketch.tasks:
-        try:
-            with private_randomness(CPU):
-                begin_task(learner, task, CPU)
-                phases = learner.phases()
-        except InputError as error:
-            pair = f"{config.settings.model_name} with {config.settings.convnet_type}"
-            raise InputError(f"{pair}: {error}") from None
+        with _rehearsing(config, task.index):
+            begin_task(learner, task, CPU)
+            phases = learner.phases()
+            usual = learner.expected_images(sketch.task_images[: task.index + 1])
         for phase in phases if task.index >= sketch.first_task else ():
-            _check_phase(learner, phase)
-            images = phase.expected_images or learner.expected_images(
-                sketch.task_images[: task.index + 1]
-            )
-            yield learner, phase, images
-        if config.settings.track_flatness:
-            matching_parameters(learner, config.settings.track_flatness.parameters)
-            if config.settings.track_flatness.loss == "learner":
-                measurable_phase(learner)
+            yield learner, phase, getattr(phase, "expected_images", None) or usual
 
 
-def _check_phase(learner: Learner, phase: Phase) -> None:
-    if phase.compute:
-        return
-    trained = {p for group in phase.parameter_groups() for p in group["params"]}
-    if not trained or not trained <= {*phase.model.parameters()} & {*learner.parameters()}:
+@contextmanager
+def _rehearsing(config: Config, task: int) -> Iterator[None]:
+    pair = f"{config.settings.model_name} with {config.settings.convnet_type}"
+    try:
+        with private_randomness(CPU):
+            yield
+    except InputError as error:
+        raise InputError(f"{pair}: {error}") from None
+    except Exception as error:
+        if isinstance(error, FladError) or explained(error):
+            raise
         raise InputError(
-            f"{type(learner).__name__}, phase {phase.name}: it must train something, and only "
-            "parameters of its model, which must be part of the learner."
-        )
+            f"{pair} failed in the rehearsal of task {task}: {located(error)}. Before training, "
+            "before_task, grow and phases run for every task without any data, to plan the run. "
+            "A checkpoint is opened in the same way. So they cannot rely on what training or "
+            "after_task leaves behind: give such attributes a first value in task 0."
+        ) from error
 
 
 def declared_phases(config: Config, sketch: Outline) -> list[PlannedPhase]:
     """Return the phases as the learner declares them, before `schedule_phases`."""
     phases: list[PlannedPhase] = []
+    tracking = config.settings.track_flatness
     for learner, phase, images in rehearse(config, sketch):
-        ordinary = (
-            not phases
-            and learner.task.index == 0
-            and type(phase.model) is Network
-            and type(phase.model.head) is LinearHead
-            and phase.train_mode
-            and not (phase.loss or phase.frozen or phase.groups or phase.gradient_masks)
-            and not (phase.constants or phase.samples or phase.features or phase.has_hooks)
-            and not (phase.augmentations or phase.model.class_outputs or phase.whole_batch)
-            and type(phase.model.backbone).__module__.startswith("flad.convs.")
-        )
-        kind = phase.compute is not None, phase.whole_batch, _has_batch_statistics(learner, phase)
+        planned = PlannedPhase(learner.task.index, phase.name, images)
         phases.append(
-            PlannedPhase(
-                learner.task.index,
-                phase.name,
-                phase.schedule,
-                range(0),
-                images,
-                ordinary,
-                *kind,
-                bool(phase.features),
-                _trains_backbone(phase),
-            )
+            planned if isinstance(phase, Fit) else _with_steps(planned, learner, phase, not phases)
+        )
+        if tracking and (tracking.loss != "learner" or own_phase(learner)):
+            matching_parameters(learner, tracking)
+    if tracking and tracking.loss == "learner" and all(phase.fit for phase in phases):
+        raise InputError(
+            f"track_flatness.loss: {config.settings.model_name} trains on no loss here."
         )
     return phases
 
 
+def _with_steps(planned: PlannedPhase, learner: Learner, phase: Phase, first: bool) -> PlannedPhase:
+    trained, model = {*phase.parameters()}, phase.model
+    if not trained or not trained <= {*model.parameters()} & {*learner.parameters()}:
+        raise InputError(
+            f"{type(learner).__name__}, phase {phase.name}: it must train something, and only "
+            "parameters of its model, which must be part of the learner."
+        )
+    plain = Phase(phase.name, phase.schedule, model)
+    ordinary = (
+        first
+        and learner.task.index == 0
+        and all(
+            getattr(phase, f.name) == getattr(plain, f.name) or f.name in _ESTIMATES
+            for f in fields(Phase)
+        )
+        and type(model) is Network
+        and type(model.head) is LinearHead
+        and not model.class_outputs
+        and is_built_in(type(model.backbone))
+    )
+    shown = learner.network in model.modules() or trained <= {*learner.network.parameters()}
+    return replace(
+        planned,
+        schedule=phase.schedule,
+        ordinary_start=ordinary,
+        whole_batch=phase.whole_batch,
+        batch_statistics=_has_batch_statistics(learner, phase),
+        on_features=bool(phase.features),
+        trains_backbone=_trains_backbone(phase),
+        aside=not shown,
+    )
+
+
 def _trains_backbone(phase: Phase) -> bool:
     inside = {p for m in phase.model.modules() if isinstance(m, Backbone) for p in m.parameters()}
-    return any(p in inside for group in phase.parameter_groups() for p in group["params"])
+    return not inside.isdisjoint(phase.parameters())
 
 
 def _has_batch_statistics(learner: Learner, phase: Phase) -> bool:
@@ -225,8 +299,8 @@ def schedule_phases(config: Config, declared: list[PlannedPhase]) -> list[Planne
         count = steps.get(phase.name) if isinstance(steps, dict) else steps
         schedule = replace(phase.schedule, steps=count or phase.schedule.steps)
         schedule = config.optimizer.adjust(schedule).scaled(config.settings.epoch_scale)
-        sharp = config.optimizer.sharp_epochs(phase.task, phase.name, schedule.epochs)
-        planned.append(replace(phase, schedule=schedule, sharp_epochs=sharp))
+        window = config.optimizer.window(phase.task, phase.name)
+        planned.append(replace(phase, schedule=schedule, window=window))
     return planned
 
 
@@ -245,10 +319,9 @@ def plan_warnings(config: Config, plan: list[PlannedPhase]) -> list[str]:
         if phase.schedule.warmup >= phase.schedule.epochs:
             warnings.append(f"optimizer.warmup_epochs takes up the whole of phase {phase.name}.")
     for phase in applied if 0 < options.transition < 1 else ():
-        if len(phase.sharp_epochs) in (0, phase.schedule.epochs):
-            idle = options.base if phase.sharp_epochs else options.name
+        if len(phase.sharp_steps) == phase.steps:
             warnings.append(
-                f"optimizer.transition {options.transition} leaves {idle} no epoch of the "
+                f"optimizer.transition {options.transition} leaves {options.base} no epoch of the "
                 f"{phase.schedule.epochs} in phase {phase.name}."
             )
     return list(dict.fromkeys(warnings))

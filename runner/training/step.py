@@ -1,7 +1,6 @@
 """One training step, from raw pixels to updated weights, without host synchronisation."""
 
 import copy
-import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -9,24 +8,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...convs.kernels import Kernels, choose_kernels, use_kernels
-from ...models import Phase
-from ...models.core.step import Notes, taking_notes
-from ...optimizers import ParameterSpace, RuleOptimizer
+from ...convs.kernels import choose_kernels, use_kernels
+from ...models.core.phase import Phase
+from ...models.core.smoothing import LabelSmoothing
+from ...models.core.step import Notes, by_parameter, joined, taking_notes
+from ...optimizers import RuleOptimizer
+from ...optimizers.vectors import copy_all
 from ...utils.data import Batch
 from ...utils.data.samples import RawBatch
 from ...utils.data.transform import Transform
-from ...utils.modes import kept_modes
-from .feed import HookedBatch, whole_size
-from .smoothing import LabelSmoothing
-
-log = logging.getLogger("flad")
+from ...utils.logs import log
+from ...utils.team import ALONE, working_in
+from .feed import HookedBatch, begin, whole_size
+from .team.shares import Shares
+from .team.split import Split
 
 
 class Step:
-    """Trains `phase` on one batch. `fresh` supplies more to a rule that asks for them.
+    """Trains `phase` on one batch, in the shares of `split` if there is one.
 
-    The rule's direction passes through the phase's `direction`, its masks, and clipping.
+    The rule's direction passes through the phase's `direction`, its masks, clipping, the base
+    optimizer and the phase's `update`. `fresh` supplies more batches to a rule that asks for them.
     """
 
     def __init__(
@@ -39,46 +41,38 @@ class Step:
         fresh: Callable[[], RawBatch] | None = None,
         clip_norm: float | None = None,
         label_smoothing: float = 0.0,
+        split: Split | None = None,
     ) -> None:
         self.phase, self.optimizer, self._transform = phase, optimizer, transform
-        self._bf16, self._compiled, self._fresh = bf16, compiled, fresh
-        self._clip_norm = clip_norm
+        self._bf16, self._compiled, self._clip_norm, self._split = bf16, compiled, clip_norm, split
+        self._fresh = fresh if optimizer.rule.fresh_batches else None
         self._smoothing = LabelSmoothing(label_smoothing) if label_smoothing else None
         #: The named terms of the latest step's loss.
         self.terms: dict[str, Tensor] = {}
+        self._parameters, self._before = phase.parameters(), torch.zeros(0)
         self._batch: Batch | None = None
-        self._parameters = [p for group in phase.parameter_groups() for p in group["params"]]
-        for wanted, change in (
-            (phase.direction, self._redirect),
-            (phase.gradient_masks, self._mask_gradients),
-            (clip_norm, self._clip),
-        ):
-            if wanted:
-                optimizer.base.register_step_pre_hook(change)
+        if phase.direction or phase.gradient_masks or clip_norm or phase.update:
+            optimizer.base.register_step_pre_hook(self._before_base)
+        if phase.update:
+            optimizer.base.register_step_post_hook(self._after_base)
 
     @property
     def obstacle(self) -> str | None:
         """Say why no recording of a step can stand for the next one, if that is so."""
-        if self.phase.has_hooks:
-            return "runs the learner's step hooks"
-        if self.phase.varying_shapes:
-            return "has batches of varying size"
-        return "augments images on the CPU" if self._transform.on_host else None
+        obstacles = {
+            "takes its batch in shares": self._split,
+            "runs the learner's step hooks": self.phase.has_hooks,
+            "has batches of varying size": self.phase.varying_shapes,
+            "augments images on the CPU": self._transform.on_host,
+        }
+        return next((text for text, present in obstacles.items() if present), None)
 
     def __call__(self, raw: RawBatch) -> Tensor:
-        with use_kernels(self._kernels(raw)):
-            batch, notes, calls = self._prepare(raw), Notes(), 0
-            self._batch = batch if self.phase.direction else None
-
-            def closure() -> Tensor:
-                nonlocal batch, calls
-                if calls and self._fresh and self.optimizer.rule.fresh_batches:
-                    batch = self._prepare(self._fresh())
-                calls += 1
-                with self._autocast(raw), taking_notes(notes if calls == 1 else None):
-                    return self._evaluate(batch)
-
-            loss = self.optimizer.step(closure)
+        with self._kernels(raw), self._privately():
+            passes = self._passes(raw)
+            self._batch = passes.whole() if self.phase.direction or self.phase.update else None
+            loss = self.optimizer.step(passes)
+        notes = passes.notes()
         self.terms = notes.terms
         if isinstance(raw, HookedBatch):
             raw.context.outputs = notes.outputs
@@ -92,15 +86,28 @@ class Step:
 
     def forward(self, raw: RawBatch) -> None:
         """Evaluate the loss without training, which moves BatchNorm's statistics alone."""
-        with use_kernels(self._kernels(raw)), self._autocast(raw):
-            self.phase.evaluate(self._prepare(raw))
+        with self._kernels(raw), self._privately():
+            self._passes(raw).forward()
 
-    def _evaluate(self, batch: Batch) -> Tensor:
-        if not self._smoothing:
-            return self.phase.evaluate(batch)
-        with self._smoothing:
+    def _passes(self, raw: RawBatch) -> "Whole | Shares":
+        return (
+            Shares(self, raw, self._fresh, self._split)
+            if self._split
+            else Whole(self, raw, self._fresh)
+        )
+
+    def begin(self, raw: RawBatch) -> Batch:
+        with torch.no_grad(), self._autocast(raw.labels):
+            return begin(self.phase, self._transform, raw)
+
+    def prepare(self, batch: Batch) -> Batch:
+        with torch.no_grad(), self._autocast(batch.labels):
+            return self.phase.prepare(batch)
+
+    def loss(self, batch: Batch, notes: Notes | None) -> Tensor:
+        with self._autocast(batch.labels), taking_notes(notes), self._smoothing or nullcontext():
             loss = self.phase.evaluate(batch)
-        if not self._smoothing.applied:
+        if self._smoothing and not self._smoothing.applied:
             self._smoothing = None
             log.warning(
                 "label_smoothing has no effect in phase %s, whose loss has no cross-entropy "
@@ -109,55 +116,65 @@ class Step:
             )
         return loss
 
-    def _kernels(self, raw: RawBatch) -> Kernels:
+    def _privately(self) -> AbstractContextManager[None]:
+        """Processes have different shares, so nothing within a step may count on the others."""
+        return working_in(ALONE) if self._split else nullcontext()
+
+    def _kernels(self, raw: RawBatch) -> AbstractContextManager[None]:
         # The short last batch has another size in every task, and each would need compiling.
         full = whole_size(raw) == self.phase.schedule.batch_size
         recurring = full and not self.phase.varying_shapes
-        return choose_kernels(self._compiled, raw.pixels.device, recurring_shape=recurring)
+        return use_kernels(choose_kernels(self._compiled, raw.pixels.device, recurring))
 
-    def _prepare(self, raw: RawBatch) -> Batch:
-        with torch.no_grad(), self._autocast(raw):
-            return prepare(self.phase, self._transform, raw)
-
-    def _autocast(self, raw: RawBatch) -> AbstractContextManager[Any]:
+    def _autocast(self, beside: Tensor) -> AbstractContextManager[Any]:
         if not self._bf16:
             return nullcontext()
         # CUDA graphs cannot capture autocast's cache.
-        return torch.autocast(raw.pixels.device.type, torch.bfloat16, cache_enabled=False)
+        return torch.autocast(beside.device.type, torch.bfloat16, cache_enabled=False)
 
     @torch.no_grad()
-    def _redirect(self, *_: object) -> None:
-        assert self.phase.direction and self._batch
-        space = ParameterSpace(self._parameters)
-        found = space.flatten([p.grad for p in self._parameters])
-        parts = space.split(self.phase.direction(found, self._batch).to(found))
-        for parameter, part in zip(self._parameters, parts, strict=True):
-            # A parameter that nothing reaches is spared weight decay, as in a plain step.
-            if parameter.grad is not None or part.any():
-                parameter.grad = part.to(parameter.dtype)
-
-    def _mask_gradients(self, *_: object) -> None:
+    def _before_base(self, *_: object) -> None:
+        if self.phase.direction and self._batch:
+            found = joined(
+                [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
+            )
+            for parameter, part in by_parameter(self.phase.direction(found, self._batch)).items():
+                # A parameter that nothing reaches is spared weight decay, as in a plain step.
+                if parameter.grad is not None or part.any():
+                    parameter.grad = torch.empty_like(parameter).copy_(part)
         for parameter, mask in self.phase.gradient_masks.items():
             if parameter.grad is not None:
                 parameter.grad.mul_(mask)
+        if self._clip_norm:
+            torch.nn.utils.clip_grad_norm_(self._parameters, self._clip_norm)
+        if self.phase.update:
+            self._before = joined(self._parameters)
 
-    def _clip(self, *_: object) -> None:
-        assert self._clip_norm
-        torch.nn.utils.clip_grad_norm_(self._parameters, self._clip_norm)
+    @torch.no_grad()
+    def _after_base(self, *_: object) -> None:
+        assert self.phase.update and self._batch
+        change = self.phase.update(joined(self._parameters) - self._before, self._batch)
+        copy_all(self._parameters, list(by_parameter(self._before + change).values()))
 
 
-def prepare(phase: Phase, transform: Transform, raw: RawBatch) -> Batch:
-    """Return the batch as the phase's loss gets it. Call it without gradients."""
-    return phase.prepare(begin(phase, transform, raw))
+class Whole:
+    """A batch in one piece, as the closure that a rule calls in each of its passes."""
 
+    def __init__(self, step: Step, raw: RawBatch, fresh: Callable[[], RawBatch] | None) -> None:
+        self._step, self._fresh, self._notes, self._calls = step, fresh, Notes(), 0
+        self._batch = step.prepare(step.begin(raw))
 
-def begin(phase: Phase, transform: Transform, raw: RawBatch) -> Batch:
-    """Augment the batch, and run the phase's `before_step` on it."""
-    batch = Batch(transform(raw.pixels, raw.draws), raw.labels)
-    if isinstance(raw, HookedBatch):
-        raw.context.batch = batch
-        if phase.before_step:
-            with kept_modes(phase.model):
-                batch = batch._replace(constants=phase.before_step(raw.context))
-            raw.context.batch = batch
-    return batch
+    def __call__(self) -> Tensor:
+        if self._calls and self._fresh:
+            self._batch = self._step.prepare(self._step.begin(self._fresh()))
+        self._calls += 1
+        return self._step.loss(self._batch, self._notes if self._calls == 1 else None)
+
+    def whole(self) -> Batch:
+        return self._batch
+
+    def forward(self) -> None:
+        self()
+
+    def notes(self) -> Notes:
+        return self._notes

@@ -18,7 +18,7 @@ from ..seeding import derive_seed, private_randomness
 #: from the global streams of torch, NumPy and `random`.
 Augmentation = Callable[[Image.Image], Image.Image]
 
-AUGMENTATIONS: Registry[Augmentation] = Registry("augmentations", "autoaugment cutout randaugment")
+AUGMENTATIONS: Registry[Augmentation] = Registry("augmentations")
 register_augmentation = AUGMENTATIONS.register
 _GREY = 128
 

@@ -101,14 +101,6 @@ class Dataset(Options):
         """Return the images as task `domain` shows them."""
         raise NotImplementedError
 
-    def named_augmentations(self) -> list[str]:
-        """Return `augmentations`. A subclass's own key of that name is its own business."""
-        return self.augmentations if _inherits(self, Dataset, "augmentations") else []
-
-
-def _inherits(dataset: Dataset, parent: type[Dataset], key: str) -> bool:
-    return type(dataset).model_fields[key].description == parent.model_fields[key].description
-
 
 class Resizable(Dataset):
     """A data set whose images the network can see at another size than they have."""
@@ -117,19 +109,10 @@ class Resizable(Dataset):
         None, ge=4, le=2048, description="Side of the square the model sees; null is the set's own."
     )
 
-    def side(self, native: int) -> int:
-        """Return the side in use. A subclass's own `image_size` key is its own business."""
-        return (_inherits(self, Resizable, "image_size") and self.image_size) or native
-
     def framing(self, root: Path) -> Framing:
-        native = super().framing(root)
-        side = self.side(0)
+        native, side = super().framing(root), self.image_size
         return Framing(side, side, native.channels, averaged=True) if side else native
 
 
-DATASETS: Registry[type[Dataset]] = Registry(
-    "dataset",
-    "cifar10 cifar100 digits folder imagenet100 imagenet1000 mnist npz permuted_mnist "
-    "rotated_digits rotated_mnist tinyimagenet",
-)
+DATASETS: Registry[type[Dataset]] = Registry("dataset")
 register_dataset = DATASETS.register

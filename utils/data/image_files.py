@@ -15,7 +15,9 @@ from PIL import Image, ImageOps
 from ..errors import InputError
 
 MAX_PIXELS = 150_000_000
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+#: Pillow reads more, but some of those by starting other programs.
+_WANTED = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
+FORMATS = tuple(kind for kind in _WANTED if kind in Image.registered_extensions().values())
 File = str | bytes  # a path, or the file's content
 
 
@@ -70,7 +72,7 @@ def open_image(file: File | Image.Image, framing: "Framing") -> Image.Image:
 def _opened(file: File | Image.Image) -> Image.Image:
     if isinstance(file, Image.Image):
         return file.copy()
-    return Image.open(file if isinstance(file, str) else io.BytesIO(file), formats=_FORMATS)
+    return Image.open(file if isinstance(file, str) else io.BytesIO(file), formats=FORMATS)
 
 
 def _name(file: File | Image.Image) -> str:

@@ -7,17 +7,20 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from PIL import Image
+
 from ..errors import InputError
 from ..logs import warn_of_input
+from .image_files import FORMATS
 
 
 def _set(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
 
-SUFFIXES = _set(".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .ppm .pgm")
+SUFFIXES = frozenset(s for s, kind in Image.registered_extensions().items() if kind in FORMATS)
 # Skipping these as stray files would train on part of the user's images.
-_UNSUPPORTED = _set(".heic .heif .avif .jxl .jp2 .dcm .dng .cr2 .nef")
+_UNSUPPORTED = _set(".heic .heif .avif .jxl .jp2 .dcm .dng .cr2 .nef") - SUFFIXES
 #: Files that describe images, and so are skipped without a word.
 _NOTES = _set(
     ".aae .cache .csv .db .html .ini .ipynb .json .log .md .py .tsv .txt .xlsx .xml .xmp .yaml .yml"

@@ -32,14 +32,10 @@ class Layout:
     mean: list[float]
     std: list[float]
 
-    def tasks_followed_by(self, later: list[Task]) -> list[Task]:
-        """Return these tasks and then `later`, renumbered to come after them."""
-        first, known = len(self.tasks), self.tasks[-1].total
-        classes, count = known + later[-1].total, first + len(later)
-        return self.tasks + [
-            Task(t.index + first, t.known + known, t.total + known, t.revisited, classes, count)
-            for t in later
-        ]
+    def __post_init__(self) -> None:
+        names = self.class_names
+        named = [replace(t, names=tuple(names[label] for label in t.labels)) for t in self.tasks]
+        object.__setattr__(self, "tasks", named)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -49,7 +45,7 @@ class Layout:
         tasks = [Task(**task) for task in stored["tasks"]]
         framing = Framing(**stored["framing"])
         framing = replace(framing, pixel_range=tuple(framing.pixel_range))
-        return replace(cls(**stored), tasks=tasks, framing=framing)
+        return cls(**stored | {"tasks": tasks, "framing": framing})
 
 
 @dataclass(frozen=True)
@@ -101,7 +97,7 @@ class Scenario:
             min(framing.height, framing.width) // 8 if padding is None else padding,
             dataset.flip,
             dataset.brightness,
-            dataset.named_augmentations(),
+            dataset.augmentations,
         )
 
         def by_task(part: Assigned) -> list[Samples]:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Literal
 
@@ -19,26 +19,40 @@ from .listing import plain_name
 class Task:
     """Task `index` starts with `known` classes and ends with `total`.
 
-    Labels are numbered in the order of arrival. Later domain-incremental tasks add no class.
+    Labels are numbered in the order of arrival.
     """
 
     index: int
     known: int
     total: int
-    #: How many known classes get more images in this task. Only `extend` makes such tasks.
-    revisited: int = 0
+    #: The labels that it has images of: by default the new ones, or all if none is new.
+    labels: tuple[int, ...] = ()
+    #: Counts up where the known classes return with another kind of image.
+    domain: int = 0
     #: How many classes and tasks there will be when the run that brings this task ends.
     planned_classes: int = field(default=0, compare=False, repr=False)
     planned_tasks: int = field(default=0, compare=False, repr=False)
+    #: The class names of `labels`. While a run is only planned, they are the labels as text.
+    names: tuple[str, ...] = field(default=(), compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        labels = tuple(self.labels or range(self.known, self.total) or range(self.total))
+        object.__setattr__(self, "labels", labels)
+        object.__setattr__(self, "names", tuple(self.names or map(str, labels)))
 
     @property
     def new(self) -> int:
         return self.total - self.known
 
     @property
+    def revisited(self) -> int:
+        """How many known classes get more images of a domain that was met before."""
+        return 0 if self.domain else len(self.labels) - self.new
+
+    @property
     def first_taught(self) -> int:
         """The label from which on the task has images: K, or 0 if it has some of known classes."""
-        return self.known if self.new and not self.revisited else 0
+        return self.known if len(self.labels) == self.new else 0
 
     @property
     def old_share(self) -> float:
@@ -98,7 +112,9 @@ class TaskOptions(Options):
                 raise InputError(
                     "shots: it limits the classes of later tasks, and these bring none."
                 )
-            return _tasks_ending_at([count] * domains)
+            return [
+                replace(task, domain=task.index) for task in _tasks_ending_at([count] * domains)
+            ]
         if self.task_sizes is not None:
             if sum(self.task_sizes) != count:
                 raise InputError(
@@ -172,7 +188,7 @@ class TaskOptions(Options):
         parts = np.split(limits.clip(max=usual), np.cumsum(counts)[:-1])
         # A task that brings no class shows those of the first task again.
         totals = [(part if len(part) else parts[0]).sum() for part in parts]
-        earlier = [usual * (task.new + task.revisited) for task in tasks[:first]]
+        earlier = [usual * len(task.labels) for task in tasks[:first]]
         return [max(1, round(total * (1 - self.val_fraction))) for total in earlier + totals]
 
     def _class_count(self, available: int) -> int:
@@ -194,7 +210,7 @@ class TaskOptions(Options):
 
 def _tasks_ending_at(totals: list[int]) -> list[Task]:
     return [
-        Task(index, known, total, 0, totals[-1], len(totals))
+        Task(index, known, total, planned_classes=totals[-1], planned_tasks=len(totals))
         for index, (known, total) in enumerate(pairwise([0, *totals]))
     ]
 

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from pydantic import BaseModel
 
-from ....utils.files import PROJECT_ROOT, digest
-from .imports import is_library, project_file, reached_through
+from ....utils.files import digest
+from .users_files import is_library
 
 _NOT_WORK = {"NOP", "RESUME", "EXTENDED_ARG", "PUSH_NULL", "NOT_TAKEN"}
 _BOOKKEEPING = ("_abc_", "model_fields", "model_computed_fields", "model_config")
@@ -33,8 +33,8 @@ class Behaviour:
     """The code and constants that a class or function can reach, as plain data."""
 
     def __init__(self, value: Any) -> None:
-        #: The modules whose classes and functions it calls.
-        self.modules: set[str] = set()
+        #: The words by which it may name a module.
+        self.words: set[str] = set()
         self._seen: dict[int, Any] = {}
         self.hash = digest(self._reduce(value, is_root=True))
 
@@ -52,7 +52,7 @@ class Behaviour:
         self._seen[id(value)] = value
         if isinstance(value, type | FunctionType):
             if not is_root and not _is_users(value.__module__):
-                self.modules.add(value.__module__)
+                self.words.update(value.__module__.split(".")[1:])
                 # A library's decorator may hold the user's function.
                 return [value.__qualname__, self._reduce(vars(value).get("__wrapped__"))]
             return self._class(value) if isinstance(value, type) else self._function(value)
@@ -74,9 +74,7 @@ class Behaviour:
         for name, module in list(used.items()):
             if isinstance(module, ModuleType) and _is_users(module.__name__):
                 used[name] = {key: vars(module)[key] for key in sorted(names & vars(module).keys())}
-            elif isinstance(module, ModuleType):
-                self.modules |= reached_through(module.__name__, names)
-        self.modules |= {name for name in names if project_file(name)}
+        self.words |= names - {"flad"}
         cells = tuple(_cell(cell) for cell in function.__closure__ or ())
         defaults = function.__defaults__, function.__kwdefaults__
         return self._reduce((function.__code__, defaults, cells, *sorted(used.items())))
@@ -137,21 +135,3 @@ def _names(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names(constant)
-
-
-def patches(owner: type | ModuleType) -> dict[str, FunctionType]:
-    """Return the user's functions that were put into one of the toolbox's classes or modules."""
-    functions = {name: _function_in(member) for name, member in vars(owner).items()}
-    return {
-        name: function
-        for name, function in functions.items()
-        if function and _is_users(function.__globals__.get("__name__")) and not _generated(function)
-    }
-
-
-def _generated(function: FunctionType) -> bool:
-    """Say whether it is a named tuple's constructor, or the toolbox's own under another name."""
-    origin = str(function.__globals__.get("__name__"))
-    return origin.startswith("namedtuple_") or function.__code__.co_filename == str(
-        PROJECT_ROOT / "flad.py"
-    )

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ....models import Learner, Phase
+from ....models.core.base import Learner
+from ....models.core.phase import Phase
 from ....utils.data.scenario import Scenario
 from ...store.progress import Progress
 from ..plan import PlannedPhase
@@ -23,9 +24,6 @@ class View:
 
 
 class Observer:
-    #: Whether it records something within phases, which a phase taken from another run would lack.
-    needs_every_phase = False
-
     def phase_started(self, view: View, phase: Phase, plan: PlannedPhase) -> None:
         """Also called when a run resumes within the phase."""
 

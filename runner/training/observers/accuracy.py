@@ -2,27 +2,23 @@
 
 import csv
 import io
-import logging
 from pathlib import Path
 from typing import Any
 
 from ....analysis.figures import gap_figure
 from ....analysis.stability import Point, switches, worst_case
-from ....models import Phase
+from ....models.core.phase import Phase
 from ....utils.data.scenario import union
 from ....utils.files import write_atomically
+from ....utils.logs import log
 from ....utils.plotting import save_figure
 from ...config.settings import StepEvaluation
 from ..evaluation import accuracy
 from . import Observer, View
 
-log = logging.getLogger("flad")
-
 
 class EpochAccuracy(Observer):
     """Accuracy on all tasks so far, every n epochs."""
-
-    needs_every_phase = True
 
     def __init__(self, every: int) -> None:
         self._every = every
@@ -46,8 +42,6 @@ class EpochAccuracy(Observer):
 
 class StepAccuracy(Observer):
     """Each task's accuracy before steps and after each task: the stability gap's curves."""
-
-    needs_every_phase = True
 
     def __init__(self, options: StepEvaluation, seed: int, folder: Path | None) -> None:
         self._options, self._seed, self._folder = options, seed, folder

@@ -5,12 +5,13 @@ from typing import Any
 import torch
 
 from ....convs.pretrained import PREFIX, own_input_size
-from ....models import ExemplarLearner, Learner, MemoryOptions, Phase, ReservoirLearner
+from ....models.core.exemplars import ExemplarLearner
+from ....models.core.phase import Phase
 from ....utils.data import Task
 from ....utils.logs import log
 from ....utils.team import team
 from ...config import Config
-from ..devices import device_name
+from ..device.setup import device_name
 from ..plan import PlannedPhase
 from . import Observer, View
 
@@ -32,51 +33,29 @@ class Briefing(Observer):
             sizes += f", which the backbone takes at {side}×{side} (timm_input_size)"
         log.info("Images: %s", sizes)
         tasks = view.scenario.layout.tasks
-        shown = " | ".join(_classes(view, task, _SHOWN) for task in tasks[:_SHOWN])
+        shown = " | ".join(_classes(task, _SHOWN) for task in tasks[:_SHOWN])
         log.info(
             "Classes of the %d task(s): %s", len(tasks), shown + " | …" * (len(tasks) > _SHOWN)
         )
-        log.info("Memory: %s", _policy(view.learner))
+        log.info("Memory: %s", view.learner.describe_memory())
 
     def phase_started(self, view: View, phase: Phase, plan: PlannedPhase) -> None:
         if plan.task != self._announced:
             self._announced = plan.task
-            log.debug("Classes of task %d: %s", plan.task, _classes(view, view.learner.task))
+            log.debug("Classes of task %d: %s", plan.task, _classes(view.learner.task))
 
     def task_finished(self, view: View, record: dict[str, Any]) -> None:
         learner = view.learner
         if isinstance(learner, ExemplarLearner) and learner.exemplars:
             sizes = [*map(len, learner.exemplars)]
-            key = "memory_per_class" if learner.options.fixed_memory else "memory_size"
             log.info(
-                "Memory after task %d: %d images, up to %d a class%s",
+                "Memory after task %d: %d images, up to %d a class",
                 learner.task.index,
                 sum(sizes),
                 max(learner.exemplar_quota(len(sizes)), *sizes),
-                "" if learner.describe_memory() else f" ({key})",
             )
 
 
-def _classes(view: View, task: Task, limit: int | None = None) -> str:
-    names = view.scenario.layout.class_names[task.known : task.total]
-    rest = len(names[limit:]) if limit else 0
-    new = ", ".join(names[:limit]) + (f" and {rest} more" if rest else "")
-    again = "more images of known classes" if task.revisited else ""
-    return ", and ".join(filter(None, [new, again])) or "the same"
-
-
-def _policy(learner: Learner) -> str:
-    options = learner.options
-    if learner.reads_old_data:
-        return "all earlier images"
-    if isinstance(learner, ReservoirLearner):
-        return f"a reservoir of {options.buffer_size} images (buffer_size)"
-    if isinstance(learner, ExemplarLearner) and (own := learner.describe_memory()):
-        return own
-    if not isinstance(options, MemoryOptions):
-        return "no exemplars"
-    if options.fixed_memory:
-        return (
-            f"{options.memory_per_class} images a class (memory_per_class, as fixed_memory is on)"
-        )
-    return f"{options.memory_size} images shared by all classes (memory_size)"
+def _classes(task: Task, limit: int | None = None) -> str:
+    rest = len(task.names[limit:]) if limit else 0
+    return ", ".join(task.names[:limit]) + (f" and {rest} more" if rest else "")

@@ -6,12 +6,12 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ....models import Phase
+from ....models.core.phase import Phase
+from ....utils.logs import log
 from ...config import Config
 from ..plan import PlannedPhase
 from . import Observer, View
 
-log = logging.getLogger("flad")
 _SECONDS_BETWEEN_LINES = 10
 
 
@@ -36,10 +36,15 @@ class Console(Observer):
         self._title = f"Task {plan.task} ({plan.task + 1}/{self._tasks}) {plan.name}"
         self._start = self._start or (time.monotonic(), self._work_done(view))
         sharp, epochs = len(plan.sharp_epochs), plan.schedule.epochs
-        parts = [(sharp, self._options.name), (epochs - sharp, self._options.base)]
-        ordered = parts if plan.sharp_epochs.start == 0 else parts[::-1]
+        bounds = {plan.schedule.first_step(epoch, plan.images) for epoch in range(epochs + 1)}
+        whole = {plan.sharp_steps.start, plan.sharp_steps.stop} <= bounds and epochs <= plan.steps
+        unit, sharp, total = (
+            ("epochs", sharp, epochs) if whole else ("steps", len(plan.sharp_steps), plan.steps)
+        )
+        parts = [(sharp, self._options.name), (total - sharp, self._options.base)]
+        ordered = parts if plan.sharp_steps.start == 0 else parts[::-1]
         stages = ", then ".join(f"{count} of {name}" for count, name in ordered if count)
-        log.info("%s: %d images; epochs: %s", self._title, plan.images, stages)
+        log.info("%s: %d images; %s: %s", self._title, plan.images, unit, stages)
         self._bar.set_description_str(self._title)
 
     def wants_step(self, view: View) -> bool:

@@ -1,25 +1,23 @@
 """Flatness and weight snapshots during training."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
-from ....analysis.learners import choose_samples, learner_objective, measure
+from ....analysis.learners import choose_samples, learner_objective, measure, own_phase
 from ....analysis.options import TrackingOptions
-from ....models import Phase
+from ....models.core.phase import Phase
 from ....utils.errors import InputError
-from ...store.checkpoints import save_file
+from ....utils.logs import log
+from ...store.files import save_file
 from ..plan import PlannedPhase
 from . import Observer, View
-
-log = logging.getLogger("flad")
 
 
 class Flatness(Observer):
     """Measures the reported network at each task's end, and optionally every n epochs."""
 
-    def __init__(self, options: TrackingOptions) -> None:
-        self._options, self.needs_every_phase = options, options.every is not None
+    def __init__(self, options: TrackingOptions, smoothing: float) -> None:
+        self._options, self._smoothing = options, smoothing
 
     def phase_started(self, view: View, phase: Phase, plan: PlannedPhase) -> None:
         choose_samples(view.learner, view.scenario, self._options)  # Refuses before any training.
@@ -36,12 +34,11 @@ class Flatness(Observer):
 
     def _measure(self, view: View, phase: str | None, epoch: int | None) -> None:
         samples = choose_samples(view.learner, view.scenario, self._options)
-        if samples is None:
+        if samples is None or (self._options.loss == "learner" and not own_phase(view.learner)):
             return
         try:
-            found, _ = measure(
-                learner_objective(view.learner, samples, self._options)[0], self._options
-            )
+            chosen = view.learner, view.scenario, samples, self._options, self._smoothing
+            found, _ = measure(learner_objective(*chosen)[0], self._options)
         except (InputError, ValueError) as error:
             log.warning("Flatness was not measured here: %s", error)
             return
@@ -51,8 +48,6 @@ class Flatness(Observer):
 
 class Snapshots(Observer):
     """Keeps the network's parameters at the start of each task and every n epochs."""
-
-    needs_every_phase = True
 
     def __init__(self, every: int, folder: Path) -> None:
         self._every, self._folder = every, folder

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ....models import Phase
+from ....models.core.phase import Phase
 from ....utils.extras import import_extra
 from ....utils.files import digest, without_paths
 from . import Observer, View

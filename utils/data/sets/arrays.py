@@ -88,9 +88,6 @@ def _read_archive(path: Path) -> dict[str, np.ndarray]:
 
 def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
     with archive.open(name) as member:
-        if not member.read(6).startswith(np.lib.format.MAGIC_PREFIX):
-            raise ValueError(f"{name} is not an array.")
-        member.seek(0)
         try:
             array = np.lib.format.read_array(member, allow_pickle=False)
         except ValueError as error:

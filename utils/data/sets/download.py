@@ -179,11 +179,7 @@ def unpack(archive: Path, folder: Path) -> None:
         return
     with tarfile.open(archive) as tar:
         _check_members(archive, ((member.name, member.size) for member in tar))
-        for member in tar:
-            if member.isfile() and (source := tar.extractfile(member)):
-                (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
-                with (folder / member.name).open("wb") as file:
-                    shutil.copyfileobj(source, file)
+        tar.extractall(folder, [member for member in tar if member.isfile()], filter="data")
         # tar has no checksum of its content. gzip's comes after the last file.
         while tar.fileobj and tar.fileobj.read(1 << 20):
             pass

@@ -30,7 +30,7 @@ class TinyImageNet(Resizable, ImageFolders):
     def shape(self, root: Path) -> Shape:
         # A copy with fewer classes is used as it is.
         present = len(list((root / self.folder / "train").glob("[!._]*/")))
-        side = self.side(64)
+        side = self.image_size or 64
         return Shape(present or 200, 3, side, side, (present or 200) * 500)
 
     def download(self, root: Path) -> None:
@@ -64,11 +64,13 @@ class ImageNet100(Resizable, ImageFolders):
         present = len(list((self._folder(root) / "train").glob("[!._]*/")))
         if present > self.classes:
             raise InputError(f"{self._folder(root)} has {present} classes, not {self.classes}.")
-        side = self.side(224)
+        side = self.image_size or 224
         return Shape(present or self.classes, 3, side, side, (present or self.classes) * 1281)
 
     def framing(self, root: Path) -> Framing:
-        return Framing(self.side(224), self.side(224), zoom=256 / 224, resized_crop=True)
+        return Framing(
+            (self.image_size or 224), (self.image_size or 224), zoom=256 / 224, resized_crop=True
+        )
 
     def fits_memory(self, root: Path) -> bool:
         return False

@@ -30,7 +30,7 @@ class PilotImages(Resizable):
     }
 
     def framing(self, root: Path) -> Framing:
-        side = self.side(224)
+        side = self.image_size or 224
         return Framing(side, side, zoom=256 / 224, resized_crop=True, least_area=0.05, bicubic=True)
 
 
@@ -57,7 +57,11 @@ class CIFAR224(WithCodaVariant, CIFAR100):
     coda_zoom: ClassVar[float] = 1.0
 
     def shape(self, root: Path) -> Shape:
-        return super().shape(root)._replace(height=self.side(224), width=self.side(224))
+        return (
+            super()
+            .shape(root)
+            ._replace(height=(self.image_size or 224), width=(self.image_size or 224))
+        )
 
     def load(self, root: Path, part: Part) -> Split:
         pixels, labels = super().load(root, part)
@@ -82,7 +86,7 @@ class PilotFolders(PilotImages, ImageFolders):
         present = len(list((self._folder(root) / "train").glob("[!._]*/")))
         if present > self.classes:
             raise InputError(f"{self._folder(root)} has {present} classes, not {self.classes}.")
-        side, classes = self.side(224), present or self.classes
+        side, classes = (self.image_size or 224), present or self.classes
         return Shape(classes, 3, side, side, classes * self.images_per_class)
 
     def framing(self, root: Path) -> Framing:

@@ -1,0 +1,1 @@
+"""What methods are built from. The training loop imports none of it."""

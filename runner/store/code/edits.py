@@ -1,0 +1,114 @@
+"""Finding the toolbox's files that someone has edited since hashes.json was written."""
+
+import re
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
+from functools import cache, lru_cache
+from pathlib import Path
+
+from .... import _sources
+from ....utils.files import PROJECT_ROOT, read_json
+from ...config.plugins import source_hash
+from .revisions import registered
+from .syntax import parsed, syntax_hash
+
+HASHES = Path(__file__).with_name("hashes.json")
+#: The first pattern that a file matches gives the name under which it counts, if any.
+_COUNTS_UNDER = {
+    "runner/store/checkpoints.py runner/store/progress.py runner/store/results.py": "core",
+    "runner/run.py analysis/metrics.py": "core",
+    "runner/training/extension.py runner/store/memory.py": "continues",
+    "runner/training/observers/accuracy.py analysis/stability.py": "step_eval",
+    "analysis/figures.py analysis/health.py analysis/plots.py runner/config/*keys.py": None,
+    "runner/training/observers/flatness.py analysis/*": "track_flatness",
+    "runner/training/observers/* runner/config/labels.py": None,
+    "runner/config/* runner/training/*": "core",
+    "runner/* utils/errors.py utils/logs.py utils/plotting.py utils/spreadsheet.py": None,
+    "*": "core",
+}
+
+
+@cache
+def shipped() -> dict[str, list[str]]:
+    """For each file, the hashes of its bytes and of its syntax."""
+    return read_json(HASHES)
+
+
+@cache
+def counts_under(file: str) -> str | None:
+    for patterns, name in _COUNTS_UNDER.items():
+        if any(fnmatchcase(file, pattern) for pattern in patterns.split()):
+            return name
+    return None
+
+
+def source(file: str, loaded: bool) -> bytes:
+    """Return a file as this process imported it, or else as it is on disk."""
+    if loaded and file in _sources:
+        return _sources[file]
+    try:
+        status = (PROJECT_ROOT / file).stat()
+        return _read(file, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    except OSError:
+        return b""
+
+
+@lru_cache(maxsize=1024)
+def _read(file: str, *state: int) -> bytes:
+    return (PROJECT_ROOT / file).read_bytes()
+
+
+def file_hash(file: str, loaded: bool) -> str:
+    """Hash what a file does. Parsing is slow, so a file with the shipped bytes is spared it."""
+    text, known = source(file, loaded), shipped().get(file)
+    unchanged = known and known[0] == source_hash(text)
+    return known[1] if known and unchanged else syntax_hash(text, file.endswith(".py"))
+
+
+def files_by_name() -> dict[str, set[str]]:
+    """Return the files that define each registered name, with those of its parents."""
+    found: dict[str, set[str]] = {}
+    for name, part in registered():
+        modules = (each.__module__ for each in getattr(part, "__mro__", [part]))
+        found.setdefault(name, set()).update(map(_file_of, modules))
+    return found
+
+
+def _file_of(module: str) -> str:
+    return f"{module.removeprefix('flad.').replace('.', '/')}.py"
+
+
+def edited_files(names: Collection[str], mentioned: Iterable[str], loaded: bool) -> dict[str, str]:
+    """Hash the edited files that a run with these names uses.
+
+    A file of one method, or one that was added, counts only if the run's names lead to it, or the
+    words `mentioned` in the user's code.
+    """
+    files = [file for file in shipped() | _sources if counts_under(file) in names]
+    hashes = {file: file_hash(file, loaded) for file in files}
+    edited = {file for file in files if [hashes[file]] != shipped().get(file, [])[1:]}
+    optional = {_file_of(part.__module__) for _, part in registered()} - {"optimizers/rule.py"}
+    optional = {file for file in files if file in optional or file not in shipped()}
+    if edited & optional:
+        defining = files_by_name()
+        used = optional & {file for name in names for file in defining.get(name, ())}
+        used |= edited - optional
+        words = {*mentioned}
+        for _ in optional:
+            words.update(*(module_words(source(file, loaded)) for file in used))
+            if not (reached := {file for file in optional - used if Path(file).stem in words}):
+                break
+            used |= reached
+        edited &= used
+    return {file: hashes[file] for file in sorted(edited)}
+
+
+@lru_cache(maxsize=1024)
+def module_words(text: bytes) -> frozenset[str]:
+    """Return the words by which code may name a module: in imports, and in dotted paths."""
+    code, paths = parsed(text), []
+    for node in code.imports if code else ():
+        module = getattr(node, "module", None) or ""
+        paths += [f"{module}.{alias.name}".strip(".").removeprefix("flad") for alias in node.names]
+    paths += re.findall(r"\bflad\.([\w.]+)", text.decode(errors="replace"))
+    return frozenset(word for path in paths for word in path.split("."))

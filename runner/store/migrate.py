@@ -1,0 +1,147 @@
+"""Reading what earlier releases stored. Each function returns it as today's release would.
+
+| Format | First had |
+|---|---|
+| 1 | A hash of the bytes of every file |
+| 2 | A revision for each of about a hundred files, and the user's code by what it does |
+| 3 | Revisions by registered name, the labels of each task, and each phase's steps under its rule |
+"""
+
+from collections.abc import Iterable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ...utils.files import digest, read_json
+from ..config.plugins import source_hash
+from .code.edits import edited_files, file_hash, files_by_name, source
+from .code.revisions import chosen, names_in_use
+from .code.users_files import UsersFiles
+from .files import FORMAT_VERSION
+
+Stored = dict[str, Any]
+CLASS_ORDER = "its flatness was measured on batches in class order"
+#: In place of the hash of a file whose edit cannot be told from today's.
+_UNKNOWN = "unknown"
+
+
+def run_record(record: Stored, config: Mapping[str, Any], folder: Path) -> Stored:
+    """Upgrade a run.json, or a line of a file of records."""
+    if (version := record["format_version"]) == FORMAT_VERSION:
+        return record
+    parts = chosen(config)
+    names = names_in_use(config, parts)
+    if not parts[config["model_name"]]:  # A plugin that is not loaded shows its parents by file.
+        names += [name for name in files_by_name() if f"models/{name}.py" in record["code"]]
+    own = {
+        name: value
+        for name, value in record["code"].items()
+        if name.startswith(("file ", "class "))
+    }
+    if version == 1:
+        hashes, sources = UsersFiles(_plugin_copies(config, folder), parts).described()
+        own, edited = own | hashes, _edits_of_format_1(record["code"], names)
+    else:
+        sources, edited = record["sources"], _edits_of_format_2(record["code"])
+    stamp = {"revisions": dict.fromkeys(sorted(names), 1), "edited": edited, "code": own}
+    upgraded = record | stamp | {"sources": sources, "format_version": FORMAT_VERSION}
+    if "layout" in record:
+        upgraded["layout"] = record["layout"] | {"tasks": [*map(_task, record["layout"]["tasks"])]}
+    return upgraded
+
+
+def _task(task: Stored) -> Stored:
+    """Only the number of an extension's known classes was stored. Its images say which they are."""
+    task, count = dict(task), task.get("revisited", 0)
+    task.pop("revisited", None)
+    domain = task["index"] if task["known"] == task["total"] and not count else 0
+    first = 0 if domain else task["known"]
+    return task | {"labels": [*range(count), *range(first, task["total"])], "domain": domain}
+
+
+def _plugin_copies(config: Mapping[str, Any], folder: Path) -> dict[Path, bytes]:
+    paths = map(Path, config["plugins"])
+    copies = {path: folder / "plugins" / f"{n}-{path.name}" for n, path in enumerate(paths)}
+    return {path: copy.read_bytes() for path, copy in copies.items() if copy.exists()}
+
+
+@cache
+def _released_hashes() -> dict[str, list[str]]:
+    return read_json(Path(__file__).with_name("format1.json"))
+
+
+def _edits_of_format_1(code: Mapping[str, str], names: list[str]) -> dict[str, str]:
+    defining, released = files_by_name(), _released_hashes()
+    used = {file for name in names for file in defining.get(name, ())}
+    used |= edited_files(names, (), loaded=False).keys()
+    others = {file for files in defining.values() for file in files} - used
+    edited = {}
+    for file, value in code.items():
+        counts = file in used or (file in released and file not in others)
+        if counts and value not in released.get(file, ()):
+            intact = value == source_hash(source(file, loaded=False))
+            edited[file] = file_hash(file, loaded=False) if intact else _UNKNOWN
+    return edited
+
+
+def _edits_of_format_2(code: Mapping[str, str]) -> dict[str, str]:
+    edited = {}
+    for part, state in code.items():
+        if edit := state.partition("+")[2]:
+            today = file_hash(part, loaded=False) if part.endswith(".py") else _UNKNOWN
+            edited[part] = today if digest({part: today}) == edit else _UNKNOWN
+        elif part.startswith("patch ") and not any(name.startswith("file ") for name in code):
+            edited[part] = _UNKNOWN  # A plugin's patch is part of its file.
+    return edited
+
+
+def progress(stored: Stored) -> Stored:
+    current = stored["current"]
+    return stored | {"current": {"processor_seconds": None if current["step"] else 0.0} | current}
+
+
+def optimizer(stored: Stored, rule_steps: int, passes: Iterable[float]) -> Stored:
+    """Format 1 did not count an optimizer's work, so it gets the plan's estimate."""
+    return stored | {"rule": {"tally": [rule_steps, *map(round, passes)]} | stored["rule"]}
+
+
+def rule_steps(phase: Mapping[str, Any]) -> int | None:
+    """Return how many of a phase's steps its rule shaped, or None for an unknown number."""
+    plain = phase["optimizer"] == "cflat_plus" and phase["backward_passes"] == phase["steps"]
+    return phase.get("rule_steps", None if phase["sharp_epochs"] and not plain else 0)
+
+
+def measured_in_class_order(options: Mapping[str, Any] | None, entries: Iterable[Any]) -> bool:
+    """Format 2 did not shuffle the images if `samples` took all of them."""
+    if not options:
+        return False
+    batches_matter = (
+        "noise" in options["measures"]
+        or options["batchnorm"] == "train"
+        or options["loss"] == "learner"
+    )
+    unshuffled = (entry for entry in entries if not entry.get("shuffled"))
+    return batches_matter and any(entry["images"] < options["samples"] for entry in unshuffled)
+
+
+def wrong_figures(config: Mapping[str, Any], results: Mapping[str, Any] | None) -> list[str]:
+    """Say why these results are stale, whatever the revisions of their code."""
+    results, tracking = results or {}, config.get("track_flatness")
+    earlier = [phase for phase in results.get("phases", ()) if "rule_steps" not in phase]
+    smoothed = config.get("label_smoothing") and tracking and tracking["loss"] == "learner"
+    faults = {
+        CLASS_ORDER: measured_in_class_order(tracking, results.get("flatness", ())),
+        "its flatness was measured without label smoothing": earlier and smoothed,
+        "its transition did not divide the steps of a short phase": any(
+            _is_undivided(config["optimizer"], phase) for phase in earlier
+        ),
+    }
+    return [fault for fault, found in faults.items() if found]
+
+
+def _is_undivided(optimizer: Mapping[str, Any], phase: Mapping[str, Any]) -> bool:
+    scope = optimizer["apply_to"]
+    applied = phase["name"] in scope if isinstance(scope, list) else scope == "all" or phase["task"]
+    if optimizer["name"] == optimizer["base"] or not (applied and 0 < optimizer["transition"] < 1):
+        return False
+    return bool(phase["steps"] and (not phase["sharp_epochs"] or phase["steps"] < phase["epochs"]))

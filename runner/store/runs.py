@@ -1,0 +1,178 @@
+"""Finding runs in folders and records, from JSON alone: no plugin of theirs is run."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ...utils.data import DATASETS
+from ...utils.data.scenario import fingerprint, read_content
+from ...utils.errors import InputError
+from ...utils.files import Paths, digest, user_path, user_paths
+from ...utils.logs import log
+from ...utils.options import parse
+from .code.stamp import Stamp, describe_changes
+from .folder import DATA_CHANGED, SUPERSEDED, RunFolder
+from .manifest import listed_cells
+from .migrate import CLASS_ORDER, measured_in_class_order, wrong_figures
+from .records import Record, figures_of, holds_records, read_records, record_of, save_records
+
+
+@dataclass
+class Run:
+    """A run that exists, or that a sweep is still to make."""
+
+    path: Path
+    identity: dict[str, Any]
+    config: dict[str, Any]
+    tasks: int
+    labels: dict[str, Any] = field(default_factory=dict)
+    data: str | None = None
+    results: dict[str, Any] | None = None
+    state: str = "missing"
+    detail: str = ""
+    #: Set if the run is known only from a file of records, and has no folder here.
+    record: Record | None = None
+    tasks_done: int = 0
+    stale_analysis: str = ""
+
+    @property
+    def seeds(self) -> tuple[int, int]:
+        seed, training = self.config["seed"], self.config["train_seed"]
+        return seed, seed if training is None else training
+
+    @property
+    def name(self) -> str:
+        """The same for all copies of a run on like data."""
+        return digest([self.identity, self.seeds])
+
+    def figures(self) -> dict[str, Any] | None:
+        """Return the results, or else what was measured in the tasks that are finished."""
+        if self.record:
+            return figures_of(self.record)
+        begun = self.state != "damaged" and (folder := RunFolder(self.path)).started
+        return self.results or (folder.figures() if begun else None)
+
+
+def find_runs(sources: Paths, data_dir: Path | None = None) -> list[Run]:
+    """Return the runs in any mix of folders and files of records. A record fills a sweep's gap."""
+    paths = list(dict.fromkeys(path.resolve() for path in user_paths(sources)))
+    runs: list[Run] = []
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"There are no runs in {path}: it does not exist.")
+        runs += _runs_in(path, data_dir) if path.is_dir() else []
+    places: dict[str, list[int]] = {}
+    for index, run in enumerate(runs):
+        places.setdefault(run.name, []).append(index)
+    for run in recorded_runs(paths):
+        copies = [i for i in places.get(run.name, ()) if runs[i].data in (None, run.data)]
+        for index in copies:
+            if _worth(run) > _worth(runs[index]):
+                known = runs[index]
+                runs[index] = replace(run, path=known.path, labels=known.labels or run.labels)
+        if not copies:
+            places.setdefault(run.name, []).append(len(runs))
+            runs.append(run)
+    if not runs:
+        raise InputError(f"There are no runs in {', '.join(map(str, paths))}.")
+    return runs
+
+
+def _worth(run: Run) -> tuple[bool, bool, int]:
+    return run.results is not None, run.state == "finished", run.tasks_done
+
+
+def recorded_runs(sources: Paths) -> list[Run]:
+    """Return the runs in these files of records, and in the .jsonl files of these folders."""
+    runs = []
+    for path in user_paths(sources):
+        files = filter(holds_records, sorted(path.rglob("*.jsonl"))) if path.is_dir() else [path]
+        runs += [_recorded(file, record) for file in files for record in read_records(file)]
+    return runs
+
+
+def _recorded(file: Path, record: Record) -> Run:
+    figures, path = figures_of(record), file.parent / record["folder"]
+    run = Run(path, record["identity"], record["config"], len(figures["classes_seen"]))
+    run.labels, run.data, run.results = record["labels"], record["data"], record["results"]
+    run.record, run.tasks_done = record, len(figures["top1"])
+    reasons = describe_changes(Stamp.stored(record).changed_on_disk()) + record["stale"]
+    if run.results:
+        run.state, run.detail = "stale" if reasons else "finished", "; ".join(reasons)
+    else:
+        run.state = "unfinished"
+        run.detail = "; ".join([f"{run.tasks_done} of {run.tasks} tasks", *reasons])
+    return run
+
+
+def save_runs(runs: list[Run], file: str | Path) -> int:
+    """Add the runs that have finished a task to a file of records, and return its new length."""
+    begun = (run for run in runs if run.tasks_done)
+    records = [run.record or record_of(RunFolder(run.path), run.labels) for run in begun]
+    return save_records(user_path(file), records)
+
+
+def _runs_in(folder: Path, data_dir: Path | None) -> list[Run]:
+    runs = {}
+    for manifest in sorted(folder.rglob("sweep.json")):
+        for cell in listed_cells(manifest.parent):
+            path = manifest.parent / cell["folder"]
+            runs[path] = Run(path, cell["identity"], cell["config"], cell["tasks"], cell["labels"])
+    fingerprints: dict[str, str | None] = {}
+    for file in sorted(folder.rglob("run.json")):
+        if SUPERSEDED not in file.parent.name or file.parent == folder:
+            planned = runs.get(file.parent)
+            try:
+                runs[file.parent] = run = _read_run(RunFolder(file.parent), data_dir, fingerprints)
+                run.labels = planned.labels if planned else {}
+            except (InputError, KeyError) as error:
+                if planned:
+                    planned.state, planned.detail = "damaged", str(error)
+                else:
+                    log.warning("Leaving out %s, which cannot be read: %s", file.parent, error)
+    for run in runs.values():
+        if run.state in ("missing", "interrupted") and (reason := RunFolder(run.path).failure()):
+            run.state, run.detail = "failed", reason
+    return list(runs.values())
+
+
+def _read_run(folder: RunFolder, data_dir: Path | None, fingerprints: dict[str, str | None]) -> Run:
+    record, config = folder.read("run.json"), folder.config_values()
+    run = Run(
+        folder.path, record["identity"], config, len(record["layout"]["tasks"]), data=record["data"]
+    )
+    if not folder.finished:
+        run.state, run.tasks_done = "running" if folder.busy else "interrupted", folder.tasks_done()
+        run.detail = f"{run.tasks_done} of {run.tasks} tasks"
+        return run
+    run.results, run.tasks_done = folder.read("results.json"), run.tasks
+    reasons = describe_changes(folder.stamp().changed_on_disk()) + folder.last_seen()
+    reasons += wrong_figures(config, run.results)
+    if data_dir and (today := current_data(config, data_dir, fingerprints)):
+        reasons = [reason for reason in reasons if reason != DATA_CHANGED]
+        reasons += [] if today == run.data else [DATA_CHANGED]
+    run.detail = "; ".join(dict.fromkeys([*reasons, *record["mixed"]]))
+    run.state = "stale" if run.detail else "finished"
+    with suppress(InputError, KeyError):
+        analysis = folder.read("analysis.json")
+        if measured_in_class_order(analysis["options"], analysis["tasks"]):
+            run.stale_analysis = f"analysis.json is stale: {CLASS_ORDER}. Run analyze again"
+    return run
+
+
+def current_data(config: dict[str, Any], root: Path, known: dict[str, str | None]) -> str | None:
+    """Return the fingerprint of the run's data set as it is now, or None if it is not at hand."""
+    kind = DATASETS.get(config["dataset"])
+    if kind is None or config["continues"]:
+        return None
+    values = {key: config[key] for key in kind.model_fields if key in config}
+    key = digest([config["dataset"], values])
+    if key not in known:
+        try:
+            dataset = parse(kind, values)
+            _, train, test = read_content(dataset, root)
+            known[key] = fingerprint(dataset.class_names(root), train, test)
+        except InputError:
+            known[key] = None
+    return known[key]

@@ -1,0 +1,1 @@
+"""Setting up the hardware, and making a step fast on it."""

@@ -1,0 +1,133 @@
+"""Choosing and setting up the hardware."""
+
+import ctypes
+import os
+import platform
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from .... import __version__
+from ....utils.errors import FladError, InputError
+from ....utils.logs import log
+from ....utils.seeding import private_randomness
+from ....utils.team import team
+from ...config.settings import parsed_device
+from .float32 import float32_products
+
+_SLURM_GPUS = ("SLURM_GPUS_ON_NODE", "SLURM_GPUS")
+
+
+def device_warning(setting: str | int | list[str | int]) -> str | None:
+    """Say so if this machine will use its CPU where the user expects a GPU."""
+    kind, _ = parsed_device(setting)
+    if kind == "cpu" or torch.cuda.is_available():
+        return None
+    if kind != "auto":
+        return f"No GPU is available, so device {setting!r} is not used: running on the CPU."
+    hidden = os.getenv("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if not hidden and any(Path("/dev").glob("nvidia[0-9]*")):
+        return "This machine has a GPU, but CUDA does not start: running on the CPU."
+    return None
+
+
+def choose_device(setting: str | int | list[str | int]) -> torch.device:
+    """Return this process's device. A machine's n-th process takes the n-th of the GPUs."""
+    (kind, listed), members = parsed_device(setting), team()
+    if kind == "cpu":
+        return torch.device("cpu")
+    if len(listed) > 1 and members.size == 1:
+        log.info(
+            "This process takes only the first of the GPUs %s. To use them all, start the run "
+            "with: torchrun --nproc-per-node %d",
+            listed,
+            len(listed),
+        )
+    if not torch.cuda.is_available():
+        if any(os.getenv(key, "0") != "0" for key in _SLURM_GPUS) or os.getenv("SLURM_JOB_GPUS"):
+            raise FladError(
+                "Slurm gave this job a GPU, but CUDA does not start on this node. Check the driver "
+                'and that torch was built for CUDA, or set "device": "cpu".'
+            )
+        if warning := device_warning(setting):
+            log.warning(warning)
+        return torch.device("cpu")
+    taken = (listed or list(range(members.local_size)))[: members.local_size]
+    if len(set(taken)) < members.local_size:
+        raise InputError(
+            f"device: {members.local_size} processes on this machine need a GPU each, and "
+            f'{setting!r} names {len(set(taken))}. List more, or set it to "auto".'
+        )
+    if max(taken) >= torch.cuda.device_count():
+        raise InputError(
+            f"device: there is no GPU {max(taken)}, only {torch.cuda.device_count()} in all."
+        )
+    return torch.device("cuda", taken[members.local_rank])
+
+
+@contextmanager
+def configured(
+    device: torch.device, precision: str, threads: int | None, deterministic: bool = False
+) -> Iterator[None]:
+    """Set torch's global switches for a run, and give the caller back theirs."""
+    keep_freed_memory()
+    cudnn = torch.backends.cudnn
+    switches = {"benchmark": not deterministic, "deterministic": deterministic}
+    with ExitStack() as stack:
+        stack.enter_context(float32_products(device, tf32=precision != "fp32"))
+        for name, value in switches.items() if device.type == "cuda" else ():
+            stack.callback(setattr, cudnn, name, getattr(cudnn, name))
+            setattr(cudnn, name, value)
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(threads or torch.get_num_threads())
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            # Adam has to be capturable in the eager steps before a graph, too.
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
+        stack.enter_context(private_randomness(device))
+        yield
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Stop glibc returning activations to the kernel, only to fault them in again each pass."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_threshold, 32 << 20)
+        mallopt(trim_threshold, 2**31 - 1)
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return names[0] if names else platform.processor()
+
+
+def environment(device: torch.device) -> dict[str, Any]:
+    """Describe the software and hardware in use."""
+    return {
+        "versions": {
+            "flad": __version__,
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "numpy": np.__version__,
+        },
+        "hardware": {
+            "device": device.type,
+            "name": device_name(device),
+            "threads": torch.get_num_threads(),
+            "system": f"{platform.system()} {platform.machine()}",
+        }
+        | ({"processes": team().size} if team().size > 1 else {}),
+    }

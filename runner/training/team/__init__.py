@@ -1,0 +1,1 @@
+"""Cutting batches into shares, and keeping several processes together."""

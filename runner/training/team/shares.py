@@ -1,0 +1,119 @@
+"""A batch that is cut into shares: for gradient accumulation, and several processes."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ....models.core.step import Notes
+from ....optimizers import BufferCopy, Share
+from ....optimizers.probe import RandomState, drawing_from
+from ....utils.data import Batch
+from ....utils.data.samples import RawBatch
+from ....utils.seeding import private_randomness, seed_globally
+from ..feed import BatchPart, whole_size
+from .split import Split
+
+if TYPE_CHECKING:
+    from ..step import Step
+
+
+@dataclass
+class _Prepared:
+    """A share as the loss gets it, and the random streams that each pass over it starts from."""
+
+    batch: Batch
+    weight: float
+    draws: RandomState
+    notes: Notes | None = None
+
+
+class Shares:
+    """Yields this process's shares in each of a rule's passes.
+
+    `before_step` sees the whole batch, and `constants` and the loss one share at a time.
+    """
+
+    def __init__(
+        self, step: "Step", raw: RawBatch, fresh: Callable[[], RawBatch] | None, split: Split
+    ) -> None:
+        self._step, self._fresh, self._split = step, fresh, split
+        self._device, self._passes = raw.pixels.device, 0
+        self._batch, self._first = self._cut(raw)
+
+    def __iter__(self) -> Iterator[Share]:
+        shares = self._cut(self._fresh())[1] if self._passes and self._fresh else self._first
+        self._passes += 1
+        return iter([Share(partial(self._loss, share), share.weight) for share in shares])
+
+    def whole(self) -> Batch:
+        with private_randomness(self._device):
+            return self._prepare_aside(self._batch)
+
+    def forward(self) -> None:
+        """Only the first share moves BatchNorm's statistics, here as in a step."""
+        for share in self._first[:1]:
+            self._loss(share)
+
+    def notes(self) -> Notes:
+        """Weigh the shares' named terms, and put their outputs in the order of the batch."""
+        noted = [(share.weight, share.notes or Notes()) for share in self._first]
+        if (team := self._split.team).size > 1 and self._step.phase.loss:
+            sent = team.gather([(w, _moved(notes, torch.device("cpu"))) for w, notes in noted])
+            noted = [(w, _moved(notes, self._device)) for own in sent for w, notes in own]
+        terms: dict[str, Tensor] = {}
+        for weight, notes in noted:
+            for name, term in notes.terms.items():
+                terms[name] = term.reshape(()) * weight + terms.get(name, 0)
+        return Notes(terms, joined_outputs([notes for _, notes in noted]))
+
+    def _cut(self, raw: RawBatch) -> tuple[Batch, list[_Prepared]]:
+        """Return what `before_step` has made of the images at hand, and this process's shares."""
+        size, batch, shares = whole_size(raw), self._step.begin(raw), []
+        start = self._split.own_images(size).start if isinstance(raw, BatchPart) else 0
+        # Backwards, so that each share's constants start from the same buffers.
+        for number, positions in reversed(self._split.own_shares(size).items()):
+            part = slice(positions.start - start, positions.stop - start)
+            # The step's own stream stays the same in all processes, for the rule to draw from.
+            with private_randomness(self._device):
+                if number or self._passes:
+                    seed_globally(self._device, torch.initial_seed(), self._passes, number)
+                share = (self._prepare_aside if number else self._step.prepare)(
+                    share_of(batch, part)
+                )
+                shares.append(_Prepared(share, len(positions) / size, RandomState(self._device)))
+        return batch, shares[::-1]
+
+    def _prepare_aside(self, batch: Batch) -> Batch:
+        """Add the constants without moving BatchNorm's statistics, which follow the first share."""
+        if not self._step.phase.constants:
+            return batch
+        buffers = BufferCopy(self._step.phase.model).save()
+        prepared = self._step.prepare(batch)
+        buffers.restore()
+        return prepared
+
+    def _loss(self, share: _Prepared) -> Tensor:
+        notes = None if share.notes else Notes()
+        share.notes = share.notes or notes
+        with drawing_from(share.draws):
+            return self._step.loss(share.batch, notes)
+
+
+def share_of(batch: Batch, part: slice) -> Batch:
+    """Return some of a batch's images. What `before_step` returned reaches each share whole."""
+    return batch._replace(images=batch.images[part], labels=batch.labels[part])
+
+
+def joined_outputs(notes: list[Notes]) -> dict[str, Tensor]:
+    if len(notes) <= 1:
+        return notes[0].outputs if notes else {}
+    return {name: torch.cat([each.outputs[name] for each in notes]) for name in notes[0].outputs}
+
+
+def _moved(notes: Notes, device: torch.device) -> Notes:
+    groups = notes.terms, notes.outputs
+    return Notes(*({name: t.to(device, copy=True) for name, t in g.items()} for g in groups))
