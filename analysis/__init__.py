@@ -5,16 +5,3 @@ from .noise import noise_trace, noise_trace_along
 from .objective import Objective
 from .sharpness import sharpness
 from .spectrum import hessian_trace, spectral_density, top_eigenpairs
-
-__all__ = [
-    "Objective",
-    "filter_normalised_direction",
-    "hessian_trace",
-    "loss_landscape",
-    "noise_trace",
-    "noise_trace_along",
-    "principal_plane",
-    "sharpness",
-    "spectral_density",
-    "top_eigenpairs",
-]

@@ -18,19 +18,15 @@ def filter_normalised_direction(objective: Objective, seed: int = 0) -> Tensor:
 
     Biases and BatchNorm parameters get zero, unless they are all there is.
     """
-    direction, parameters = (
-        objective.random_vector(generator("direction", seed)),
-        objective.space.parameters,
-    )
+    direction = objective.random_vector(generator("direction", seed))
+    parameters = objective.space.parameters
     any_filters = any(weight.dim() > 1 for weight in parameters)
     for part, weight in zip(objective.space.split(direction), parameters, strict=True):
         if weight.dim() <= 1 and any_filters:
             part.zero_()
             continue
         within = tuple(range(1, weight.dim())) or None
-        norms = [
-            torch.linalg.vector_norm(t, dim=within, keepdim=True) for t in (weight.detach(), part)
-        ]
+        norms = [t.norm(dim=within, keepdim=True) for t in (weight.detach(), part)]
         part.mul_(norms[0] / norms[1])
     return direction
 

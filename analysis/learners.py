@@ -32,15 +32,10 @@ _ACTIVATION_BUDGET = 4e8
 
 def choose_samples(learner: Learner, scenario: Scenario, options: MeasureOptions) -> Samples | None:
     """Return the images to measure on, or None if there are none yet."""
-    by_task, task = (
-        scenario.train if options.split == "train" else scenario.test,
-        learner.task.index,
-    )
+    by_task, task = getattr(scenario, options.split), learner.task.index
     if options.data == "exemplars":
         if options.split == "test" or not isinstance(learner, ExemplarLearner):
-            raise InputError(
-                'data: "exemplars" needs a learner with a memory, and the train split.'
-            )
+            raise InputError('data: "exemplars" needs a learner with a memory, and split "train".')
         parts = [by_task[0].source.select(rows) for rows in learner.exemplars]
     else:
         parts = by_task[task if options.data == "new" else 0 : task + (options.data != "old")]
@@ -73,9 +68,7 @@ def matching_parameters(learner: Learner, options: MeasureOptions) -> dict[str, 
     """Name the chosen parameters as the network does, or else as the learner does."""
     phase, patterns = _measured_phase(learner, options), options.parameters
     names = {p: n for owner in (learner, learner.network) for n, p in owner.named_parameters()}
-    named: dict[str, Tensor] = {
-        names[parameter]: parameter for parameter in phase.model.parameters()
-    }
+    named: dict[str, Tensor] = {names[p]: p for p in phase.model.parameters()}
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in named):
             hint = suggestion(pattern, named) or f"The names look like {max(named, default='')}."
@@ -161,9 +154,7 @@ def measure(
     """Return the chosen measures as JSON data, and the eigenpairs if they were needed."""
     wanted, seed, pairs = options.measures, options.seed, None
     if "noise" in wanted and len(objective.sizes) < 2:
-        raise InputError(
-            "measures: noise needs two batches. Raise samples or lower its batch_size."
-        )
+        raise InputError("measures: noise needs two batches. Raise samples or lower batch_size.")
     with objective.measuring():
         found: dict[str, Any] = {
             "images": sum(objective.sizes),
@@ -178,15 +169,13 @@ def measure(
         if "trace" in wanted:
             found["trace"] = hessian_trace(objective, options.probes, seed)._asdict()
         if "density" in wanted:
-            density = spectral_density(
-                objective, options.lanczos_steps, options.density_probes, seed
-            )
+            steps, probes = options.lanczos_steps, options.density_probes
+            density = spectral_density(objective, steps, probes, seed)
             found["density"] = density._asdict()
         if "noise" in wanted and pairs:
             found["noise"] = noise_trace(objective, options.probes, seed)._asdict()
             found["noise"]["from_eigenpairs"] = noise_trace_along(objective, pairs)
         if "sharpness" in wanted:
-            found["sharpness"] = sharpness(
-                objective, options.rho, options.ascent_steps, seed
-            )._asdict()
+            rises = sharpness(objective, options.rho, options.ascent_steps, seed)
+            found["sharpness"] = rises._asdict()
     return found, pairs

@@ -33,9 +33,8 @@ def noise_trace(objective: Objective, probes: int = 30, seed: int = 0) -> Estima
     order = torch.randperm(len(objective.sizes), generator=generator("noise", seed))
     with objective.measuring():
         deviations = _deviations(objective, order[:probes].tolist())
-        return Estimate.mean_of(
-            [float((d * objective.hessian_product(d)).sum()) for d in deviations]
-        )
+        products = [float((d * objective.hessian_product(d)).sum()) for d in deviations]
+        return Estimate.mean_of(products)
 
 
 def noise_trace_along(objective: Objective, eigenpairs: Eigenpairs) -> float:

@@ -91,9 +91,8 @@ class Objective:
         keep = self._keep_graphs and offset is None
 
         def product(batch: int) -> Tensor:
-            derivatives = self._graphs.get(batch) or Derivatives(
-                self._batch_loss(batch), self.space, True
-            )
+            kept = self._graphs.get(batch)
+            derivatives = kept or Derivatives(self._batch_loss(batch), self.space, True)
             if not self._checked:
                 derivatives.require_exact()
                 self._checked = True

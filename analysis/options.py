@@ -25,9 +25,7 @@ class MeasureOptions(Options):
         "cross_entropy",
         description="Cross-entropy, or the loss the learner trained the network on.",
     )
-    parameters: list[str] = Field(
-        [], description="Patterns of parameter names such as head.*; empty is all."
-    )
+    parameters: list[str] = Field([], description="Name patterns such as head.*; empty is all.")
     batchnorm: Literal["eval", "train"] = Field(
         "eval", description="Use running statistics, or those of each batch."
     )

@@ -25,12 +25,8 @@ def _draw_density(panel: Any, measured: Labelled) -> None:
     grid = np.linspace(every.min() - 6 * width, every.max() + 6 * width, 1500)
     for label, found in measured:
         nodes, weights = (np.array(found["density"][key]) for key in ("nodes", "weights"))
-        bumps = np.exp(-0.5 * ((grid[:, None] - nodes) / width) ** 2) / (
-            width * math.sqrt(math.tau)
-        )
-        panel.semilogy(
-            grid, np.maximum(bumps @ weights, 1e-8 / width), label=literal(label), lw=1.2
-        )
+        bumps = np.exp(-0.5 * ((grid[:, None] - nodes) / width) ** 2) / (width * math.tau**0.5)
+        panel.semilogy(grid, (bumps @ weights).clip(1e-8 / width), label=literal(label), lw=1.2)
     panel.set(xlabel="Eigenvalue", ylabel="Density", title="Hessian spectrum")
 
 
@@ -38,13 +34,8 @@ def _draw_eigenvalues(panel: Any, measured: Labelled) -> None:
     for label, found in measured:
         ranks = range(1, len(found["eigenvalues"]) + 1)
         trace = f" (trace {found['trace']['value']:.4g})" if "trace" in found else ""
-        panel.errorbar(
-            ranks,
-            found["eigenvalues"],
-            found["residuals"],
-            marker="o",
-            label=literal(label) + trace,
-        )
+        values, errors = found["eigenvalues"], found["residuals"]
+        panel.errorbar(ranks, values, errors, marker="o", label=literal(label) + trace)
     panel.xaxis.get_major_locator().set_params(integer=True)
     panel.set(xlabel="Rank", ylabel="Eigenvalue", title="Extreme eigenvalues")
 
@@ -81,9 +72,8 @@ def plane_figure(measured: Labelled, columns: int, surface: bool) -> Any:
             if "path" in landscape:
                 panel.plot(*np.transpose(landscape["path"]), ".-", color="white", lw=1)
             panel.plot(0, 0, "*", color="red")
-        panel.set(
-            title=literal(label), xlabel=landscape["labels"][0], ylabel=landscape["labels"][1]
-        )
+        across, up = landscape["labels"]
+        panel.set(title=literal(label), xlabel=across, ylabel=up)
     for panel in panels[len(measured) :]:
         panel.set_visible(False)
     bar = figure.colorbar(drawn, ax=panels, label="Loss", format="%.3g", shrink=0.8)

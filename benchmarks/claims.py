@@ -1,10 +1,9 @@
 """The FLAD paper's claims, each as one difference that is positive if the claim holds."""
 
-from studies import curvature, gap, pooled_gap, row
+from studies import gap, pooled_gap, row
 
 from flad.analysis.metrics import Spread
 from flad.runner.report import statistics
-from flad.runner.report.flatness import FLATNESS
 
 RULES, MINI, FULL = "noisy_mnist/rules", "table1_mini", "full_size"
 
@@ -57,7 +56,7 @@ def claims() -> list[tuple[str, str, Spread | None]]:
             (
                 "Flatter minima",
                 f"MNIST, {title.lower()}: SGD − FLAD",
-                gap(row(flatness, "SGD"), row(flatness, "FLAD"), curvature(FLATNESS[title])),
+                gap(row(flatness, "SGD"), row(flatness, "FLAD"), title),
             )
             for title in ("Top eigenvalue", "Trace")
         ),

@@ -5,19 +5,18 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 
 from claims import FULL, MINI, RULES, claims, verdict
-from studies import PRESETS, ROOT, curvature, gap, groups, pooled_gap, row, study
+from studies import PRESETS, ROOT, gap, groups, pooled_gap, row, study
 
 from flad.analysis.metrics import Spread
 from flad.runner.compare import Ledger, ledger
 from flad.runner.compare.curves import curve_drawings
 from flad.runner.config.labels import proper
 from flad.runner.published.figures import bundled
-from flad.runner.report import cost, statistics
+from flad.runner.report import statistics
 from flad.runner.report.axis_plot import axis_drawings
 from flad.runner.report.cost_plot import cost_figure
 from flad.runner.report.drawing import Drawing
-from flad.runner.report.flatness import FLATNESS
-from flad.runner.report.groups import Figure, Group
+from flad.runner.report.groups import Figure, Group, machines
 from flad.runner.store.runs import recorded_runs
 from flad.utils.files import write_atomically
 from flad.utils.plotting import figure_bytes
@@ -70,15 +69,15 @@ def ratio(group: Group, base: Group | None, figure: Figure) -> str:
 
 def time_ratio(group: Group, base: Group | None) -> str:
     """Leave the cell empty if the runs were on different processors, whose times do not compare."""
-    alike = base and len(cost.machines([group, base])) == 1
-    return ratio(group, base, cost.processor_seconds) if alike else ""
+    alike = base and len(machines([group, base])) == 1
+    return ratio(group, base, "processor_seconds") if alike else ""
 
 
 def against_sgd(preset: str) -> str:
     """Tabulate a study on noisy MNIST, whose baseline is the same SGD runs for all."""
     sgd, rows = row(RULES, "SGD"), []
     for group in groups(preset):
-        ratios = ratio(group, sgd, cost.passes), time_ratio(group, sgd)
+        ratios = ratio(group, sgd, "passes"), time_ratio(group, sgd)
         gain = "" if sgd and group.identity == sgd.identity else difference(gap(group, sgd))
         scores = mean(group.spread("aaa")), mean(group.spread("acc"))
         rows.append([name(group), len(group.finished), *scores, gain, *ratios])
@@ -105,7 +104,7 @@ def flatness() -> str:
     sgd, rows = row(preset, "SGD"), []
     for group in groups(preset):
         cells = [name(group)]
-        for read in (curvature(FLATNESS[title]) for title in titles):
+        for read in titles:
             cells += [mean(group.spread(read)), difference(gap(group, sgd, read)) * (group != sgd)]
         rows.append(cells)
     head = ["", *(text for title in titles for text in (title, "Minus SGD's"))]
@@ -197,7 +196,7 @@ def drawings() -> dict[str, Drawing]:
     title = "Processor time in training"
     # One rule that fails would squeeze all the others into a line.
     shown = [g for g in groups(RULES) if (gain := gap(g, row(RULES, "SGD"))) and gain.mean > -10]
-    draw = partial(cost_figure, shown, title, cost.processor_seconds, "s", "aaa")
+    draw = partial(cost_figure, shown, title, "processor_seconds", "s", "aaa")
     found = {"noisy-mnist-cost": Drawing(title, draw)}
     found |= dict.fromkeys(["published"], *curve_drawings(full_size().comparisons))
     for short in ABLATIONS:

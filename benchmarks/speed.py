@@ -14,7 +14,7 @@ import inspection
 import torch
 from contenders import VARIANTS, step_seconds
 
-from flad.runner.commands.arguments import print_table
+from flad.runner.commands.printing import print_table
 from flad.runner.training.device.setup import choose_device, device_name
 
 RULES = ("sgd", "sam", "cflat", "gam", "flad")

@@ -1,9 +1,7 @@
 """The studies of exps/flad/, filled from the records that the project keeps of them."""
 
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from flad.analysis.metrics import Spread
 from flad.runner.report import comparisons, statistics
@@ -58,8 +56,3 @@ def pooled_gap(preset: str, one: str, other: str, figure: str = "aaa") -> Spread
             statistics.differences(a.by_seed(figure), b.by_seed(figure)) if a and b else {}
         )
     return statistics.pooled(gains)
-
-
-def curvature(read: Callable[[dict[str, Any]], float | None]) -> Figure:
-    """Read a flatness measure after the last task."""
-    return lambda results: read(results["flatness"][-1])

@@ -1,6 +1,6 @@
 """Backbones and heads."""
 
-from . import mlp, pretrained, rep_resnet, resnet, vit  # noqa: F401 (they register)
+from . import mlp, pretrained, rep_resnet, resnet, vit
 from .backbone import (
     BACKBONES,
     Backbone,
@@ -11,19 +11,6 @@ from .backbone import (
 )
 from .heads import CosineHead, LinearHead
 from .weights import load_file_into
-
-__all__ = [
-    "BACKBONES",
-    "Backbone",
-    "BackboneSpec",
-    "CosineHead",
-    "FrozenBackbone",
-    "LinearHead",
-    "StagedBackbone",
-    "backbone_name",
-    "create_backbone",
-    "register_backbone",
-]
 
 
 def backbone_name(name: str) -> str:

@@ -90,6 +90,5 @@ class CosineHead(nn.Module):
 
     def _draw(self, classes: int) -> nn.Parameter:
         bound = self.features**-0.5
-        return nn.Parameter(
-            torch.empty(classes * self.proxies, self.features).uniform_(-bound, bound)
-        )
+        shape = classes * self.proxies, self.features
+        return nn.Parameter(torch.empty(shape).uniform_(-bound, bound))

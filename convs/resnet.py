@@ -35,9 +35,7 @@ class Block(nn.Module):
         self.second = ConvNorm(outputs, outputs, 3)
         self.shortcut: nn.Module = nn.Identity()
         if stride > 1:
-            self.shortcut = (
-                ConvNorm(inputs, outputs, 1, 2, relu=False) if project else PadShortcut()
-            )
+            self.shortcut = ConvNorm(inputs, outputs, 1, 2, False) if project else PadShortcut()
 
     def forward(self, x: Tensor) -> Tensor:
         return self.second(self.first(x), self.shortcut(x))

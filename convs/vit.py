@@ -120,15 +120,13 @@ class TokenViT(Backbone):
         vit = backbone.model
         with ExitStack() as hooks:
             for site in self._layers & {site for table in tables for site in table}:
-                hooks.enter_context(
-                    vit.get_submodule(site).register_forward_hook(partial(hook, site))
-                )
+                layer = vit.get_submodule(site)
+                hooks.enter_context(layer.register_forward_hook(partial(hook, site)))
             x = vit._pos_embed(vit.patch_embed(backbone.fitted(images)))
             x = vit.norm_pre(at("tokens", x, x))
             for number, block in enumerate(vit.blocks):
-                x = _block(
-                    block, f"blocks.{number}", at, x, count if number == self.depth - 1 else None
-                )
+                wanted = count if number == self.depth - 1 else None
+                x = _block(block, f"blocks.{number}", at, x, wanted)
             return vit.fc_norm(vit.norm(x))
 
 

@@ -34,9 +34,7 @@ def read_file(path: Path) -> Any:
     with path.open("rb") as file:
         start = file.read(64)
     if start.startswith(b"version https://git-lfs"):
-        raise InputError(
-            f"pretrained: {path} is a Git LFS pointer, and not the weights. Run `git lfs pull`."
-        )
+        raise InputError(f"pretrained: {path} is only a Git LFS pointer. Run `git lfs pull`.")
     builders: list[Any] = [
         (builder, f"numpy.{core}.multiarray.{name}")
         for name, builder in _NUMPY_BUILDERS.items()

@@ -9,6 +9,7 @@ from .core.exemplars import ExemplarLearner
 from .core.expansion import Branches, ExpandingLearner
 from .core.network import Network, batch_gradients, features_of, frozen_copy, infer
 from .core.options import (
+    CosineOptions,
     Epochs,
     LearnerOptions,
     LearningRate,
@@ -23,48 +24,3 @@ from .core.reservoir import Reservoir, ReservoirLearner
 from .core.step import StepContext, by_parameter, named_sum, note
 from .parts.losses import distillation, new_class_cross_entropy, row_norms
 from .parts.prototypes import PrototypeHead, by_class
-
-__all__ = [
-    "LEARNERS",
-    "Batch",
-    "Branches",
-    "CosineHead",
-    "Epochs",
-    "ExemplarLearner",
-    "ExpandingLearner",
-    "Fit",
-    "InputError",
-    "Learner",
-    "LearnerOptions",
-    "LearningRate",
-    "LinearHead",
-    "MainOptions",
-    "MemoryOptions",
-    "Network",
-    "Phase",
-    "PrototypeHead",
-    "Reservoir",
-    "ReservoirLearner",
-    "Samples",
-    "ScaledCosineHead",
-    "Schedule",
-    "StandardOptions",
-    "StepContext",
-    "Task",
-    "TaskData",
-    "Temperature",
-    "Weight",
-    "batch_gradients",
-    "by_class",
-    "by_parameter",
-    "cosines",
-    "distillation",
-    "features_of",
-    "frozen_copy",
-    "infer",
-    "named_sum",
-    "new_class_cross_entropy",
-    "note",
-    "register_learner",
-    "row_norms",
-]

@@ -39,14 +39,10 @@ class APERFinetune(Learner):
 
     class Options(LearnerOptions):
         trained_epoch: Epochs = Field(200, description="Epochs of the first task.")
-        init_lr: LearningRate = Field(
-            0.01, description="Their first learning rate, on a cosine schedule."
-        )
+        init_lr: LearningRate = Field(0.01, description="Their first rate, on a cosine schedule.")
         init_weight_decay: Weight = Field(0.05, description="Weight decay of the first task.")
         tuned_epoch: Epochs = Field(20, description="Epochs of the second task.")
-        finetune_lr: LearningRate = Field(
-            0.005, description="Their first rate, on a cosine schedule."
-        )
+        finetune_lr: LearningRate = Field(0.005, description="Their first rate, on a cosine.")
         weight_decay: Weight = Field(0.05, description="Weight decay of the second task.")
         min_lr: Weight = Field(1e-8, description="The rate at which both schedules end.")
 

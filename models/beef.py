@@ -12,6 +12,7 @@ from ..convs import Backbone
 from . import (
     Batch,
     Branches,
+    CosineOptions,
     Epochs,
     ExemplarLearner,
     LearningRate,
@@ -85,23 +86,14 @@ class BEEF(ExemplarLearner):
     new one's class, and x̃ is a made-up image. Fusion: L = CE(z, y). `FusedHead` has u, v and z.
     """
 
-    class Options(MemoryOptions):
+    class Options(CosineOptions, MemoryOptions):
         defaults = {"fixed_memory": True}
 
-        init_epochs: Epochs = Field(200, description="Epochs of the first task.")
-        init_lr: LearningRate = Field(
-            0.1, description="Its first learning rate; every schedule is cosine."
-        )
-        init_weight_decay: Weight = Field(5e-4, description="Weight decay of the first task.")
         expansion_epochs: Epochs = Field(170, description="Epochs of expansion.")
-        lr: LearningRate = Field(0.1, description="Its first learning rate.")
         fusion_epochs: Epochs = Field(60, description="Epochs of fusion.")
         fusion_lrate: LearningRate = Field(0.05, description="Its first learning rate.")
-        weight_decay: Weight = Field(5e-4, description="Weight decay of expansion and fusion.")
         energy_weight: Weight = Field(0.01, description="Weight λ of the energy loss.")
-        logits_alignment: PositiveFloat = Field(
-            1.7, description="Expansion divides old tasks' logits by it."
-        )
+        logits_alignment: PositiveFloat = Field(1.7, description="Divides old tasks' logits.")
         reduce_batch_size: bool = Field(False, description="Shrink batches as backbones are added.")
         mask_own_entry: bool = Field(False, description="The energy loss hides only an image's ỹ.")
         keep_old_biases: bool = Field(False, description="Keep earlier heads' biases and β.")
@@ -143,10 +135,10 @@ class BEEF(ExemplarLearner):
         # In thirds of a backbone's step: two batches, the making of one, and the older backbones.
         work, plain = (11 + 2 * index, 1 + 3 * index) if index else (13, 3)
 
-        def expansion(name: str, epochs: int, lr: float, weight_decay: float) -> Phase:
+        def expansion(name: str, schedule: Schedule) -> Phase:
             return Phase(
                 name,
-                Schedule(epochs, lr, weight_decay, size, "cosine"),
+                schedule,
                 self.network,
                 self.expansion_loss,
                 frozen=branches[: index if options.freeze_statistics else min(index, 1)],
@@ -157,12 +149,10 @@ class BEEF(ExemplarLearner):
             )
 
         if index == 0:
-            first = options.init_epochs, options.init_lr, options.init_weight_decay
-            return [expansion("initial", *first)]
-        decay = options.weight_decay
+            return [expansion("initial", options.initial_schedule())]
         fusion = Phase(
             "fusion",
-            Schedule(options.fusion_epochs, options.fusion_lrate, decay, size, "cosine"),
+            options.cosine(options.fusion_epochs, lr=options.fusion_lrate, batch_size=size),
             self.network,
             lambda batch: F.cross_entropy(head(batch.constants), batch.labels),
             lambda batch: self.network.backbone(batch.images),
@@ -171,7 +161,8 @@ class BEEF(ExemplarLearner):
             frozen=branches if options.freeze_statistics else branches[:1],
             groups=[{"params": [head.alpha, head.beta]}],
         )
-        return [expansion("expansion", options.expansion_epochs, options.lr, decay), fusion]
+        schedule = options.cosine(options.expansion_epochs, batch_size=size)
+        return [expansion("expansion", schedule), fusion]
 
     def outputs(self, images: Tensor) -> tuple[Tensor, ...]:
         """Return u and the forward entries."""

@@ -56,9 +56,7 @@ class BiC(ExemplarLearner):
         defaults = {"milestones": [60, 100, 140]}
 
         T: Temperature = 2.0
-        split_ratio: float = Field(
-            0.1, gt=0, lt=1, description="Share of a class's quota held out."
-        )
+        split_ratio: float = Field(0.1, gt=0, lt=1, description="Share of a quota held out.")
         double_softmax: bool = Field(
             True, description="Fit the correction by cross-entropy on probabilities, as PyCIL does."
         )
@@ -79,9 +77,7 @@ class BiC(ExemplarLearner):
         network, head, schedule = self.network, self.network.head, self.options.main_schedule()
         if self.task.index == 0:
             return [Phase("initial", schedule, network, frozen=[head.pairs])]
-        main = Phase(
-            "main", schedule, network, self.loss, self.constants, self.hold_out, frozen=[head.pairs]
-        )
+        main = replace(self.usual_phase(), samples=self.hold_out, frozen=[head.pairs])
         if not self.task.new:  # There are no new logits to correct.
             return [replace(main, samples=None)]
         correction = Phase(

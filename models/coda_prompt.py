@@ -49,9 +49,8 @@ class Components(Backbone):
         width = self.feature_size
         empty = [torch.zeros(len(self.blocks), 0, w) for w in (width, width, self.length * width)]
         earlier = self.stacked() if self.tasks else empty
-        self.tasks.append(
-            nn.ParameterList(orthogonal_rows(rows, self.per_task) for rows in earlier)
-        )
+        drawn = (orthogonal_rows(rows, self.per_task) for rows in earlier)
+        self.tasks.append(nn.ParameterList(drawn))
 
     def stacked(self) -> list[Tensor]:
         return [torch.cat(parts, 1) for parts in zip(*self.tasks, strict=True)]

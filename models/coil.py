@@ -55,12 +55,8 @@ class COIL(ExemplarLearner):
         defaults = {"epochs": 160, "milestones": [80, 120], "weight_decay": 5e-4}
 
         T: Temperature = 2.0
-        sinkhorn: PositiveFloat = Field(
-            0.464, description="Weight of the transport plan's entropy."
-        )
-        norm_term: PositiveFloat = Field(
-            3.0, description="p of the p-norm between two class centres."
-        )
+        sinkhorn: PositiveFloat = Field(0.464, description="Weight of the transport's entropy.")
+        norm_term: PositiveFloat = Field(3.0, description="p of the p-norm between class centres.")
         reg_term: Weight = Field(1e-3, description="Weight γ of the transport to the old classes.")
         centres_from_exemplars: bool = Field(
             False, description="Take old centres from exemplars. PyCIL reads all old images."

@@ -39,9 +39,7 @@ class DSAL(ACIL):
     """
 
     class Options(AnalyticOptions):
-        gamma_comp: PositiveFloat = Field(
-            0.1, description="γ_c, the second stream's ridge penalty."
-        )
+        gamma_comp: PositiveFloat = Field(0.1, description="γ_c, the second stream's penalty.")
         compensation_ratio: Weight = Field(0.6, description="The second stream's weight.")
         batchwise_residuals: bool = Field(
             True, description="Form residuals after each batch as PyCIL does, not after the task."

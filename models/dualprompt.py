@@ -55,12 +55,8 @@ class DualPrompt(PoolLearner):
     """
 
     class Options(PoolOptions):
-        defaults = {
-            "batch_size": 24,
-            "top_k": 1,
-            "use_prompt_mask": True,
-            "shared_prompt_pool": True,
-        }
+        defaults = {"batch_size": 24, "top_k": 1}
+        defaults |= {"use_prompt_mask": True, "shared_prompt_pool": True}
 
         g_prompt_length: PositiveInt = Field(5, description="Rows of a general prefix.")
         g_prompt_layer_idx: list[NonNegativeInt] = Field(
@@ -79,9 +75,8 @@ class DualPrompt(PoolLearner):
     @classmethod
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
         switches = ("g_prompt", "e_prompt", "prefix_tune_for_g_prompt", "prefix_tune_for_e_prompt")
-        fixed = {"same_key_value": False, "head_type": "token"} | {
-            f"use_{s}": True for s in switches
-        }
+        fixed: dict[str, Any] = {f"use_{switch}": True for switch in switches}
+        fixed |= {"same_key_value": False, "head_type": "token"}
         values = without_keys(super().translate_keys(values), fixed=fixed)
         return as_in_pilot(values, scrambled_prefixes=True)
 

@@ -90,9 +90,7 @@ class EASE(AdapterLearner):
 
         init_epochs: Epochs = Field(20, description="Epochs of the first task.")
         later_epochs: int = Field(0, ge=0, description="Those of later tasks; 0 is the same.")
-        later_lr: Annotated[Weight, IS_RATE] = Field(
-            0.0, description="Their first rate; 0 is `init_lr`."
-        )
+        later_lr: Annotated[Weight, IS_RATE] = Field(0.0, description="Their rate; 0 is the same.")
         alpha: Weight = Field(0.1, description="α, the weight of the other tasks' subspaces.")
         use_reweight: bool = Field(True, description="False takes one cosine over all subspaces.")
         recalc_sim: bool = Field(True, description="Mix all missing prototypes anew in each task.")
@@ -118,9 +116,8 @@ class EASE(AdapterLearner):
     @classmethod
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
         unread = is_pilots(values) and values.get("init_cls") == values.get("increment")
-        values = without_keys(
-            super().translate_keys(values), fixed={"moni_adam": False, "adapter_num": -1}
-        )
+        fixed = {"moni_adam": False, "adapter_num": -1}
+        values = without_keys(super().translate_keys(values), fixed=fixed)
         for key in ("later_epochs", "later_lr") if unread else ():
             if values.pop(key, 0) not in (0, values.get(key.replace("later", "init"))):
                 warn_of_input(f"As in PILOT, {key} has no effect while init_cls equals increment.")

@@ -37,9 +37,7 @@ class ERACE(ReservoirLearner):
     """
 
     class Options(ReservoirLearner.Options):
-        use_custom_classifier: bool = Field(
-            True, description="Use a cosine head, not a linear one."
-        )
+        use_custom_classifier: bool = Field(True, description="A cosine head, not a linear one.")
         task_free: bool = Field(False, description="Mask and replay in the first task too.")
         mask_latest: bool = Field(
             False, description="Also mask the highest class so far when it is absent from a batch."

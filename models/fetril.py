@@ -1,6 +1,7 @@
 """Feature translation for incremental learning."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from pydantic import Field
@@ -9,15 +10,12 @@ from torch.nn import functional as F
 
 from ..convs import Backbone
 from . import (
+    CosineOptions,
     Epochs,
     Learner,
-    LearnerOptions,
-    LearningRate,
     Network,
     Phase,
-    Schedule,
     TaskData,
-    Weight,
     by_class,
     cosines,
     features_of,
@@ -59,20 +57,11 @@ class FeTrIL(Learner):
     its own, and moves them into its own place: f − μ_n + μ_c.
     """
 
-    class Options(LearnerOptions):
-        init_epochs: Epochs = Field(200, description="Epochs of the first task.")
-        init_lr: LearningRate = Field(
-            0.1, description="Their first learning rate, on a cosine schedule."
-        )
-        init_weight_decay: Weight = Field(5e-4, description="Weight decay of the first task.")
-        strong_augmentation: bool = Field(
-            True, description="Add AutoAugment and Cutout in the first task."
-        )
+    class Options(CosineOptions):
+        defaults = {"lr": 0.05}
+
+        strong_augmentation: bool = Field(True, description="AutoAugment and Cutout in task 0.")
         epochs: Epochs = Field(50, description="Epochs of the head in later tasks.")
-        lr: LearningRate = Field(
-            0.05, description="Their first learning rate, on a cosine schedule."
-        )
-        weight_decay: Weight = Field(5e-4, description="Weight decay of later tasks.")
         svm: bool = Field(False, description="Also fit a linear SVM, and report it as svm_top1.")
 
     trial_keys = {"epochs": 200, "strong_augmentation": False}
@@ -92,13 +81,11 @@ class FeTrIL(Learner):
             self.svm = SupportVectorHead(width, self.task.total)
 
     def phases(self) -> list[Phase]:
-        options, size = self.options, self.options.batch_size
         if self.task.index:
-            schedule = Schedule(options.epochs, options.lr, options.weight_decay, size, "cosine")
+            schedule = self.options.cosine(self.options.epochs)
             return [Phase("main", schedule, self.network.head, features=self.training_features)]
-        first = options.init_epochs, options.init_lr, options.init_weight_decay, size
-        added = ("autoaugment", "cutout") if options.strong_augmentation else ()
-        return [Phase("initial", Schedule(*first, "cosine"), self.network, augmentations=added)]
+        added = ("autoaugment", "cutout") if self.options.strong_augmentation else ()
+        return [replace(self.usual_phase(), augmentations=added)]
 
     def expected_images(self, task_sizes: Sequence[int]) -> int:
         return sum(task_sizes)

@@ -11,15 +11,14 @@ from torch.nn import functional as F
 from . import (
     Batch,
     Branches,
+    CosineOptions,
     Epochs,
     ExemplarLearner,
-    LearningRate,
     LinearHead,
     MemoryOptions,
     Network,
     Phase,
     Samples,
-    Schedule,
     TaskData,
     Temperature,
     Weight,
@@ -49,20 +48,11 @@ class FOSTER(ExemplarLearner):
     Compression: L = −Σ q·log softmax(z_student/τ), with q ∝ w(β₂) ⊙ softmax(z/τ).
     """
 
-    class Options(MemoryOptions):
+    class Options(CosineOptions, MemoryOptions):
         defaults = {"fixed_memory": True}
 
-        init_epochs: Epochs = Field(200, description="Epochs of the first task.")
-        init_lr: LearningRate = Field(
-            0.1, description="Its first learning rate; every schedule is cosine."
-        )
-        init_weight_decay: Weight = Field(5e-4, description="Weight decay of the first task.")
         boosting_epochs: Epochs = Field(170, description="Epochs of boosting.")
         compression_epochs: Epochs = Field(130, description="Epochs of compression.")
-        lr: LearningRate = Field(
-            0.1, description="First learning rate of boosting and compression."
-        )
-        weight_decay: Weight = Field(5e-4, description="Weight decay of boosting.")
         compression_weight_decay: Weight = Field(0.0, description="Weight decay of compression.")
         beta1: float = Field(0.96, ge=0, lt=1, description="β of the class weights in boosting.")
         beta2: float = Field(0.97, ge=0, lt=1, description="β of the class weights in compression.")
@@ -73,9 +63,7 @@ class FOSTER(ExemplarLearner):
         )
         is_teacher_wa: bool = Field(False, description="Align the boosted head's weights.")
         is_student_wa: bool = Field(False, description="Align the student head's weights.")
-        wa_value: PositiveFloat = Field(
-            1.0, description="Alignment also scales by this to the power K/N."
-        )
+        wa_value: PositiveFloat = Field(1.0, description="Alignment also scales by this^(K/N).")
 
         def switched_off(self) -> dict[str, str]:
             aligns = self.is_teacher_wa or self.is_student_wa
@@ -92,24 +80,18 @@ class FOSTER(ExemplarLearner):
         self.network.auxiliary = LinearHead(width, total)
         if self.options.oofc == "az":
             self.network.head.weight.mul_(self._head_mask())
-        self.student: Network = Network(
-            copy.deepcopy(previous.backbone), previous.head.grown(total)
-        )
+        student = Network(copy.deepcopy(previous.backbone), previous.head.grown(total))
+        self.student: Network = student
         self.class_counts = torch.ones(total)
 
     def phases(self) -> list[Phase]:
         options = self.options
-
-        def cosine(epochs: int, lr: float, weight_decay: float) -> Schedule:
-            return Schedule(epochs, lr, weight_decay, options.batch_size, "cosine")
-
         if self.task.index == 0:
-            schedule = cosine(options.init_epochs, options.init_lr, options.init_weight_decay)
-            return [Phase("initial", schedule, self.network)]
+            return [self.usual_phase()]
         masks = {self.network.head.weight: self._head_mask()} if options.oofc == "az" else {}
         boosting = Phase(
             "boosting",
-            cosine(options.boosting_epochs, options.lr, options.weight_decay),
+            options.cosine(options.boosting_epochs),
             self.network,
             self.boosting_loss,
             constants=lambda batch: self.teacher(batch.images)[:2],
@@ -120,7 +102,9 @@ class FOSTER(ExemplarLearner):
         )
         compression = Phase(
             "compression",
-            cosine(options.compression_epochs, options.lr, options.compression_weight_decay),
+            options.cosine(
+                options.compression_epochs, weight_decay=options.compression_weight_decay
+            ),
             self.student,
             self.compression_loss,
             constants=self.compression_target,

@@ -13,9 +13,7 @@ class Joint(Learner):
     """L = CE(z, y) on all data so far, starting from the last task's weights."""
 
     class Options(StandardOptions):
-        grow_batch: bool = Field(
-            False, description="Train the k-th task with k times `batch_size`."
-        )
+        grow_batch: bool = Field(False, description="The k-th task has k times `batch_size`.")
 
     domain_incremental = True
     listed_under = "all earlier images"

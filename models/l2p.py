@@ -25,9 +25,8 @@ class InputPrompts(PromptPool):
         rows = self.prompts_of(chosen).flatten(1, 2) + self.vit.class_position
 
         def with_prompts(_: Tensor, tokens: Tensor) -> Tensor:
-            return torch.cat(
-                [tokens[:, :1], rows.expand(tokens.shape[0], -1, -1), tokens[:, 1:]], 1
-            )
+            prompts = rows.expand(tokens.shape[0], -1, -1)
+            return torch.cat([tokens[:, :1], prompts, tokens[:, 1:]], 1)
 
         tokens = self.vit.tokens(images, {"tokens": with_prompts}, count=1 + rows.shape[1])
         return tokens[:, self.pooled].mean(1)

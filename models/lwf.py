@@ -21,11 +21,8 @@ class LwF(Learner):
     """Distillation, no exemplars: L = CE(z[K:], y − K) + λ·KD(z[:K], z′) (Li and Hoiem, 2016)."""
 
     class Options(StandardOptions):
-        defaults = {
-            "init_milestones": [60, 120, 160],
-            "epochs": 250,
-            "milestones": [60, 120, 180, 220],
-        }
+        defaults = {"epochs": 250, "milestones": [60, 120, 180, 220]}
+        defaults |= {"init_milestones": [60, 120, 160]}
 
         T: Temperature = 2.0
         lamda: Weight = Field(3.0, description="Weight λ of distillation.")

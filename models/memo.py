@@ -30,12 +30,8 @@ class MEMO(ExpandingLearner):
         train_base: bool = Field(True, description="Keep training the trunk after the first task.")
         train_adaptive: bool = Field(False, description="Keep training the old branches.")
         alpha_aux: Weight = Field(1.0, description="Weight α of the auxiliary loss.")
-        scheduler: Literal["steplr", "cosine"] = Field(
-            "steplr", description="Schedule of all tasks."
-        )
-        t_max: Epochs | None = Field(
-            None, description="Cosine length of later tasks; null: `epochs`."
-        )
+        scheduler: Literal["steplr", "cosine"] = Field("steplr", description="All tasks' schedule.")
+        t_max: Epochs | None = Field(None, description="Later cosines' length; null is `epochs`.")
 
         def switched_off(self) -> dict[str, str]:
             stepped = ("milestones", "lrate_decay", "init_milestones", "init_lr_decay")

@@ -82,17 +82,14 @@ class PODNet(ExemplarLearner):
 
     def grow(self) -> None:
         if self.options.lambda_c_base and not self.network.backbone.has_maps:
-            raise InputError(
-                "its spatial term needs a backbone with stages; set lambda_c_base to 0."
-            )
+            raise InputError("its spatial term needs a backbone with stages, or lambda_c_base 0.")
         if self.task.new:
             self.network.head.add_classes(self.task.new)
 
     def phases(self) -> list[Phase]:
         options = self.options
-        schedule = Schedule(
-            options.epochs, options.lrate, options.weight_decay, options.batch_size, "cosine"
-        )
+        basics = options.epochs, options.lrate, options.weight_decay, options.batch_size
+        schedule = Schedule(*basics, "cosine")
         if self.task.index == 0:
             return [Phase("initial", schedule, self.network, self.loss)]
         old = self.network.head.old

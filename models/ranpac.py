@@ -80,9 +80,8 @@ class RanPAC(AdapterLearner):
 
     @classmethod
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
-        values = without_keys(
-            super().translate_keys(values), "use_simplecil", fixed={"use_RP": True}
-        )
+        values = super().translate_keys(values)
+        values = without_keys(values, "use_simplecil", fixed={"use_RP": True})
         return adam_as_adamw(as_in_pilot(values, ridge=None))
 
     def before_task(self) -> None:

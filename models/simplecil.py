@@ -34,9 +34,7 @@ class SimpleCIL(PretrainedLearner):
         init_epoch: int = Field(
             200, ge=0, description="Epochs of the first task; 0 by default with pretrained weights."
         )
-        init_lr: LearningRate = Field(
-            0.01, description="Their first learning rate, on a cosine schedule."
-        )
+        init_lr: LearningRate = Field(0.01, description="Their first rate, on a cosine schedule.")
         min_lr: Weight | None = Field(0.0, description="The rate at which it ends; null is 1e-8.")
         init_weight_decay: Weight = Field(5e-4, description="Weight decay of the first task.")
 
@@ -52,10 +50,8 @@ class SimpleCIL(PretrainedLearner):
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
         unused = "weight_decay", "init_lr_decay", "tuned_epoch", "vpt_type", "prompt_token_num"
         values = as_in_pilot(without_keys(values, *unused), init_epoch=0)
-        weights, published = (
-            values.get("pretrained", True),
-            "timm:" in str(values.get("convnet_type")),
-        )
+        weights = values.get("pretrained", True)
+        published = "timm:" in str(values.get("convnet_type"))
         pretrained = isinstance(weights, str) or (weights and published)
         return {"init_epoch": 0} | values if pretrained else values
 

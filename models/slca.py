@@ -42,13 +42,8 @@ class SLCA(PretrainedLearner):
     """
 
     class Options(MainOptions):
-        defaults = {
-            "batch_size": 64,
-            "epochs": 20,
-            "lrate": 0.01,
-            "milestones": [18],
-            "weight_decay": 5e-4,
-        }
+        defaults = {"batch_size": 64, "epochs": 20, "milestones": [18]}
+        defaults |= {"lrate": 0.01, "weight_decay": 5e-4}
 
         ca_epochs: int = Field(3, ge=0, description="Epochs of the alignment; 0 skips it.")
         ca_with_logit_norm: float = Field(0.1, description="κ; at 0 or below the loss is CE(z, y).")

@@ -30,12 +30,8 @@ class SSRE(PrototypeLearner):
         )
 
     default_backbone = "resnet18_rep"
-    trial_keys = {
-        "convnet_type": "resnet8_rep",
-        "init_batch_size": 16,
-        "lambda_fkd": 0.01,
-        "strongly_augmented_tasks": [],
-    }
+    trial_keys = {"convnet_type": "resnet8_rep", "init_batch_size": 16, "lambda_fkd": 0.01}
+    trial_keys |= {"strongly_augmented_tasks": []}
 
     @classmethod
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:

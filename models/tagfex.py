@@ -51,13 +51,11 @@ class MergeAttention(nn.Module):
             nn.init.normal_(layer.weight, std=width**-0.5)
 
     def forward(self, specific: Tensor, agnostic: Tensor) -> Tensor:
-        queries, own = self.specific(self.specific_norm(specific)).tensor_split(
-            [specific.shape[2]], 2
-        )
+        projected = self.specific(self.specific_norm(specific))
+        queries, own = projected.tensor_split([specific.shape[2]], 2)
         keys, values = torch.cat([own, self.agnostic(self.agnostic_norm(agnostic))], 1).chunk(2, 2)
-        by_head = (
-            x.unflatten(2, (self.heads, -1)).transpose(1, 2) for x in (queries, keys, values)
-        )
+        parts = queries, keys, values
+        by_head = (x.unflatten(2, (self.heads, -1)).transpose(1, 2) for x in parts)
         return F.scaled_dot_product_attention(*by_head).mean(2).flatten(1)
 
 
@@ -81,12 +79,8 @@ class TagFex(ExpandingLearner):
         init_interpolation_factor: float = Field(
             0.95, ge=0, le=1, description="The last backbone's share in the next one's weights."
         )
-        infonce_temp: PositiveFloat = Field(
-            0.2, description="Temperature κ of the contrastive loss."
-        )
-        infonce_kd_temp: PositiveFloat = Field(
-            0.2, description="κ of the contrastive distillation."
-        )
+        infonce_temp: PositiveFloat = Field(0.2, description="κ of the contrastive loss.")
+        infonce_kd_temp: PositiveFloat = Field(0.2, description="κ of its distilling form.")
         kd_temp: PositiveFloat = Field(2.0, description="Temperature τ of the transfer from z_m.")
         proj_hidden_dim: PositiveInt = Field(2048, description="Inner width of the projector p.")
         proj_output_dim: PositiveInt = Field(1024, description="Its outputs.")

@@ -1,6 +1,6 @@
 """Sharpness-aware optimizers for any training loop. They import nothing else from the project."""
 
-from . import (  # noqa: F401 (they register)
+from . import (
     asam,
     cflat,
     cflat_plus,
@@ -22,25 +22,3 @@ from .probe import BufferCopy, Probe
 from .rule import RULES, Passes, Rule, register_optimizer
 from .shares import Share
 from .vectors import ParameterSpace, norm, orthogonal, unit
-
-__all__ = [
-    "BASES",
-    "RULES",
-    "BufferCopy",
-    "Derivatives",
-    "NoSecondDerivative",
-    "ParameterSpace",
-    "Passes",
-    "Probe",
-    "Rule",
-    "RuleOptimizer",
-    "Share",
-    "WeightAverage",
-    "create_optimizer",
-    "norm",
-    "orthogonal",
-    "refresh_statistics",
-    "register_optimizer",
-    "twice_differentiable",
-    "unit",
-]

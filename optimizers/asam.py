@@ -25,7 +25,6 @@ class ASAM(Rule):
         return Passes(gradients=2)
 
     def search(self, probe: Probe) -> Tensor:
-        scale = torch.where(
-            probe.mask(lambda name: "weight" in name), probe.weights.abs() + self.eta, 1
-        )
+        weighs = probe.mask(lambda name: "weight" in name)
+        scale = torch.where(weighs, probe.weights.abs() + self.eta, 1)
         return probe.gradient(scale * probe.towards(scale * probe.gradient(), self.rho))

@@ -42,9 +42,8 @@ class FLAD(Periodic):
 
     def switched_off(self) -> dict[str, str]:
         """Name each key that another key leaves without effect, and why."""
-        unread = {"noise": [], "full": ["sigma"]}.get(
-            self.direction, ["sigma", "lambda0", "lambda1"]
-        )
+        by_direction = {"noise": [], "full": ["sigma"]}
+        unread = by_direction.get(self.direction, ["sigma", "lambda0", "lambda1"])
         idle = dict.fromkeys(unread, f"direction is {self.direction}")
         if not self.zeroth_order:
             idle["lambda0"] = "zeroth_order is false"

@@ -69,9 +69,8 @@ def _is_scaled(loss: Any) -> bool:
     """Say whether one of the last operations multiplied it by a large power of two in a tensor."""
     node = getattr(loss, "grad_fn", None)
     for _ in range(3):
-        factor = (
-            getattr(node, "_saved_other", None) if node and node.name() == "MulBackward0" else None
-        )
+        multiplies = node and node.name() == "MulBackward0"
+        factor = getattr(node, "_saved_other", None) if multiplies else None
         if isinstance(factor, Tensor) and factor.dtype == torch.float32 and factor.numel() == 1:
             mantissa, exponent = math.frexp(float(factor.detach()))
             if not factor.requires_grad and mantissa == 0.5 and exponent > 7:

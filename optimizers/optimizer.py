@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import SGD, Adam, AdamW
 
 from .averaging import WeightAverage
 from .closure import Closure, call_closure
@@ -23,11 +24,7 @@ from .rule import RULES, Plain, Rule
 from .shares import Share, SummingProbe
 from .vectors import ParameterSpace
 
-BASES: dict[str, type[torch.optim.Optimizer]] = {
-    "sgd": torch.optim.SGD,
-    "adam": torch.optim.Adam,
-    "adamw": torch.optim.AdamW,
-}
+BASES: dict[str, type[torch.optim.Optimizer]] = {"sgd": SGD, "adam": Adam, "adamw": AdamW}
 
 
 class Tally(NamedTuple):
@@ -76,9 +73,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         self._layout: list[tuple[int, torch.device, torch.dtype]] = []
         self._memory: dict[str, Value] = {}
         # A tensor, so that a captured CUDA graph sees later changes.
-        self._rho_scale = _scale_on(
-            self._parameters()[0].device, torch.ones((), dtype=torch.float64)
-        )
+        self._rho_scale = _scale_on(self._parameters()[0].device, torch.ones(()))
 
     @property
     def active_rule(self) -> Rule:

@@ -131,9 +131,7 @@ class Probe:
 
     def mask(self, chosen: Callable[[str], bool]) -> Tensor:
         """Return a vector that is true in the parameters whose name is `chosen`."""
-        names: dict[Tensor, str] = {
-            parameter: name for name, parameter in self._model.named_parameters()
-        }
+        names: dict[Tensor, str] = {p: name for name, p in self._model.named_parameters()}
         ones = self._space.scatter(torch.ones_like(self.weights))
         pairs = zip(self._space.parameters, ones, strict=True)
         return self._space.flatten([v if chosen(names.get(p, "")) else None for p, v in pairs]) > 0

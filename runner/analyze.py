@@ -59,8 +59,12 @@ def analyze(
     """
     values = read_config(find_config(config)) if config else {}
     chosen = parse(AnalysisOptions, merge(values | keys, options or {}))
-    code: dict[str, Any] = {"plugin": plugin, "trust_plugins": trust_plugins}
+    log.info(
+        f"{chosen.loss} loss on {chosen.data} {chosen.split} images, BatchNorm in "
+        f"{chosen.batchnorm} mode, parameters: {', '.join(chosen.parameters) or 'all'}"
+    )
     task = chosen.task if isinstance(chosen.task, int) else None
+    code: dict[str, Any] = {"plugin": plugin, "trust_plugins": trust_plugins}
     opened = [load(p, task, device=device, data_path=data_path, **code) for p in user_paths(runs)]
     labels = distinguish([run.folder.config_values() for run in opened])
     together: Labelled = []
@@ -70,9 +74,7 @@ def analyze(
             try:
                 entries = _analyse_run(run, chosen, user_path(data_dir))
             except NoSecondDerivative as error:
-                raise InputError(
-                    f"The loss of {run.folder.path} has no Hessian: {error}."
-                ) from None
+                raise InputError(f"The loss of {run.folder.path} has no Hessian: {error}") from None
         _write_record(run, chosen, entries)
         folder = {"folder": str(run.folder.path)}
         titled = [(f"{label}, task {entry['task']}", folder | entry) for entry in entries]
@@ -97,11 +99,8 @@ def _analyse_run(run: TrainedRun, options: AnalysisOptions, data_dir: Path) -> l
         objective, names = learner_objective(
             learner, scenario, samples, options, run.config.settings.label_smoothing
         )
-        path = (
-            _training_path(run, learner.task.index, objective, names)
-            if options.landscape == "path"
-            else None
-        )
+        wants_path = options.landscape == "path"
+        path = _training_path(run, task, objective, names) if wants_path else None
         framing = scenario.layout.framing
         pixels = _TYPICAL_PASSES * len(samples) * framing.height * framing.width
         setting = run.config.settings.compile
@@ -119,10 +118,8 @@ def _training_path(
     run: TrainedRun, task: int, objective: Objective, names: list[str]
 ) -> torch.Tensor:
     """Return the task's snapshots as offsets from its final weights."""
-    files, space = (
-        sorted((run.folder.path / "snapshots").glob(f"task-{task}-step-*.pt")),
-        objective.space,
-    )
+    files = sorted((run.folder.path / "snapshots").glob(f"task-{task}-step-*.pt"))
+    space = objective.space
     if len(files) < 3:
         raise InputError(
             f"landscape: a path needs three snapshots of task {task}. Train with snapshot_every."
@@ -154,9 +151,8 @@ def _landscape(
         directions = list(pairs.vectors[:count])
         labels = [f"Eigenvector {i + 1}" for i in range(count)]
     else:
-        directions = [
-            filter_normalised_direction(objective, 2 * options.seed + i) for i in range(count)
-        ]
+        seeds = range(2 * options.seed, 2 * options.seed + count)
+        directions = [filter_normalised_direction(objective, seed) for seed in seeds]
         labels = [f"Random direction {i + 1}" for i in range(count)]
     losses = loss_landscape(objective, directions, axes)
     grid = losses.astype(object)

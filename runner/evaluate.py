@@ -95,17 +95,12 @@ def _labelled_images(run: TrainedRun, folder: Path) -> tuple[Samples, list[str]]
     if unknown:
         left_out = sum(len(classes[name]) for name in unknown)
         log.warning(
-            "Leaving out %d image(s) of classes that the model does not know: %s.",
-            left_out,
-            some(unknown, 20),
+            f"Leaving out {left_out} image(s) of classes that the model does not know: "
+            f"{some(unknown, 20)}."
         )
     known = {file: labels[name] for name in classes if name in labels for file in classes[name]}
-    source = Source(
-        ImageFiles(list(known), run.layout.framing),
-        np.array(list(known.values())),
-        run.transform,
-        run.device,
-    )
+    images = ImageFiles(list(known), run.layout.framing)
+    source = Source(images, np.array(list(known.values())), run.transform, run.device)
     return source.select(np.arange(len(known))), unknown
 
 

@@ -66,9 +66,8 @@ def export(
     shape = (3, framing.height, framing.width, framing.channels)
     pixels = torch.randint(256, shape, dtype=torch.uint8, generator=generator("export"))
     with torch.no_grad():
-        program = torch.export.export(
-            model, (pixels[:2],), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
-        )
+        any_count = ({0: torch.export.Dim.DYNAMIC},)
+        program = torch.export.export(model, (pixels[:2],), dynamic_shapes=any_count)
     metadata = {
         "class_names": trained.class_names,
         "classifier": classifier,
@@ -99,11 +98,7 @@ def _check_output(path: Path) -> None:
         for module in ("onnx", "onnxscript", "onnxruntime"):
             import_extra(module, "onnx")
     elif suffix != ".pt2":
-        log.warning(
-            "%s will be a torch.export program, usually named .pt2. Open it with "
-            "torch.export.load, not torch.load.",
-            path,
-        )
+        log.warning("%s will be a torch.export program. Open it with torch.export.load.", path)
 
 
 def _is_an_export(path: Path) -> bool:
@@ -128,12 +123,9 @@ def _as_onnx(program: ExportedProgram, metadata: dict[str, Any]) -> bytes:
         raise InputError("An ONNX file holds less than 2 GB, and this model is larger. Use .pt2.")
     try:
         with _without_library_notices():
+            names: Any = {"input_names": ["pixels"], "output_names": ["probabilities"]}
             converted = torch.onnx.export(
-                program,
-                input_names=["pixels"],
-                output_names=["probabilities"],
-                dynamic_shapes=({0: "n"},),
-                verbose=False,
+                program, **names, dynamic_shapes=({0: "n"},), verbose=False
             )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).splitlines()[0]

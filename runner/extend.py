@@ -55,9 +55,8 @@ def extend(
             "image_size": 32,  # The run's own framing counts.
         }
     )
-    launch = Launch(
-        user_path(output or path.parent.parent), user_path(data_dir), fresh, allow_stale, quiet
-    )
+    folders = user_path(output or path.parent.parent), user_path(data_dir)
+    launch = Launch(*folders, fresh, allow_stale, quiet)
     overrides = as_pairs(overrides)
     extension = load_config(values, overrides)
     new, revisited = added_classes(extension, parent.layout, launch.data_dir)

@@ -112,7 +112,7 @@ class TrainedRun:
             raise InputError(f"{self.folder.path} has no checkpoint of {wanted}. It has: {saved}.")
         if task is None and saved[-1] < len(self.layout.tasks) - 1:
             log.warning(
-                "%s has no later checkpoint than that of task %d.", self.folder.path, saved[-1]
+                f"{self.folder.path} has no later checkpoint than that of task {saved[-1]}."
             )
         return replace(self, task=saved[-1] if task is None else task)
 

@@ -7,48 +7,33 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..models.core.network import unit_rows
 from ..utils.data.image_files import ImageFiles
 from ..utils.data.listing import find_images
 from ..utils.errors import InputError
 from ..utils.files import Paths, user_paths
 from .load import TrainedRun, check_classifier, load
+from .training.evaluation import nearest_mean_scores
 
 _BATCH = 64
 #: Squared distances between unit vectors differ so little that their plain softmax is nearly flat.
 _TEMPERATURE = 0.1
 
 
-class NearestMean(nn.Module):
-    """From features f to the logits −‖f/‖f‖ − μ_c‖²/τ, up to a constant per image."""
-
-    centre: Tensor
-    offsets: Tensor
-
-    def __init__(self, class_means: Tensor) -> None:
-        super().__init__()
-        # Measured from their centre, close means stay apart in single precision.
-        self.register_buffer("centre", class_means.mean(0))
-        self.register_buffer("offsets", class_means - self.centre)
-
-    def forward(self, features: Tensor) -> Tensor:
-        products = (unit_rows(features) - self.centre) @ self.offsets.T
-        return (2 * products - self.offsets.square().sum(1)) / _TEMPERATURE
-
-
 class Classifier(nn.Module):
     """From uint8 pixels (n, height, width, channels) to class probabilities."""
+
+    means: Tensor | None
 
     def __init__(self, run: TrainedRun, classifier: str = "head") -> None:
         super().__init__()
         check_classifier(classifier, run.learner)
         self.transform, self.network = run.transform, run.network
-        means = None if classifier == "head" else run.learner.class_means
-        self.nearest_mean = None if means is None else NearestMean(means)
+        self.register_buffer("means", None if classifier == "head" else run.learner.class_means)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        output = self.network(self.transform(pixels))
-        logits = self.nearest_mean(output.features) if self.nearest_mean else output.logits
+        logits, features, _ = self.network(self.transform(pixels))
+        if self.means is not None:
+            logits = nearest_mean_scores(features, self.means) / _TEMPERATURE
         return logits.softmax(1)
 
 
@@ -84,17 +69,11 @@ def answers(
         rows = range(start, min(start + _BATCH, len(files)))
         with run.arithmetic(), torch.no_grad():
             batch = model(torch.from_numpy(source.decode(rows)).to(run.device))
-        values, classes = (
-            part[:, :top].tolist() for part in batch.sort(descending=True, stable=True)
-        )
+        values, classes = (t[:, :top].tolist() for t in batch.sort(descending=True, stable=True))
         for row, probabilities, numbers in zip(rows, values, classes, strict=True):
             names = [known[number] for number in numbers]
-            yield {
-                "image": files[row],
-                "class": names[0],
-                "probability": probabilities[0],
-                "probabilities": dict(zip(names, probabilities, strict=True)),
-            }
+            best = {"image": files[row], "class": names[0], "probability": probabilities[0]}
+            yield best | {"probabilities": dict(zip(names, probabilities, strict=True))}
 
 
 def _image_files(images: Paths) -> list[str]:

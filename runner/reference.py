@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel
 
@@ -41,19 +41,14 @@ def _inlined(form: Any, definitions: dict[str, Any]) -> Any:
         return [_inlined(item, definitions) for item in form]
     if isinstance(form, dict) and "$ref" in form:
         target = definitions[form["$ref"].rsplit("/", 1)[1]]
-        keys = {
-            key: without(value, "default", "title") for key, value in target["properties"].items()
-        }
+        keys = {k: without(v, "default", "title") for k, v in target["properties"].items()}
         return {"type": "object", "additionalProperties": False, "properties": keys}
-    return (
-        {k: _inlined(v, definitions) for k, v in form.items()} if isinstance(form, dict) else form
-    )
+    return {k: _inlined(v, definitions) for k, v in form.items()} if type(form) is dict else form
 
 
 def json_schema() -> dict[str, Any]:
-    keys = _properties(
-        Settings, Machine, TaskOptions, *_learner_options().values(), *DATASETS.values()
-    )
+    parts = *_learner_options().values(), *DATASETS.values()
+    keys = _properties(Settings, Machine, TaskOptions, *parts)
     for key, names in (
         ("model_name", LEARNERS),
         ("dataset", DATASETS),
@@ -65,11 +60,8 @@ def json_schema() -> dict[str, Any]:
     section = _properties(OptimizerOptions, *RULES.values()) | {"name": name}
     keys["optimizer"] = {"anyOf": [name, {"type": "object", "properties": section}]}
     keys["extends"] = {"type": "string", "description": "A config whose keys this one overrides."}
-    return {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
-        "type": "object",
-        "properties": keys,
-    }
+    dialect = "https://json-schema.org/draft/2020-12/schema"
+    return {"$schema": dialect, "type": "object", "properties": keys}
 
 
 def _default(model: type[BaseModel], key: str) -> str:
@@ -88,12 +80,8 @@ def _table(title: str, models: Models) -> str:
     rows: dict[tuple[str, str], dict[str, list[str]]] = {}
     for name, model in models.items():
         for key, field in model.model_fields.items():
-            choices = [
-                f"`{c}`" for c in getattr(field.annotation, "__args__", ()) if isinstance(c, str)
-            ]
-            meaning = (field.description or "") + (
-                f" One of {', '.join(choices)}." if choices else ""
-            )
+            choices = [f"`{c}`" for c in get_args(field.annotation) if isinstance(c, str)]
+            meaning = (field.description or "") + f" One of {', '.join(choices)}." * bool(choices)
             rows.setdefault((key, meaning), {}).setdefault(_default(model, key), []).append(name)
     lines = [f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
     for (key, meaning), defaults in rows.items():

@@ -184,13 +184,16 @@ def test_batch_augmentation_equals_pillows_image_by_image():
 def test_a_stream_covers_each_pass_once_and_can_be_rejoined():
     source = Source(PICTURES, np.arange(100), Transform([0], [1]), torch.device("cpu"))
     samples = source.select(np.arange(10, 20))
-    whole = list(samples.stream(4, (1,), stop=6))
+    whole = list(samples.source.fetch(samples.requests(4, (1,), stop=6)))
     passes = [torch.cat([raw.labels for raw in whole[i : i + 3]]).tolist() for i in (0, 3)]
     assert sorted(passes[0]) == sorted(passes[1]) == [*range(10, 20)] and passes[0] != passes[1]
-    torch.testing.assert_close(list(samples.stream(4, (1,), 2, 6)), whole[2:])
-    assert [len(raw.labels) for raw in samples.stream(4, (1,), stop=5, full_batches=True)] == [
-        4
-    ] * 5
+    torch.testing.assert_close(
+        list(samples.source.fetch(samples.requests(4, (1,), 2, 6))), whole[2:]
+    )
+    assert [
+        len(raw.labels)
+        for raw in samples.source.fetch(samples.requests(4, (1,), stop=5, full_batches=True))
+    ] == [4] * 5
 
 
 def test_image_size_shrinks_by_averaging_and_enlarges_bilinearly():

@@ -1,10 +1,8 @@
 """What the author of a method can rely on, and the traps that stop a run."""
 
-import argparse
 import inspect
 from dataclasses import replace
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -29,7 +27,7 @@ from flad.models import LEARNERS
 from flad.models.core.pretrained import PretrainedLearner
 from flad.models.core.smoothing import LabelSmoothing
 from flad.runner.check import check
-from flad.runner.commands import main
+from flad.runner.commands import COMMANDS
 from flad.runner.config.plugins import load_learners
 
 load_learners()
@@ -368,14 +366,9 @@ def test_load_gives_any_saved_task_with_its_preprocessing():
 
 
 def test_every_flag_is_a_keyword_of_its_commands_function():
-    with patch.object(argparse.ArgumentParser, "parse_args", autospec=True) as parse:
-        parse.return_value = argparse.Namespace(command=lambda _: 0)
-        main(["list"])
-    (commands,) = (a for a in parse.call_args[0][0]._actions if isinstance(a.choices, dict))
-    for name in commands.choices.keys() & flad.__all__:
-        flags = {a.dest for a in commands.choices[name]._actions if a.option_strings}
-        signature = inspect.signature(getattr(flad, name))
-        signature.bind_partial(**dict.fromkeys(flags - {"help", "set", "json"}))
+    for name in COMMANDS.keys() & flad.__all__:
+        keys = {flag.strip("-").replace("-", "_") for flag in COMMANDS[name].flags}
+        inspect.signature(getattr(flad, name)).bind(**dict.fromkeys(keys - {"set", "json"}))
     folder = train(tiny(**SMALL))["folder"]
     (entry,) = flad.analyze(folder, task=0, measures=["trace"], landscape="none")
     assert entry["task"] == 0 and "eigenvalues" not in entry

@@ -87,7 +87,7 @@ def test_close_means_are_ranked_as_in_double_precision():
     centre = torch.rand(64)
     means, features = (F.normalize(centre + 1e-3 * torch.randn(n, 64)) for n in (30, 500))
     assert torch.equal(
-        predict.NearestMean(means)(features).argmax(1),
+        predict.nearest_mean_scores(features, means).argmax(1),
         torch.cdist(F.normalize(features.double()), means.double()).argmin(1),
     )
 

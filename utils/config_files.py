@@ -134,9 +134,8 @@ def _parse_file(path: Path) -> Values:
         raise InputError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     if not text.strip():
         raise InputError(f"{path} is empty. It must hold one object of keys and values.")
-    values = _guarded(
-        _parse_yaml if path.suffix.lower() in SUFFIXES[1:] else _parse_json, text, path
-    )
+    parser = _parse_yaml if path.suffix.lower() in SUFFIXES[1:] else _parse_json
+    values = _guarded(parser, text, path)
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold one object of keys and values.")
     return values

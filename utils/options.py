@@ -49,11 +49,8 @@ class Options(BaseModel):
 
 def default_values(model: type[BaseModel], recipe: str = "pycil") -> dict[str, Any]:
     """Return the default of every key that has one."""
-    values = {
-        key: field.get_default(call_default_factory=True)
-        for key, field in model.model_fields.items()
-        if not field.is_required()
-    }
+    optional = {key: field for key, field in model.model_fields.items() if not field.is_required()}
+    values = {key: field.get_default(call_default_factory=True) for key, field in optional.items()}
     return values | (model.overridden_defaults(recipe) if issubclass(model, Options) else {})
 
 

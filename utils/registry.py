@@ -18,13 +18,8 @@ def canonical_name(key: str, name: object, valid: Iterable[str]) -> str:
     for candidate in names:
         if isinstance(name, str) and letters(candidate) == letters(name):
             return candidate
-    raise InputError(
-        sentences(
-            f"{key}: unknown name {name!r}.",
-            suggestion(name, names),
-            f"Choose from: {', '.join(names)}.",
-        )
-    )
+    hint = sentences(suggestion(name, names), f"Choose from: {', '.join(names)}.")
+    raise InputError(f"{key}: unknown name {name!r}. {hint}")
 
 
 class Registry(dict[str, Part], Generic[Part]):

@@ -63,11 +63,8 @@ def fuse(kernel: Callable[..., Any], backend: str = "inductor") -> Callable[...,
 @cache
 def fused_kernels() -> Kernels:
     """Return `FUSABLE` under `torch.compile`. Each kernel compiles when it first meets a shape."""
-    return FUSABLE._replace(
-        norm_forward=fuse(FUSABLE.norm_forward),
-        norm_backward=fuse(FUSABLE.norm_backward),
-        norm_second_order=fuse(FUSABLE.norm_second_order),
-    )
+    names = "norm_forward", "norm_backward", "norm_second_order"
+    return FUSABLE._replace(**{name: fuse(getattr(FUSABLE, name)) for name in names})
 
 
 def choose_kernels(compiled: bool, device: torch.device, recurring_shape: bool = True) -> Kernels:

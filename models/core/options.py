@@ -1,6 +1,7 @@
 """Config keys that many learners share, under PyCIL's names."""
 
-from typing import Annotated, Literal
+from dataclasses import replace
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
@@ -12,6 +13,7 @@ Epochs = Annotated[int, Field(ge=1, le=1_000_000)]
 IS_RATE = "a learning rate"
 LearningRate = Annotated[float, Field(gt=0), IS_RATE]
 Weight = Annotated[float, Field(ge=0)]
+Milestones = Annotated[list[PositiveInt], Field(description="Epochs after which the rate drops.")]
 Temperature = Annotated[float, Field(gt=0, description="Distillation temperature τ.")]
 
 
@@ -30,21 +32,13 @@ class MainOptions(LearnerOptions):
 
     epochs: Epochs = Field(170, description="Epochs of the main phase.")
     lrate: LearningRate = Field(0.1, description="Its learning rate.")
-    milestones: list[PositiveInt] = Field(
-        [80, 120, 150], description="Epochs after which it drops."
-    )
+    milestones: Milestones = [80, 120, 150]
     lrate_decay: PositiveFloat = Field(0.1, description="The factor of each drop.")
     weight_decay: Weight = Field(2e-4, description="Weight decay of the main phase.")
 
     def main_schedule(self) -> Schedule:
-        return Schedule(
-            self.epochs,
-            self.lrate,
-            self.weight_decay,
-            self.batch_size,
-            milestones=tuple(self.milestones),
-            decay=self.lrate_decay,
-        )
+        basics = self.epochs, self.lrate, self.weight_decay, self.batch_size
+        return Schedule(*basics, milestones=tuple(self.milestones), decay=self.lrate_decay)
 
 
 class StandardOptions(MainOptions):
@@ -52,21 +46,31 @@ class StandardOptions(MainOptions):
 
     init_epoch: Epochs = Field(200, description="Epochs of the first task.")
     init_lr: LearningRate = Field(0.1, description="Its learning rate.")
-    init_milestones: list[PositiveInt] = Field(
-        [60, 120, 170], description="Epochs after which it drops."
-    )
+    init_milestones: Milestones = [60, 120, 170]
     init_lr_decay: PositiveFloat = Field(0.1, description="The factor of each drop.")
     init_weight_decay: Weight = Field(5e-4, description="Weight decay of the first task.")
 
     def initial_schedule(self) -> Schedule:
-        return Schedule(
-            self.init_epoch,
-            self.init_lr,
-            self.init_weight_decay,
-            self.batch_size,
-            milestones=tuple(self.init_milestones),
-            decay=self.init_lr_decay,
-        )
+        basics = self.init_epoch, self.init_lr, self.init_weight_decay, self.batch_size
+        return Schedule(*basics, milestones=tuple(self.init_milestones), decay=self.init_lr_decay)
+
+
+class CosineOptions(LearnerOptions):
+    """Cosine schedules: one for the first task, and a rate and decay for later phases."""
+
+    init_epochs: Epochs = Field(200, description="Epochs of the first task.")
+    init_lr: LearningRate = Field(0.1, description="Its first rate. Every schedule is a cosine.")
+    init_weight_decay: Weight = Field(5e-4, description="Weight decay of the first task.")
+    lr: LearningRate = Field(0.1, description="The first learning rate of later tasks.")
+    weight_decay: Weight = Field(5e-4, description="Weight decay of later tasks.")
+
+    def initial_schedule(self) -> Schedule:
+        first = self.init_epochs, self.init_lr, self.init_weight_decay
+        return Schedule(*first, self.batch_size, "cosine")
+
+    def cosine(self, epochs: int, **changes: Any) -> Schedule:
+        usual = Schedule(epochs, self.lr, self.weight_decay, self.batch_size, "cosine")
+        return replace(usual, **changes)
 
 
 class MemoryOptions(LearnerOptions):

@@ -21,9 +21,7 @@ class TuningOptions(LearnerOptions):
 
     init_lr: LearningRate = Field(0.01, description="The first learning rate of each task.")
     weight_decay: Weight = Field(5e-4, description="Weight decay of all that learns.")
-    scheduler: Literal["constant", "cosine", "steplr"] = Field(
-        "cosine", description="How the rate falls."
-    )
+    scheduler: Literal["constant", "cosine", "steplr"] = Field("cosine", description="Its shape.")
     min_lr: Weight = Field(0.0, description="The rate at which a cosine ends.")
     init_milestones: list[PositiveInt] = Field([], description="Epochs after which steplr drops.")
     init_lr_decay: PositiveFloat = Field(0.1, description="The factor of each drop.")

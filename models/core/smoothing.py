@@ -34,9 +34,8 @@ class LabelSmoothing(TorchFunctionMode):
         scores, open_ = logits.log_softmax(1), logits > _MASKED
         counted, ignored = labels != kwargs["ignore_index"], kwargs["ignore_index"]
         spread = -scores.where(open_, 0).sum(1) / open_.sum(1) * counted
-        losses = F.nll_loss(scores, labels, ignore_index=ignored, reduction="none").lerp(
-            spread, share
-        )
+        plain = F.nll_loss(scores, labels, ignore_index=ignored, reduction="none")
+        losses = plain.lerp(spread, share)
         if kwargs["reduction"] == "none":
             return losses
         return losses.sum() / (counted.sum() if kwargs["reduction"] == "mean" else 1)

@@ -4,12 +4,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat
 
 from ...utils.errors import InputError, suggestion
 from ...utils.logs import warn_of_input
 from ...utils.options import scale_half_up
-from ..core.options import LearnerOptions, LearningRate, Weight
+from ..core.options import LearnerOptions, LearningRate, Milestones, Weight
 from ..core.phase import Schedule
 
 #: The keys of PyCIL's `scheduler` object, with their names here.
@@ -46,9 +46,7 @@ class AnalyticOptions(LearnerOptions):
     init_schedule: Literal["MultiStep", "CosineAnnealing"] = Field(
         "MultiStep", description="Whether it drops in steps, or along a cosine to 1e-6."
     )
-    init_milestones: list[PositiveInt] = Field(
-        [120, 140], description="Epochs after which it drops."
-    )
+    init_milestones: Milestones = [120, 140]
     init_lr_decay: PositiveFloat = Field(0.1, description="The factor of each drop.")
     init_warmup: int = Field(0, ge=0, description="Epochs of warm-up, which delay that schedule.")
     init_weight_decay: Weight = Field(5e-4, description="Weight decay of the first task.")

@@ -49,23 +49,17 @@ class PoolOptions(PromptOptions):
     size: PositiveInt = Field(10, description="Entries in the pool of prompts.")
     length: PositiveInt = Field(5, description="Rows of each prompt.")
     top_k: PositiveInt = Field(5, description="How many entries an image uses.")
-    prompt_key_init: Literal["uniform", "zero"] = Field(
-        "uniform", description="How prompts and keys start."
-    )
+    prompt_key_init: Literal["uniform", "zero"] = Field("uniform", description="How entries start.")
     batchwise_prompt: bool = Field(
         True, description="In training, a batch uses the entries that most of its images pick."
     )
-    batchwise_test: bool = Field(
-        False, description="Also in testing, on batches sorted by class, as in PILOT."
-    )
+    batchwise_test: bool = Field(False, description="Also in testing, sorted by class as in PILOT.")
     pull_constraint: bool = Field(True, description="Pull the keys in use towards the queries.")
     pull_constraint_coeff: Weight = Field(0.1, description="The weight of that term.")
     use_prompt_mask: bool = Field(False, description="Task t trains the t-th `top_k` entries.")
     shared_prompt_pool: bool = Field(False, description="Its prompts start as the last task's.")
     shared_prompt_key: bool = Field(False, description="Its keys start as the last task's.")
-    reinit_optimizer: bool = Field(
-        False, description="As in PILOT, keep the rate constant after the first task."
-    )
+    reinit_optimizer: bool = Field(False, description="A constant rate after task 0, as in PILOT.")
 
     def switched_off(self) -> dict[str, str]:
         reasons = super().switched_off()

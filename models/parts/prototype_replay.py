@@ -24,9 +24,7 @@ class PrototypeOptions(LearnerOptions):
     step_size: Epochs = Field(45, description="It drops after every so many epochs.")
     gamma: PositiveFloat = Field(0.1, description="The factor of each drop.")
     weight_decay: Weight = Field(2e-4, description="Weight decay of every task.")
-    temp: PositiveFloat = Field(
-        0.1, description="κ, which divides the logits in every cross-entropy."
-    )
+    temp: PositiveFloat = Field(0.1, description="κ, which divides every cross-entropy's logits.")
     lambda_fkd: Weight = Field(10.0, description="Weight of the distance to the old features.")
     lambda_proto: Weight = Field(10.0, description="Weight of the loss on the old prototypes.")
 

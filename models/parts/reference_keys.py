@@ -36,9 +36,8 @@ def without_keys(
     """Drop the `unused` keys with a warning, and those of which only one value is implemented."""
     for key in fixed.keys() & values.keys():
         if values[key] != fixed[key]:
-            raise InputError(
-                f"{key}: {values['model_name']} is implemented for {json.dumps(fixed[key])} only."
-            )
+            only = json.dumps(fixed[key])
+            raise InputError(f"{key}: {values['model_name']} is implemented for {only} only.")
     if given := [key for key in values if key in unused]:
         warn_of_input(f"{values['model_name']} has no use for: {', '.join(given)}.")
     return {key: value for key, value in values.items() if key not in (*unused, *fixed)}

@@ -15,8 +15,6 @@ from .learner import Contract
 from .rule import RuleContract
 from .trials import Breach, describe
 
-__all__ = ["Breach", "Contract", "RuleContract", "check", "describe"]
-
 
 def check(
     name: str, overrides: Overrides = None, plugin: Paths = ()

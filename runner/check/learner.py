@@ -27,9 +27,8 @@ def observed_feed(view: View, phase: Phase) -> Feed:
     with torch.no_grad(), kept_modes(view.learner):
         view.learner.eval()
         vectors = phase.features and vector_samples(*phase.features(data))
-    return Feed(
-        phase, vectors or data.select(torch.as_tensor(view.progress.current.rows)), data, ("check",)
-    )
+    samples = vectors or data.select(torch.as_tensor(view.progress.current.rows))
+    return Feed(phase, samples, data, ("check",))
 
 
 class _LossTest(Observer):

@@ -60,9 +60,8 @@ def snapshot(learner: Learner) -> dict[str, Any]:
 
 def differences(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     def same(a: Any, b: Any) -> bool:
-        return (
-            torch.equal(a, b) if isinstance(a, Tensor) and isinstance(b, Tensor) else bool(a == b)
-        )
+        both = isinstance(a, Tensor) and isinstance(b, Tensor)
+        return torch.equal(a, b) if both else bool(a == b)
 
     return [name for name in before | after if not same(before.get(name), after.get(name))]
 
@@ -77,12 +76,9 @@ class Changes(Observer):
         learner = view.learner
         phase.enter(learner)
         trained = {*phase.parameters()}
-        self._trained = {
-            n for n, p in learner.named_parameters(remove_duplicate=False) if p in trained
-        }
-        self._fixed = {
-            n for n, _ in learner.named_parameters(remove_duplicate=False)
-        } - self._trained
+        named = dict(learner.named_parameters(remove_duplicate=False))
+        self._trained = {name for name in named if named[name] in trained}
+        self._fixed = named.keys() - self._trained
         for name, module in learner.named_modules(remove_duplicate=False):
             if not module.training:
                 self._fixed |= {n for n, _ in module.named_buffers(name, recurse=False)}

@@ -9,9 +9,11 @@ import sys
 from collections.abc import Sequence
 
 from ... import __version__
+from ...utils.config_files import parse_assignments
 from ...utils.errors import FladError, InputError, explained, suggestion
 from ...utils.logs import to_console
-from . import analyze, check, compare, new, reference, report, sweep, train, use
+from . import parts, results, sweep, train, use
+from .flags import COMMANDS
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,9 +22,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         epilog="Without a command, `run` is meant: --config exps/quickstart.json",
     )
     parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in (train, use, sweep, report, compare, analyze, new, check, reference):
-        module.add_commands(commands)
+    commands = parser.add_subparsers(metavar="COMMAND", required=True, dest="command")
+    for name, (function, flags) in COMMANDS.items():
+        own = commands.add_parser(name, help=function.__doc__, description=function.__doc__)
+        for flag, form in flags.items():
+            own.add_argument(flag, **form)
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if words[0].startswith("-") and words[0] not in ("-h", "--help", "--version"):
         words.insert(0, "run")
@@ -33,9 +37,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             hint = suggestion(words[0], commands.choices)
             listed = f"Choose from: {', '.join(commands.choices)}."
             raise InputError(f"Unknown command {words[0]!r}. {hint or listed}")
-        parsed = parser.parse_args(words)
-        with to_console(quiet=getattr(parsed, "json", False)):
-            code = parsed.command(parsed) or 0
+        keys = {k: v for k, v in vars(parser.parse_args(words)).items() if v not in (None, [])}
+        if "set" in keys:
+            keys["overrides"] = parse_assignments(keys.pop("set"))
+        with to_console(quiet="json" in keys):
+            code = COMMANDS[keys.pop("command")].function(**keys) or 0
         sys.stdout.flush()
         return code
     except FladError as error:

@@ -1,4 +1,4 @@
-"""`sweep` and `status`."""
+"""`sweep`, `rerun` and `status`."""
 
 from collections import Counter
 from typing import TYPE_CHECKING, Any
@@ -8,8 +8,8 @@ from tqdm import tqdm
 import flad
 
 from ...utils.files import user_path
-from . import arguments as shared
-from .arguments import Arguments, print_table, printable
+from .flags import LAUNCH, command
+from .printing import print_table, printable
 
 if TYPE_CHECKING:
     from ..store.runs import Run
@@ -17,60 +17,37 @@ if TYPE_CHECKING:
     from ..sweep.launch import Outcome
 
 
-def add_commands(commands: Any) -> None:
-    parser = shared.add_command(commands, "sweep", sweep)
-    parser.add_argument("--config", required=True, metavar="FILE", help="a sweep file")
-    parser.add_argument(
-        "--only",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="keep a slice; commas give several values",
-    )
-    parser.add_argument(
-        "--done",
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="skip the runs in a file or folder of records (see report --save)",
-    )
-    shared.add_launch(parser)
-    parser.add_argument(
-        "--redo-stale", action="store_true", help="repeat the stale runs, keeping their old folders"
-    )
-    parser.add_argument(
-        "--jobs", type=int, default=1, metavar="N", help="runs at a time on this machine"
-    )
-    parser.add_argument("--executor", choices=["local", "slurm", "submitit-local"], default="local")
-    parser.add_argument("--no-share", action="store_true", help="train every phase in every run")
-    parser.add_argument(
-        "--dry-run", action="store_true", help="list the runs and their relative cost"
-    )
-    parser.add_argument("--estimate", action="store_true", help="time a few steps, and give hours")
-    parser.add_argument(
-        "--write-configs", type=user_path, metavar="DIR", help="write each run as a plain config"
-    )
-    shared.add_overwrite(parser)
-    parser = shared.add_command(commands, "status", status)
-    parser.add_argument("folder", type=user_path, nargs="?", default="runs", metavar="DIR")
-    shared.add_data_dir(parser)
+_SWEEP = f"--config --done {LAUNCH} --jobs --executor --dry-run --overwrite"
 
 
-def sweep(arguments: Arguments) -> int:
+@command(
+    f"{_SWEEP} --only --redo-stale --no-share --estimate --write-configs",
+    dry_run={"help": "list the runs and their relative cost"},
+)
+def sweep(**keys: Any) -> int:
     """Run every combination in a sweep file."""
-    found = flad.sweep(**shared.keywords(arguments))
-    if not (arguments.write_configs or arguments.dry_run or arguments.estimate):
-        return print_outcome(found)
-    if not (found if arguments.write_configs else found.runs):
+    found, folder = flad.sweep(**keys), keys.get("write_configs")
+    if not (folder or keys.keys() & {"dry_run", "estimate"}):
+        return _print_outcome(found)
+    if not (found if folder else found.runs):
         print("Nothing is left to run.")
-    elif arguments.write_configs:
-        print(f"Wrote {len(found)} config(s) to {arguments.write_configs}")
+    elif folder:
+        print(f"Wrote {len(found)} config(s) to {folder}")
     else:
-        _print_costs(found, timed=arguments.estimate)
+        _print_costs(found, timed="estimate" in keys)
     return 0
 
 
-def print_outcome(outcome: "Outcome") -> int:
+@command(f"{_SWEEP} --seeds", dry_run={"help": "only write the new sweep file"})
+def rerun(**keys: Any) -> int:
+    """Train a tuning sweep's winners on all training images, with other seeds."""
+    outcome = flad.rerun(**keys)
+    if "dry_run" in keys:
+        print(f"Wrote {outcome}")
+    return 0 if "dry_run" in keys else _print_outcome(outcome)
+
+
+def _print_outcome(outcome: "Outcome") -> int:
     from ..report.selection import selections
     from ..store.manifest import read_manifest
     from ..store.runs import find_runs
@@ -109,8 +86,9 @@ def _dead(run: "Run") -> str:
     return describe_dead(run.results) if run.results else ""
 
 
-def _remarks(run: "Run") -> list[str]:
-    return [run.detail, _dead(run), run.stale_analysis, "from a record" * bool(run.record)]
+def _remarks(run: "Run") -> str:
+    remarks = run.detail, _dead(run), run.stale_analysis, "from a record" * bool(run.record)
+    return "; ".join(filter(None, remarks))
 
 
 def _print_costs(costs: "Estimate", timed: bool) -> None:
@@ -124,24 +102,19 @@ def _print_costs(costs: "Estimate", timed: bool) -> None:
     )
 
 
-def status(arguments: Arguments) -> None:
+@command("folder --data-dir")
+def status(folder: str = "runs", data_dir: str = "data") -> None:
     """Show how far the runs in a folder are."""
     from ..store.runs import find_runs
 
-    runs, top = find_runs(arguments.folder, arguments.data_dir), arguments.folder.resolve()
+    runs, top = find_runs(folder, user_path(data_dir)), user_path(folder).resolve()
+    top = top if top.is_dir() else top.parent
     rows = [
-        [
-            run.path.relative_to(top if top.is_dir() else top.parent),
-            run.state + (", DEAD" if _dead(run) else ""),
-            "; ".join(filter(None, _remarks(run))),
-        ]
-        for run in runs
+        [r.path.relative_to(top), r.state + ", DEAD" * bool(_dead(r)), _remarks(r)] for r in runs
     ]
     print_table([["run", "state", ""], *rows])
     seconds = sum(run.results["seconds"] for run in runs if run.results)
-    counts = ", ".join(
-        f"{count} {state}" for state, count in Counter(run.state for run in runs).items()
-    )
+    counts = ", ".join(f"{n} {state}" for state, n in Counter(run.state for run in runs).items())
     print(f"{len(runs)} runs: {counts}. The finished ones took {tqdm.format_interval(seconds)}.")
     if dead := sum(bool(_dead(run)) for run in runs):
         print(f"{dead} of them are DEAD: a task learned nothing. They still count in reports.")

@@ -6,44 +6,31 @@ from typing import Any
 
 import flad
 
-from . import arguments as shared
-from .arguments import Arguments, print_table
+from .flags import LAUNCH, command
+from .printing import print_table
 
 
-def add_commands(commands: Any) -> None:
-    parser = shared.add_command(commands, "run", run)
-    parser.add_argument("--config", required=True, metavar="FILE", help="a JSON or YAML config")
-    shared.add_launch(parser)
-    shared.add_trust(parser)
-    parser.add_argument("--dry-run", action="store_true", help="print the config and its phases")
-    parser.add_argument("--cflat", action="store_true", help="use C-Flat and its recipe")
-    parser.add_argument("--rho", type=float, help="short for --set optimizer.rho=RHO")
-    parser.add_argument("--lamb", type=float, help="short for --set optimizer.lamb=LAMB")
-
-    parser = shared.add_command(commands, "extend", extend)
-    shared.add_stored_run(parser)
-    parser.add_argument(
-        "--data-path", required=True, metavar="DIR", help="the images, in one folder per class"
-    )
-    shared.add_launch(parser)
-
-
-def run(arguments: Arguments) -> None:
+@command(f"--config {LAUNCH} --trust-plugins --dry-run --cflat --rho --lamb")
+def run(**keys: Any) -> None:
     """Train, resume or report a config."""
-    _train(flad.run, arguments)
+    _train(flad.run, keys)
 
 
-def extend(arguments: Arguments) -> None:
+@command(
+    f"run --data-path {LAUNCH} --trust-plugins",
+    data_path={"required": True, "help": "the images, in one folder per class"},
+)
+def extend(**keys: Any) -> None:
     """Teach a finished run new classes, or more images of known ones."""
-    _train(flad.extend, arguments)
+    _train(flad.extend, keys)
 
 
-def _train(command: Callable[..., Any], arguments: Arguments) -> None:
+def _train(verb: Callable[..., Any], keys: dict[str, Any]) -> None:
     from ..training.team.joining import joined
 
     with joined() as members:
-        found = command(**shared.keywords(arguments))
-    if members.first and getattr(arguments, "dry_run", False):
+        found = verb(**keys)
+    if members.first and "dry_run" in keys:
         _print_plan(found)
     elif members.first:
         _print_summary(found if isinstance(found, list) else [found])
@@ -62,15 +49,8 @@ def _print_plan(plan: dict[str, Any]) -> None:
             f"steps {list(schedule.milestones)}" if schedule.shape == "steps" else schedule.shape,
             f"{schedule.weight_decay:g}",
         ]
-        rows.append(
-            [
-                phase.task,
-                phase.name,
-                schedule.epochs,
-                *([None] * 5 if phase.fit else details),
-                phase.steps,
-            ]
-        )
+        shown = [None] * 5 if phase.fit else details
+        rows.append([phase.task, phase.name, schedule.epochs, *shown, phase.steps])
     print_table(rows)
     for folder in plan["folders"]:
         print(f"Folder: {folder}")
@@ -94,19 +74,13 @@ def _print_summary(runs: list[dict[str, Any]]) -> None:
         if "balanced_top1" in shown and results["balanced_top1"][-1] == results["top1"][-1]:
             del shown["balanced_top1"]
         rows = zip(results["classes_seen"], *(results[key] for key in shown), strict=True)
-        print(
-            f"\nSeed {results['seed']}{' (STALE)' if results['stale'] else ''}: {results['folder']}"
-        )
-        print_table(
-            [["task", "classes", *shown.values()], *([t, *row] for t, row in enumerate(rows))]
-        )
-        forgetting = (
-            "" if results["forgetting"] is None else f", forgetting {results['forgetting']:.2f}"
-        )
-        print(
-            f"AAA {results['aaa']:.2f}, Acc {results['acc']:.2f}{forgetting}, "
-            f"{results['seconds']:.0f} s"
-        )
+        print(f"\nSeed {results['seed']}{' (STALE)' * bool(results['stale'])}: {results['folder']}")
+        header = ["task", "classes", *shown.values()]
+        print_table([header, *([task, *row] for task, row in enumerate(rows))])
+        summary = {"AAA": results["aaa"], "Acc": results["acc"]}
+        summary["forgetting"] = results["forgetting"]
+        figures = (f"{name} {value:.2f}" for name, value in summary.items() if value is not None)
+        print(f"{', '.join(figures)}, {results['seconds']:.0f} s")
         if dead := describe_dead(results):
             print(f"DEAD: these figures come from {dead}.")
         if count := results.get("test_images_in_training"):
@@ -114,9 +88,7 @@ def _print_summary(runs: list[dict[str, Any]]) -> None:
         if count := results.get("untested_classes"):
             print(f"PARTLY TESTED: the last figures leave out {count} classes without test images.")
         if keys := results.get("batch_dependent"):
-            print(
-                f"BATCH-DEPENDENT: under {' and '.join(keys)}, top-1 depends on the test batches."
-            )
+            print(f"BATCH-DEPENDENT: under {' and '.join(keys)}, top-1 depends on test batches.")
         for switch in results.get("stability", []):
             steps = switch["recovery_steps"]
             recovery = "not recovered" if steps is None else f"recovered after {steps} steps"

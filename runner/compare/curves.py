@@ -50,6 +50,5 @@ def _draw_source(panel: Any, classes: Sequence[int], row: Published, look: dict[
         return
     classes, curve = classes[: len(row.curve)], np.array(row.curve[: len(classes)])
     panel.plot(classes, curve, **look)
-    panel.fill_between(
-        classes, curve - spread, curve + spread, color=look["color"], alpha=0.12, lw=0
-    )
+    band = curve - spread, curve + spread
+    panel.fill_between(classes, *band, color=look["color"], alpha=0.12, lw=0)

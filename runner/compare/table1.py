@@ -7,18 +7,15 @@ from ...analysis.metrics import Spread
 from ..config.labels import listed_place, memory_budget, proper
 from ..published.figures import TABLE_1, bundled
 from ..report import statistics
+from ..report.columns import FIGURES
 from ..report.formats import Table
 from ..report.groups import partition
-from ..report.layout import FIGURES
 from .verdicts import Comparison
 
 
 def table1_tables(comparisons: list[Comparison]) -> list[Table]:
-    cells = [
-        each
-        for each in comparisons
-        if each.published.source == TABLE_1 and each.finished and not each.match.departures
-    ]
+    alike = (each for each in comparisons if each.finished and not each.match.departures)
+    cells = [each for each in alike if each.published.source == TABLE_1]
     return [_cells(cells), _gains(cells)] if cells else []
 
 

@@ -89,11 +89,8 @@ class Comparison:
 
 def run_name(group: Group) -> str:
     """Name a setting by its learner, optimizer, data set and memory, and its sweep's labels."""
-    keys = {
-        "model_name": group.learner,
-        "optimizer": group.rule,
-        "dataset": group.config["dataset"],
-    }
+    keys = {"model_name": group.learner, "optimizer": group.rule}
+    keys["dataset"] = group.config["dataset"]
     words = [proper(key, name) for key, name in keys.items()]
     words += [f"memory {budget}"] if (budget := memory_budget(group.config)) != "0" else []
     own = [str(label) for label in group.labels.values() if label not in keys.values()]

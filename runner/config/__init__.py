@@ -144,9 +144,8 @@ def override(values: Values, key: str, value: Any) -> Values:
     """Set one key. "plugins+" adds to the plugins instead."""
     if key == "plugins+" and isinstance(listed := values.get("plugins", []), list):
         return values | {"plugins": [*listed, value]}
-    return merge(
-        without(values, "pretrained_hash") if key == "pretrained" else values, {key: value}
-    )
+    kept = without(values, "pretrained_hash") if key == "pretrained" else values
+    return merge(kept, {key: value})
 
 
 def untrusted(folder: Path, plugins: object) -> InputError:
@@ -169,9 +168,8 @@ def resolve(given: Mapping[str, Any]) -> Config:
     for key, registry in (("model_name", LEARNERS), ("dataset", DATASETS)):
         values[key] = required_name(key, values, list(registry))
     learner, dataset_type = LEARNERS[values["model_name"]], DATASETS[values["dataset"]]
-    recipe = values["recipe"] = canonical_name(
-        "recipe", values.get("recipe", "pycil"), ("pycil", "cflat")
-    )
+    recipe = canonical_name("recipe", values.get("recipe", "pycil"), ("pycil", "cflat"))
+    values["recipe"] = recipe
     phases = list(learner.cflat_phases) if recipe == "cflat" else "all"
     if "backbone_type" in values.keys() - learner.Options.model_fields:
         values = without(learner.translate_keys(from_pilot(values)), "backbone_type")

@@ -43,9 +43,8 @@ def with_backbone_defaults(settings: Settings) -> Settings:
     implied: Values = {"bf16_inference": settings.precision == "bf16"}
     if not (settings.pretrained and settings.convnet_type.startswith(PREFIX)):
         implied["timm_resize"] = "bilinear"  # No model card says otherwise.
-    return settings.model_copy(
-        update={k: implied[k] for k in implied.keys() - settings.model_fields_set}
-    )
+    unset = implied.keys() - settings.model_fields_set
+    return settings.model_copy(update={key: implied[key] for key in unset})
 
 
 def with_rate_defaults(
@@ -63,9 +62,8 @@ def with_rate_defaults(
         return values
     base = _family(optimizer.options.base)
     section: Any = values.get("optimizer")
-    given = rates.keys() & values.keys() or (
-        isinstance(section, Mapping) and "backbone_lr_scale" in section
-    )
+    scaled = isinstance(section, Mapping) and "backbone_lr_scale" in section
+    given = scaled or rates.keys() & values.keys()
     tunes = not given and _tunes_pretrained_weights(learner, settings)
     to_suitable = _SUITABLE_RATE[base] / max(rates.values())
     if base != _family(learner.optimizer_defaults.get("base", "sgd")):

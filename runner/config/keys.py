@@ -18,16 +18,7 @@ from .settings import Machine, Settings
 #: The C-Flat repository's command-line options, which its files may also hold.
 SHORTHAND_KEYS = ("cflat", "rho", "lamb")
 #: The keys by which a run is found and opened, which a learner or data set cannot take over.
-_RESERVED = (
-    "model_name",
-    "dataset",
-    "optimizer",
-    "recipe",
-    "seed",
-    "train_seed",
-    "plugins",
-    "continues",
-)
+_RESERVED = "model_name dataset optimizer recipe seed train_seed plugins continues"
 #: What reference configs hold whether or not their learner reads it.
 _OFTEN_IDLE = ("memory_size", "memory_per_class", "fixed_memory", "T", "debug", "print_forget")
 #: For each key that names a part: what gives the name's spelling, and where other parts come from.
@@ -72,12 +63,9 @@ def _in_other_toolboxes(key: str, name: str) -> str:
 def required_name(key: str, values: Values, choices: list[str]) -> str:
     if key not in values:
         near = nearest(key, values) or next((k for k in values if key.startswith(k.lower())), "")
+        hint, listed = near and f"Did you mean it by {near!r}?", ", ".join(choices)
         raise InputError(
-            sentences(
-                f"{key}: this key is required.",
-                near and f"Did you mean it by {near!r}?",
-                f"Choose from: {', '.join(choices)}.",
-            )
+            sentences(f"{key}: this key is required.", hint, f"Choose from: {listed}.")
         )
     return part_name(key, values[key])
 
@@ -87,10 +75,9 @@ def check_keys(values: Values, learner: type[Learner], dataset: type[Dataset]) -
     parts = (Settings, Machine, TaskOptions, learner.Options, dataset)
     names = [key for part in parts for key in part.model_fields]
     own = {*learner.Options.model_fields, *dataset.model_fields}
-    if clashes := sorted(own & {*_RESERVED, *SHORTHAND_KEYS}):
-        raise InputError(
-            f"{learner.__name__} or {dataset.__name__} reuses the general keys {clashes}."
-        )
+    if clashes := sorted(own & {*_RESERVED.split(), *SHORTHAND_KEYS}):
+        owners = f"{learner.__name__} or {dataset.__name__}"
+        raise InputError(f"{owners} reuses the general keys {clashes}.")
     for key in sorted(key for key in own if names.count(key) > 1):
         owner = learner if key in learner.Options.model_fields else dataset
         tell_of_input(f"{key} is a key of {owner.__name__}, in the place of the general one.")

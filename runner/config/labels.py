@@ -19,9 +19,8 @@ MEMORY_KEYS = ("memory_size", "memory_per_class", "fixed_memory")
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        nested = (
-            {f"{key}.{inner}": v for inner, v in value.items()} if isinstance(value, dict) else None
-        )
+        inside = value if isinstance(value, dict) else {}
+        nested = {f"{key}.{inner}": item for inner, item in inside.items()}
         flat |= nested or {key: value}
     return flat
 
@@ -38,9 +37,7 @@ def as_text(value: Any) -> str:
 
 def assignments(values: Mapping[str, Any], keys: Iterable[str]) -> str:
     shown = {key: values[key] for key in keys if key in values}
-    return ", ".join(
-        f"{key.removeprefix('optimizer.')}={as_text(value)}" for key, value in shown.items()
-    )
+    return ", ".join(f"{k.removeprefix('optimizer.')}={as_text(v)}" for k, v in shown.items())
 
 
 @cache
@@ -85,9 +82,8 @@ def memory_budget(values: Mapping[str, Any]) -> str:
 
 def is_our_variant(optimizer: Mapping[str, Any]) -> bool:
     """Say whether a `period` takes this rule away from the algorithm that was published."""
-    return optimizer.get("period", 1) != 1 and issubclass(
-        RULES.get(optimizer["name"], object), Periodic
-    )
+    periodic = issubclass(RULES.get(optimizer["name"], object), Periodic)
+    return periodic and optimizer.get("period", 1) != 1
 
 
 def distinguish(configs: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -25,9 +25,7 @@ class OptimizerOptions(Options):
     """The keys of every optimizer."""
 
     name: str = Field("sgd", description="The update rule.")
-    base: Literal["sgd", "adam", "adamw"] = Field(
-        "sgd", description="What steps along its direction."
-    )
+    base: Literal["sgd", "adam", "adamw"] = Field("sgd", description="What takes the step.")
     transition: float = Field(1.0, ge=0, le=1, description="Where in each phase the two swap.")
     order: Literal["sharp_first", "base_first"] = Field(
         "sharp_first", description="Whether the rule runs before or after that point."
@@ -45,9 +43,7 @@ class OptimizerOptions(Options):
         0, ge=0, le=1_000_000, description="Epochs over which each phase's rate rises linearly."
     )
     backbone_lr_scale: float = Field(1.0, gt=0, description="Multiplies the backbone's rate.")
-    clip_norm: float | None = Field(
-        None, gt=0, description="Shortens a step's direction to at most this length."
-    )
+    clip_norm: float | None = Field(None, gt=0, description="The longest direction of a step.")
     lr: float | None = Field(None, gt=0, description="Replaces the first rate of every phase.")
     weight_decay: float | None = Field(None, ge=0, description="Replaces that of every phase.")
     momentum: float = Field(0.9, ge=0, lt=1, description="SGD's momentum.")
@@ -85,9 +81,7 @@ class OptimizerChoice:
             "optimizer.base", values.get("base", name if name in BASES else defaults["base"]), BASES
         )
         if name in BASES and base != name:
-            raise InputError(
-                f"optimizer.base: {name} is itself a base, and cannot run over {base}."
-            )
+            raise InputError(f"optimizer.base: {name} is itself a base and cannot run over {base}.")
         own = {key: values.pop(key) for key in RULES[name].model_fields if key in values}
         valid = OptimizerOptions.model_fields.keys() - _other_bases_keys(base)
         for key in values.keys() - valid:
@@ -175,9 +169,7 @@ def _backbone_apart(
     model: nn.Module, groups: list[dict[str, Any]], lr: float, scale: float
 ) -> list[dict[str, Any]]:
     """Split each group in two, and scale the rate of the part that lies in a backbone."""
-    inside = {
-        p for part in model.modules() if isinstance(part, Backbone) for p in part.parameters()
-    }
+    inside = {p for m in model.modules() if isinstance(m, Backbone) for p in m.parameters()}
     halves = [
         group
         | {"params": [p for p in group["params"] if (p in inside) == scaled]}

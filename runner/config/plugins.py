@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import importlib
+import re
 import sys
 import traceback
 import types
@@ -14,14 +15,7 @@ from ... import _sources
 from ...utils.errors import InputError
 from ...utils.files import PROJECT_ROOT, Paths, digest, user_path, user_paths
 
-_PYCIL_MODULES = (
-    "models.base",
-    "utils.inc_net",
-    "utils.toolkit",
-    "utils.data_manager",
-    "utils.factory",
-    "convs.linears",
-)
+_PYCIL_MODULES = r"models\.base|convs\.linears|utils\.(inc_net|toolkit|data_manager|factory)"
 #: The source of each plugin as it was when it ran.
 loaded_sources: dict[Path, bytes] = {}
 
@@ -95,9 +89,10 @@ def _run(path: Path, source: bytes, execute: Callable[[], object]) -> None:
         line = getattr(error, "lineno", 1)
         raise InputError(f"{path}, line {line}: SyntaxError: {error.args[0]}") from None
     for node in ast.walk(tree):
-        if isinstance(node, ast.ImportFrom) and not node.level and node.module in _PYCIL_MODULES:
+        absolute = node.module if isinstance(node, ast.ImportFrom) and not node.level else None
+        if re.fullmatch(_PYCIL_MODULES, absolute or ""):
             raise InputError(
-                f"{path}, line {node.lineno}: {node.module} is PyCIL's. Here, write: "
+                f"{path}, line {vars(node)['lineno']}: {absolute} is PyCIL's. Here, write: "
                 "from flad import ExemplarLearner, Learner, register_learner. "
                 "docs/extending.md maps PyCIL's methods to these."
             )
@@ -106,6 +101,5 @@ def _run(path: Path, source: bytes, execute: Callable[[], object]) -> None:
     except Exception as error:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
         kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
-        raise InputError(
-            f"{path}, line {frames[-1].lineno if frames else 1}: {kind}{error}"
-        ) from None
+        line = frames[-1].lineno if frames else 1
+        raise InputError(f"{path}, line {line}: {kind}{error}") from None

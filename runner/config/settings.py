@@ -35,16 +35,10 @@ class Settings(Options):
 
     model_name: str = Field(description="The learner.")
     dataset: str = Field(description="The data set.")
-    recipe: Recipe = Field(
-        "pycil", description="Whose defaults to use where the references differ."
-    )
+    recipe: Recipe = Field("pycil", description="Whose defaults count where the references differ.")
     prefix: str = Field("", description="A label that starts the run folder's name.")
-    seed: Seed | list[Seed] = Field(
-        1993, description="Seed of the class order; a list is one run each."
-    )
-    train_seed: Seed | None = Field(
-        None, description="Seed of weights and batches; null is `seed`."
-    )
+    seed: Seed | list[Seed] = Field(1993, description="Seed of the class order; a run for each.")
+    train_seed: Seed | None = Field(None, description="Seed of training; null is `seed`.")
     convnet_type: str = Field("", description="The backbone; by default the learner's usual one.")
     stem: Stem = Field("auto", description="A ResNet's first layers; auto is 7x7 from 128 pixels.")
     hidden_sizes: list[Width] = Field([400, 400], description="Layer widths of `mlp`.")
@@ -87,11 +81,7 @@ class Settings(Options):
     accumulate: int = Field(
         1, ge=1, description="Take each batch in this many shares, to save memory. It is one step."
     )
-    processes: int = Field(
-        1,
-        ge=1,
-        description="Cut each batch as this many processes do. With BatchNorm, torchrun sets it.",
-    )
+    processes: int = Field(1, ge=1, description="Cut each batch as so many processes would.")
     precision: Literal["fp32", "tf32", "bf16"] = Field(
         "tf32", description="Arithmetic of convolutions and matrix products; tf32 is fp32 on a CPU."
     )
@@ -103,9 +93,7 @@ class Settings(Options):
     )
     eval_every: PositiveInt | None = Field(None, description="Record test accuracy every n epochs.")
     step_eval: StepEvaluation | None = Field(None, description="Measure the stability gap.")
-    track_flatness: TrackingOptions | None = Field(
-        None, description="Measure flatness in training."
-    )
+    track_flatness: TrackingOptions | None = Field(None, description="Measure flatness meanwhile.")
     snapshot_every: PositiveInt | None = Field(None, description="Keep the weights every n epochs.")
 
     @field_validator("prefix")
@@ -131,17 +119,13 @@ class Machine(Options):
     device: str | int | list[str | int] = Field(
         "auto", description='"auto", "cpu" (or -1), "cuda:N", or a list of GPU numbers.'
     )
-    threads: int | None = Field(
-        None, ge=1, le=1024, description="CPU threads; null is torch's choice."
-    )
+    threads: int | None = Field(None, ge=1, le=1024, description="CPU threads; null is torch's.")
     num_workers: int = Field(4, ge=0, le=256, description="Processes that decode streamed images.")
     cuda_graph: bool = Field(True, description="Replay each step on a GPU as one CUDA graph.")
     deterministic: bool = Field(
         False, description="On a GPU, use only repeatable convolutions, which can be slower."
     )
-    checkpoint_seconds: float = Field(
-        60, ge=0, description="Least time between saves within a task."
-    )
+    checkpoint_seconds: float = Field(60, ge=0, description="Least time between saves in a task.")
     keep_checkpoints: Literal["all", "last"] = Field(
         "all", description="Keep the weights after every task, or only after the latest."
     )

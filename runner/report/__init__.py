@@ -15,7 +15,6 @@ from .axis_plot import axis_drawings
 from .comparison import compare
 from .cost_plot import cost_drawings
 from .drawing import Drawing
-from .flatness import flatness_table
 from .formats import Table, latex, markdown, page, spreadsheet
 from .groups import Group, group_runs, name_groups
 from .output import FORMATS, Output
@@ -36,7 +35,7 @@ def report(
     output: str | Path | None = None,
     rows: str | Sequence[str] | None = None,
     baseline: str | float | None = None,
-    formats: Sequence[str] = FORMATS,
+    formats: str | Sequence[str] = FORMATS,
     save: str | Path | None = None,
     overwrite: bool = False,
 ) -> list[Path]:
@@ -45,6 +44,8 @@ def report(
     `sources` are folders, files of records and sweep files. `rows` names the axes or keys to
     compare, and `baseline` the row to compare with. `save` is a file that gets the runs' records.
     """
+    if isinstance(formats, str):
+        formats = [] if formats == "none" else formats.lower().split(",")
     if unknown := [kind for kind in formats if kind not in FORMATS]:
         raise InputError(f"formats: {unknown[0]!r} is not one of {', '.join(FORMATS)}.")
     paths = user_paths(sources) or [Path("runs")]
@@ -85,9 +86,7 @@ def comparisons(
     if rows is not None:
         # The file's baseline is one of the file's rows.
         asked |= {"rows": rows if isinstance(rows, str) else list(rows), "baseline": baseline}
-    parts: list[Part] = [
-        (study, _compare(study.runs, [study], {} if rest else asked)) for study in tuning
-    ]
+    parts: list[Part] = [(s, _compare(s.runs, [s], {} if rest else asked)) for s in tuning]
     others = [study for study in studies if not study.select]
     return parts + ([(None, _compare(rest, others, asked))] if rest else [])
 
@@ -125,9 +124,9 @@ def _tables(parts: list[Part]) -> list[Table]:
     for study, groups in parts:
         first, rest = tables.paper_table(groups), tables.benchmark_tables(groups)
         if study is None:
-            found += [first, *rest, *stability_tables(groups), flatness_table(groups)]
+            found += [first, *rest, *stability_tables(groups), tables.flatness_table(groups)]
         else:
-            own = [first, choice_table(choose(study)), *rest, flatness_table(groups)]
+            own = [first, choice_table(choose(study)), *rest, tables.flatness_table(groups)]
             start = f"{study.name}: " * (len(parts) > 1)
             found += [table._replace(title=start + table.title) for table in own]
     return [table for table in found if table.rows]

@@ -7,10 +7,10 @@ from typing import Any
 
 from ...utils.plotting import literal
 from ..config.labels import as_text, axis_name
+from .columns import FIGURES
 from .drawing import Drawing, add_legend, grid, style, wrapped
 from .facets import Facets
 from .groups import Group, group_runs, partition
-from .layout import FIGURES
 from .sources import Study
 
 
@@ -32,11 +32,8 @@ def _along_axis(study: Study, x: str) -> Any:
     numeric = all(type(group.runs[0].labels[x]) in (int, float) for group in groups)
     groups.sort(key=lambda group: (group.runs[0].labels[x] if numeric else 0, group.position))
     facets, split = Facets(groups, study.contexts), study.plot and study.plot.panels
-    others = [
-        a
-        for a in facets.kinds
-        if a not in (x, split) and len({facets.title(g, [a], False) for g in groups}) > 1
-    ]
+    rest = [axis for axis in facets.kinds if axis not in (x, split)]
+    others = [a for a in rest if len({facets.title(g, [a], False) for g in groups}) > 1]
 
     def tick(group: Group) -> str:
         text = facets.title(group, [x]) or as_text(group.runs[0].labels[x])

@@ -13,12 +13,8 @@ from ..sweep.definition import ReportOptions
 from .facets import Facets, Kind
 from .groups import Group, Place, benchmark_keys, benchmark_names, partition
 
-_KINDS = {
-    "learner": Kind.LEARNER,
-    "model_name": Kind.LEARNER,
-    "optimizer": Kind.OPTIMIZER,
-    "backbone": Kind.BACKBONE,
-}
+_KINDS = {"learner": Kind.LEARNER, "optimizer": Kind.OPTIMIZER, "backbone": Kind.BACKBONE}
+_KINDS["model_name"] = Kind.LEARNER
 _KEYS = {"learner": "model_name", "optimizer": "optimizer.name", "backbone": "convnet_type"}
 
 
@@ -69,9 +65,7 @@ def _layouts(
             yield layout
     others = [axis for axis, kind in facets.kinds.items() if kind == Kind.OTHER]
     # Of a sweep's other axes, named groups are the likeliest to be the methods.
-    others.sort(
-        key=lambda axis: not any(axis in own and own[axis].named for own in facets.of.values())
-    )
+    others.sort(key=lambda a: not any(a in own and own[a].named for own in facets.of.values()))
     for axis in others:
         if (not facets.axes or axis in facets.axes) and (
             layout := _Layout(facets, [axis], False)
@@ -137,11 +131,8 @@ class _Layout:
 
         def own(group: Group) -> str:
             places = (facet for axis, facet in self._facets.of[group].items() if axis in axes)
-            return ", ".join(
-                facet.text
-                for facet in places
-                if facet.named and not facet.value.startswith(group.config["dataset"])
-            )
+            named, dataset = (facet for facet in places if facet.named), group.config["dataset"]
+            return ", ".join(facet.text for facet in named if not facet.value.startswith(dataset))
 
         pairs = {(own(group), usual) for group, usual in self._columns.items()}
         enough = len(dict(pairs)) == len(pairs)

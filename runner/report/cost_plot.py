@@ -1,63 +1,52 @@
 """The figures of accuracy against cost. Bars are one standard error."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from ...analysis.metrics import Spread
 from ...utils.plotting import PAGE
-from . import cost
-from .drawing import (
-    Drawing,
-    add_legend,
-    by_block,
-    by_column,
-    full_name,
-    grid,
-    label_points,
-    set_title,
-    stand_apart,
-    style,
-    wrapped,
-)
-from .groups import Group
+from . import drawing
+from .columns import COLUMNS, on
+from .drawing import Drawing, by_block, full_name, style, wrapped
+from .groups import Figure, Group, machines
 from .layout import figure_title
 
 #: The most labelled points that fit a column, and a page. More get a legend.
 _COLUMN_LABELS, _PAGE_LABELS = 12, 36
+#: The second is the better, where all runs have it.
+_CLOCKS = "seconds", "processor_seconds"
 
 
 def cost_drawings(groups: list[Group], figure: str = "acc") -> Iterator[Drawing]:
     """Accuracy against counted passes, and against time on each kind of hardware."""
-    for column, members in by_column(groups).items():
+    for column, members in drawing.by_column(groups).items():
         if len(members) < 2:
             continue
         start = f"{column}: {'validation ' * members[0].tuning}accuracy against"
         draw = partial(cost_figure, members, figure=figure)
         # A method without gradient steps has no place on these axes.
-        if len({s.mean for group in members if (s := group.spread(cost.passes))} - {0}) > 1:
-            yield Drawing(f"{start} cost in passes", partial(draw, "Gradient passes", cost.passes))
-        for machine in cost.machines(members):
-            title, read = cost.clock(members, machine)
+        if len({s.mean for group in members if (s := group.spread("passes"))} - {0}) > 1:
+            yield Drawing(f"{start} cost in passes", partial(draw, "Gradient passes", "passes"))
+        for machine in machines(members):
+            timed = [[g.by_seed(on(machine, key)).keys() for g in members] for key in _CLOCKS]
+            clock = _CLOCKS[timed[0] == timed[1]]
+            title, read = f"{COLUMNS[clock].title} time", on(machine, clock)
             if sum(s.mean > 0 for group in members if (s := group.spread(read))) > 1:
                 yield Drawing(f"{start} cost in time on {machine}", partial(draw, title, read, "s"))
 
 
 def cost_figure(
-    groups: list[Group],
-    title: str,
-    read: Callable[[dict[str, Any]], float | None],
-    unit: str = "",
-    figure: str = "acc",
+    groups: list[Group], title: str, read: Figure, unit: str = "", figure: str = "acc"
 ) -> Any:
     """One point for each group, from the runs for which `read` gives a cost."""
     costs = {group: spread.mean for group in groups if (spread := group.spread(read))}
     groups = [group for group, spent in costs.items() if spent > 0]
     blocks, names = by_block(groups), list(dict.fromkeys(group.place.name for group in groups))
-    apart = stand_apart(groups)
+    apart = drawing.stand_apart(groups)
     labelled = not apart and len(groups) <= _PAGE_LABELS
     parts = blocks if apart else {next(iter(blocks), "") * (len(blocks) == 1): groups}
-    drawn, panels = grid(len(parts), 2.3 if apart else min(4.4, 2.1 + 0.1 * len(groups)))
+    drawn, panels = drawing.grid(len(parts), 2.3 if apart else min(4.4, 2.1 + 0.1 * len(groups)))
     if len(groups) > _COLUMN_LABELS:
         drawn.set_figwidth(PAGE)
     for panel, (block, members) in zip(panels, parts.items(), strict=True):
@@ -76,12 +65,13 @@ def cost_figure(
                 panel.axhline(spread.mean, color="0.5", lw=0.6, ls="--", zorder=0)
         scale = f" (× {base.place.name})" if base else f" ({unit})" if unit else ""
         panel.set(xlabel=wrapped(title + scale), ylabel=f"{figure_title(members[0], figure)} (%)")
-        set_title(panel, block, members if apart else [])
+        drawing.set_title(panel, block, members if apart else [])
         _cost_axis(panel, [x for x, _ in points])
         if labelled:
             panel.margins(0.12, 0.08)
-            label_points(panel, points, [wrapped(full_name(g, groups), 22) for g in members])
-    add_legend(drawn)
+            texts = [wrapped(full_name(group, groups), 22) for group in members]
+            drawing.label_points(panel, points, texts)
+    drawing.add_legend(drawn)
     return drawn
 
 

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from ...analysis.metrics import Spread
 from . import statistics
+from .columns import FIGURES
 from .formats import Table, Text
 from .groups import BATCH_DEPENDENT, Group, partition
-from .layout import FIGURES, figure_title, without_empty_columns
+from .layout import figure_title, without_empty_columns
 
 _NOTE = (
     "A difference whose interval holds zero is not resolved. The number of seeds beside it would "
@@ -31,13 +32,8 @@ class Pool(NamedTuple):
 
 def pools(groups: Sequence[Group]) -> list[Pool]:
     """Gather the rows that have a difference from their baseline under several learners."""
-    pairs = [
-        (group, other)
-        for group in groups
-        if group.place.pool is not None
-        and (other := group.place.baseline)
-        and group.difference(other, "acc")
-    ]
+    pooled = ((g, g.place.baseline) for g in groups if g.place.pool is not None)
+    pairs = [(group, other) for group, other in pooled if other and group.difference(other, "acc")]
     parts = partition(
         pairs, lambda p: (p[0].place.column, p[0].place.pool, p[0].place.name, p[1].place.name)
     )

@@ -67,11 +67,8 @@ def grid(count: int, height: float = 2.3, columns: int | None = None) -> tuple[A
 def style(number: int, dashes: int | None = None) -> dict[str, str]:
     """Tell lines apart by colour and by marker, so that they also differ in grey."""
     turn = number // len(COLOURS) if dashes is None else dashes
-    return {
-        "color": COLOURS[number % len(COLOURS)],
-        "marker": _MARKERS[number % len(_MARKERS)],
-        "ls": _DASHES[turn % len(_DASHES)],
-    }
+    colour, marker = COLOURS[number % len(COLOURS)], _MARKERS[number % len(_MARKERS)]
+    return {"color": colour, "marker": marker, "ls": _DASHES[turn % len(_DASHES)]}
 
 
 def wrapped(text: str, width: int = 44) -> str:
@@ -82,11 +79,8 @@ def wrapped(text: str, width: int = 44) -> str:
 
 def add_legend(figure: Any) -> None:
     """Put one legend below all panels, and make the figure taller by its height."""
-    entries = {
-        label: handle
-        for panel in figure.axes
-        for handle, label in zip(*panel.get_legend_handles_labels(), strict=True)
-    }
+    pairs = (zip(*panel.get_legend_handles_labels(), strict=True) for panel in figure.axes)
+    entries = {label: handle for own in pairs for handle, label in own}
     if not entries:
         return
     width, height = figure.get_size_inches()

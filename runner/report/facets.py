@@ -8,16 +8,8 @@ from typing import Any, NamedTuple
 
 from ...optimizers import BASES
 from ...utils.files import digest
-from ..config import BACKBONE_KEYS, without
-from ..config.labels import (
-    as_text,
-    axis_name,
-    flatten,
-    is_our_variant,
-    proper,
-    setting_name,
-    varying,
-)
+from ..config import BACKBONE_KEYS, labels, without
+from ..config.labels import as_text, axis_name, flatten, proper, setting_name, varying
 from ..sweep.definition import describe
 from .groups import INCIDENTAL, WHEN_KEYS, Group, benchmark_keys, partition
 
@@ -100,12 +92,11 @@ class Facets:
         own, wanted = self.of[group], set(axes)
         order = sorted(own, key=lambda axis: self._rank(axis, own[axis]))
         texts = {axis: own[axis].text for axis in order}
-        if marked and is_our_variant(group.config["optimizer"]):
+        if marked and labels.is_our_variant(group.config["optimizer"]):
             bearers = [axis for axis in order if self.kinds[axis] == Kind.OPTIMIZER]
             bearer = "optimizer.period" if "optimizer.period" in own else (bearers or order)[0]
-            mark = (
-                _VARIANT if bearers else f" (with our variant of {proper('optimizer', group.rule)})"
-            )
+            aside = f" (with our variant of {proper('optimizer', group.rule)})"
+            mark = _VARIANT if bearers else aside
             texts[bearer] += "" if "our variant" in texts[bearer] else mark
         return ", ".join(filter(None, (text for axis, text in texts.items() if axis in wanted)))
 
@@ -212,11 +203,8 @@ class Facets:
 def _is_a_name(group: Group, axis: str) -> bool:
     """Tell the name of a group of keys from a value of the key that the axis is called after."""
     label, key = group.labels[axis], "optimizer.name" if axis == "optimizer" else axis
-    if not isinstance(label, str):
-        return False
-    return label.lower() != as_text(group.values.get(key)).lower() and label != group.config.get(
-        key
-    )
+    is_value = as_text(label).lower() == as_text(group.values.get(key)).lower()
+    return isinstance(label, str) and not is_value and label != group.config.get(key)
 
 
 def _group_name(group: Group, axis: str) -> str:

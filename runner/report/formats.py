@@ -69,13 +69,8 @@ def markdown(title: str, tables: Sequence[Table], pictures: Mapping[str, Picture
 
 def spreadsheet(rows: Sequence[Mapping[str, Any]]) -> str:
     def cell(value: Any) -> Any:
-        return (
-            inert(value)
-            if isinstance(value, str)
-            else round(value, 4)
-            if isinstance(value, float)
-            else value
-        )
+        rounded = round(value, 4) if isinstance(value, float) else value
+        return inert(value) if isinstance(value, str) else rounded
 
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from ...analysis.health import describe_dead
@@ -11,30 +12,27 @@ from ...optimizers import BASES
 from ...utils.data import DATASETS, TaskOptions
 from ...utils.files import digest, without_paths
 from ...utils.logs import log
-from ..config import BACKBONE_KEYS, OBSERVER_KEYS, SEED_KEYS, SPLIT_KEYS, optimizer_choice, without
-from ..config.labels import (
-    as_text,
-    assignments,
-    axis_name,
-    flatten,
-    is_our_variant,
-    listed_place,
-    memory_budget,
-    proper,
-    setting_name,
-    varying,
+from ..config import (
+    BACKBONE_KEYS,
+    OBSERVER_KEYS,
+    SEED_KEYS,
+    SPLIT_KEYS,
+    labels,
+    optimizer_choice,
+    without,
 )
+from ..config.labels import as_text, assignments, axis_name, flatten, proper, setting_name, varying
 from ..config.optimizer_choice import OptimizerOptions
 from ..published.matching import Setting
 from ..store.results import never_ruled
 from ..store.runs import Run
 from ..sweep.definition import Contrast
-from . import statistics
+from . import columns, statistics
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
-#: A key of the results, or a function that reads a number from them.
-Figure = str | Callable[[dict[str, Any]], Any]
+#: The name of a column, or a function that reads a number from the results.
+Figure = str | columns.Reader
 BATCH_DEPENDENT = "batch-dependent"
 #: Keys that leave accuracy as it is.
 INCIDENTAL = ("prefix", *OBSERVER_KEYS)
@@ -95,11 +93,8 @@ class Group:
         #: The dotted keys that differ from their defaults, and all dotted keys.
         self.changed = flatten(self.identity) | {"convnet_type": backbone}
         self.values = flatten(self.config) | self.changed
-        own = benchmark_keys() - {*TaskOptions.model_fields, *BACKBONE_KEYS}
         #: The keys that say which images the data set has.
-        self.dataset = {
-            key: value for key, value in self.identity.items() if key in own | {"prefix"}
-        }
+        self.dataset = {k: v for k, v in self.identity.items() if k in {*_data_keys(), "prefix"}}
         #: The options that the optimizer's name needs beside it.
         self.optimizer_keys: list[str] = []
         #: Where its first run was found, and whether a sweep's file gave that order.
@@ -110,7 +105,7 @@ class Group:
     @property
     def memory(self) -> str:
         """The budget of images, with the number that were kept in the end if that is more."""
-        budget = memory_budget(self.config)
+        budget = labels.memory_budget(self.config)
         counts = self.by_seed(lambda results: results.get("kept_images", [None])[-1])
         kept = max(counts.values(), default=0)
         if budget.isdigit() and kept <= int(budget):
@@ -151,7 +146,7 @@ class Group:
         return f"val_{figure}" if self.tuning else figure
 
     def by_seed(self, figure: Figure) -> dict[tuple[int, int], float]:
-        read = figure if callable(figure) else lambda results: results.get(figure)
+        read = figure if callable(figure) else partial(columns.value, figure)
         values = {seeds: read(results) for seeds, results in self.finished.items()}
         return {seeds: value for seeds, value in values.items() if value is not None}
 
@@ -160,22 +155,18 @@ class Group:
 
     def unlike(self, other: "Group", compared: Collection[str] = ()) -> dict[str, str]:
         """Say how two groups differ, apart from their learners, their rules and `compared`."""
-        skipped = {"model_name", "optimizer.name", *compared}
+        skipped = {"model_name", *compared}
         if self.rule != other.rule:
             shared = {f"optimizer.{key}" for key in OptimizerOptions.model_fields} - WHEN_KEYS
-            shared -= {"optimizer.base"} if self.rule in BASES else set()
-            skipped |= {
-                k for k in self.changed | other.changed if k.startswith("optimizer.")
-            } - shared
-            skipped -= shared - {"optimizer.name"}
+            shared -= {"optimizer.name", *["optimizer.base"] * (self.rule in BASES)}
+            own = {key for key in self.changed | other.changed if key.startswith("optimizer.")}
+            skipped = (skipped | own) - shared
         found = {}
         for key in varying([self.changed, other.changed]):
-            own, theirs = (
-                "unset" if g.values.get(key) is None else as_text(g.values[key])
-                for g in (self, other)
-            )
-            if key not in skipped and key.partition(".")[0] not in INCIDENTAL and own != theirs:
-                found[key] = f"{axis_name(key)} {own} against {theirs}"
+            values = self.values.get(key), other.values.get(key)
+            ours, theirs = ("unset" if value is None else as_text(value) for value in values)
+            if key not in skipped and key.partition(".")[0] not in INCIDENTAL and ours != theirs:
+                found[key] = f"{axis_name(key)} {ours} against {theirs}"
         return found
 
     @property
@@ -184,9 +175,7 @@ class Group:
         base = self.config["optimizer"]["base"]
         plain = [group for group in self.rivals if group.rule == base and self.rule not in BASES]
         # Runs that differ in more are a pair only where a sweep has set them side by side.
-        swept = [
-            group for group in plain if self.labels and self.labels.keys() == group.labels.keys()
-        ]
+        swept = [g for g in plain if self.labels and self.labels.keys() == g.labels.keys()]
         return self.nearest([g for g in plain if g.variant == self.variant] or swept)
 
     def nearest(self, groups: list["Group"]) -> "Group | None":
@@ -213,7 +202,7 @@ def name_groups(groups: list[Group]) -> list[Group]:
         _name_rivals(rivals)
     learners = list(dict.fromkeys(group.learner for group in groups))
     return sorted(
-        groups, key=lambda g: (learners.index(g.learner), listed_place("optimizer", g.rule))
+        groups, key=lambda g: (learners.index(g.learner), labels.listed_place("optimizer", g.rule))
     )
 
 
@@ -230,15 +219,20 @@ def _one_per_seed(runs: list[Run]) -> list[Run]:
         # One run may serve several sweeps, and so come more than once.
         distinct = {run.results["seconds"] for run in copies if run.results}
         if len(distinct) > 1:
-            log.warning(
-                "One run was made %d times. Counting only %s.", len(distinct), kept[-1].path
-            )
+            log.warning(f"One run was made {len(distinct)} times. Counting only {kept[-1].path}.")
     return kept
 
 
+def machines(groups: Iterable[Group]) -> list[str]:
+    return sorted({columns.hardware(r) for group in groups for r in group.finished.values()})
+
+
+def _data_keys() -> set[str]:
+    return {"dataset", "continues"}.union(*(kind.model_fields for kind in DATASETS.values()))
+
+
 def benchmark_keys() -> set[str]:
-    keys = {"dataset", *TaskOptions.model_fields, *BACKBONE_KEYS, "continues"}
-    return keys | {key for dataset in DATASETS.values() for key in dataset.model_fields}
+    return {*_data_keys(), *TaskOptions.model_fields, *BACKBONE_KEYS}
 
 
 def benchmark_names(
@@ -246,12 +240,8 @@ def benchmark_names(
 ) -> dict[Group, str]:
     """Name each group's data, tasks and backbone, leaving out the `ignored` keys."""
     keys, names = benchmark_keys() - {"dataset", *ignored}, dict.fromkeys(groups, "")
-    any_tasks = not {"dataset", "max_classes", "class_order", "angles", *SPLIT_KEYS}.isdisjoint(
-        ignored
-    )
-    any_data = not (benchmark_keys() - {*TaskOptions.model_fields, *BACKBONE_KEYS}).isdisjoint(
-        ignored
-    )
+    splits = {"dataset", "max_classes", "class_order", "angles", *SPLIT_KEYS}
+    any_tasks, any_data = splits & {*ignored}, _data_keys() & {*ignored}
 
     def setting(group: Group) -> dict[str, Any]:
         return {key: value for key, value in group.changed.items() if key.partition(".")[0] in keys}
@@ -269,11 +259,9 @@ def benchmark_names(
             copies = set() if any_data else {group.data for group in same if group.data}
             for group in same:
                 details = [
-                    setting_name(key, group.values[key])
-                    if spelled
-                    else assignments(group.values, [key])
+                    setting_name(key, value) if spelled else f"{key}={as_text(value)}"
                     for key in differing
-                    if key in group.values
+                    if (value := group.values.get(key, ...)) is not ...
                 ]
                 copy = f"data {group.data[:6]}" if len(copies) > 1 and group.data else ""
                 names[group] = ", ".join(filter(None, [*start, *details, copy])) or "All data"
@@ -292,11 +280,9 @@ def _name_rivals(rivals: list[Group]) -> None:
         keys = [key for key in keys if key != "base" or group.rule not in BASES]
         namesakes = varying([other for other in sections if other["name"] == group.rule])
         swept = [axis.removeprefix("optimizer.") for axis in group.labels if "optimizer." in axis]
-        ours, options = is_our_variant(group.config["optimizer"]), group.config["optimizer"]
+        ours, options = labels.is_our_variant(group.config["optimizer"]), group.config["optimizer"]
         keys += [*namesakes, *(swept if group.rule not in BASES else ()), *["period"] * ours]
-        group.optimizer_keys = [
-            key for key in dict.fromkeys(keys) if key in options and key != "name"
-        ]
+        group.optimizer_keys = [k for k in dict.fromkeys(keys) if k in options and k != "name"]
         details = assignments(options, group.optimizer_keys) + ", our variant" * ours
         group.optimizer = f"{group.rule} ({details})" if details else group.rule
         group.variant, group.rivals = assignments(flatten(group.config), differing), rivals

@@ -4,21 +4,25 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from .columns import COLUMNS
 from .formats import Marked, Table, Text
 from .groups import Figure, Group
 
-FIGURES = {"aaa": "AAA", "acc": "Acc"}
 _COUNT = re.compile(r" \(n=(\d+)\)")
 _UNRESOLVED = re.compile(r", not resolved \([^)]*\)")
 
 
 def figure_title(group: Group, figure: str) -> str:
-    return f"Val {FIGURES[figure]}" if group.tuning else FIGURES[figure]
+    return COLUMNS[group.shown(figure)].title
 
 
 def mean_cell(group: Group, figure: Figure, style: str) -> str:
     spread = group.spread(figure)
     return format(spread.mean, style) if spread else ""
+
+
+def mean_cells(group: Group, *columns: str) -> dict[str, Text]:
+    return {COLUMNS[c].title: mean_cell(group, c, COLUMNS[c].style) for c in columns}
 
 
 def named_table(
@@ -48,11 +52,8 @@ def without_empty_columns(
     marked: bool = True,
 ) -> Table:
     """Make a table of the columns that some row fills. `groups` name the rows."""
-    header = [
-        key
-        for key in dict.fromkeys(k for row in rows for k in row)
-        if any(row.get(key) for row in rows)
-    ]
+    keys = dict.fromkeys(key for row in rows for key in row)
+    header = [key for key in keys if any(row.get(key) for row in rows)]
     cells = [[row.get(key, "") for key in header] for row in rows]
     if groups:
         return named_table(title, groups, header, cells, note, marked=marked)
@@ -83,13 +84,8 @@ def condensed(table: Table) -> Table:
     def kept(line: Sequence[Any]) -> list[Any]:
         return [cell for column, cell in enumerate(line) if column not in repeated]
 
-    return table._replace(
-        header=kept(header),
-        rows=list(map(kept, rows)),
-        spans=kept(table.spans),
-        names=len(kept(range(table.names))),
-        footer=" ".join(remarks),
-    )
+    table = table._replace(header=kept(header), rows=[*map(kept, rows)], spans=kept(table.spans))
+    return table._replace(names=len(kept(range(table.names))), footer=" ".join(remarks))
 
 
 def _text(cell: Text) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,21 +11,10 @@ import numpy as np
 from ...analysis.figures import draw_band, gap_figure
 from ...utils.plotting import PAGE
 from ..training.observers.accuracy import read_curves
-from . import cost
-from .drawing import (
-    Drawing,
-    add_legend,
-    by_block,
-    by_column,
-    full_name,
-    grid,
-    set_title,
-    stand_apart,
-    style,
-    wrapped,
-)
-from .flatness import FLATNESS
-from .groups import Group, partition
+from . import drawing
+from .columns import FLATNESS
+from .drawing import Drawing, full_name, style, wrapped
+from .groups import Group, machines, partition
 
 Curve = Callable[[dict[str, Any]], tuple[list[float], list[float]]]
 
@@ -53,62 +43,53 @@ def _tracked(title: str, results: dict[str, Any]) -> tuple[list[float], list[flo
 
 
 def curve_drawings(groups: list[Group]) -> Iterator[Drawing]:
-    for column, members in by_column(groups).items():
+    for column, members in drawing.by_column(groups).items():
         tuning, key = members[0].tuning, members[0].shown("top1")
         what = "validation accuracy" if tuning else "accuracy"
         up = "Validation accuracy (%)" if tuning else "Top-1 accuracy (%)"
         seen = [results["classes_seen"] for g in members for results in g.finished.values()]
         curves: list[tuple[str, Curve, str, str]] = []
         if any(len(set(classes)) > 1 for classes in seen):
-            curves += [
-                (f"{what} against classes", partial(_by_classes, key), "Number of classes", up)
-            ]
+            by_classes = partial(_by_classes, key)
+            curves += [(f"{what} against classes", by_classes, "Number of classes", up)]
         elif any(classes[1:] for classes in seen):
             curves += [(f"{what} against task", partial(_by_task, key), "Task", up)]
-        time = "Training time (s)" + ", on mixed hardware" * (len(cost.machines(members)) > 1)
+        time = "Training time (s)" + ", on mixed hardware" * (len(machines(members)) > 1)
         curves += [(f"{what} against training time", partial(_by_time, key), time, up)]
         curves += [] if tuning else [("accuracy during training", _by_step, "Step", up)]
         curves += [(f"{t} during training", partial(_tracked, t), "Step", t) for t in FLATNESS]
         for caption, curve, across, title in curves:
             if drawn := [g for g in members if all(curve(r)[0] for r in g.finished.values())]:
                 yield Drawing(f"{column}: {caption}", partial(_curves, drawn, curve, across, title))
-        watched = [
-            group
-            for group in members
-            if all((run.path / "curves.csv").exists() for run in group.runs if run.results)
-        ]
+        watched = [g for g in members if all(path.exists() for path in _curve_files(g))]
         if watched and not tuning:
             yield Drawing(f"{column}: stability gap", partial(_gaps, watched))
 
 
+def _curve_files(group: Group) -> list[Path]:
+    return [run.path / "curves.csv" for run in group.runs if run.results]
+
+
 def _gaps(groups: list[Group]) -> Any:
-    figure = gap_figure(
-        {
-            full_name(g, groups): [read_curves(r.path / "curves.csv") for r in g.runs if r.results]
-            for g in groups
-        }
-    )
+    curves = {full_name(g, groups): [*map(read_curves, _curve_files(g))] for g in groups}
+    figure = gap_figure(curves)
     figure.set_size_inches(PAGE, figure.get_figheight() * 0.55)
     return figure
 
 
 def _curves(groups: list[Group], curve: Curve, across: str, up: str) -> Any:
-    blocks, names = by_block(groups), list(dict.fromkeys(group.place.name for group in groups))
-    apart = stand_apart(groups)
-    figure, panels = grid(len(blocks) if apart else 1)
+    blocks, names = drawing.by_block(groups), [*dict.fromkeys(g.place.name for g in groups)]
+    apart = drawing.stand_apart(groups)
+    figure, panels = drawing.grid(len(blocks) if apart else 1)
     for number, (block, members) in enumerate(blocks.items()):
         panel = panels[number if apart else 0]
         for group in members:
             xs, ys = zip(*map(curve, group.finished.values()), strict=True)
             common = min(map(len, xs))
-            look = style(names.index(group.place.name))
+            look = style(row := names.index(group.place.name))
             if len(blocks) > 1 and not apart:
                 shared = len(names) > 1 and len(blocks) <= 4
-                look = (
-                    style(names.index(group.place.name), number)
-                    if shared
-                    else style(groups.index(group))
-                )
+                look = style(row, number) if shared else style(groups.index(group))
             look |= {} if common <= 20 else {"marker": ""}
             label = full_name(group, members if apart else groups)
             x = np.mean([x[:common] for x in xs], 0)
@@ -118,6 +99,6 @@ def _curves(groups: list[Group], curve: Curve, across: str, up: str) -> Any:
             ticks = sorted({x for line in panel.lines for x in line.get_xdata()})
             panel.set_xticks(ticks[:: -(-len(ticks) // (6 if apart else 10))])
         panel.set(xlabel=across, ylabel=up)
-        set_title(panel, block * (apart or len(blocks) == 1), members if apart else [])
-    add_legend(figure)
+        drawing.set_title(panel, block * (apart or len(blocks) == 1), members if apart else [])
+    drawing.add_legend(figure)
     return figure

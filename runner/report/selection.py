@@ -62,18 +62,14 @@ def choose(study: Study) -> list[Choice]:
             continue
         # Seeds differ in their class order, so all settings are scored on the same ones.
         seeds = _most_used([frozenset(by_seed) for by_seed in scores.values()])
-        scored = {
-            group: Spread.of([by_seed[seed] for seed in seeds])
-            for group, by_seed in scores.items()
-            if seeds <= by_seed.keys()
-        }
+        whole = {group: own for group, own in scores.items() if seeds <= own.keys()}
+        scored = {group: Spread.of([own[seed] for seed in seeds]) for group, own in whole.items()}
         best = max(scored, key=lambda group: scored[group].mean)
         setting = describe({axis: best.runs[0].labels.get(axis) for axis in over})
         left_out = len(candidates) - len(scored)
         titles = facets.title(best, facets.kinds.keys() - {*over}), facets.title(best, over)
-        choices.append(
-            Choice(case, setting, metric, scored[best], best, left_out, (*candidates,), titles)
-        )
+        choice = case, setting, metric, scored[best], best, left_out, (*candidates,), titles
+        choices.append(Choice(*choice))
     return choices
 
 

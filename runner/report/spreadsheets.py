@@ -5,10 +5,9 @@ from typing import Any
 
 from ...analysis.health import describe_dead
 from ...analysis.metrics import Spread
-from . import cost, statistics
-from .flatness import FLATNESS
-from .groups import Group, partition
-from .layout import FIGURES
+from . import statistics
+from .columns import FIGURES, FLATNESS, hardware, phase_total
+from .groups import Group, machines, partition
 from .published import table1_cell
 
 _WORK = ("seconds", "backward_passes", "hessian_products")
@@ -46,14 +45,13 @@ def numbers(groups: list[Group]) -> list[dict[str, Any]]:
         for figure in FIGURES:
             row |= _gap(f"{figure}_gain", group.difference(base, figure) if base else None)
             row[f"published_{figure}"] = published and getattr(published, figure)
-        row |= {key: _mean(group.spread(cost.phase_total(key))) for key in _WORK}
+        row |= {key: _mean(group.spread(key)) for key in _WORK}
         row |= {"folder": group.runs[0].path.parent.name, "dead": group.dead}
         row["gain_dead"] = group.dead + base.dead if base else None
         row["gain_also_differs_in"] = "; ".join(group.unlike(base).values()) if base else ""
         row |= _spreads(group, "val_aaa", "val_acc") | _from_baseline(group)
-        row["passes"] = _mean(group.spread(cost.passes))
-        row["processor_seconds"] = _mean(group.spread(cost.processor_seconds))
-        row["hardware"] = " and ".join(cost.machines([group]))
+        row |= {key: _mean(group.spread(key)) for key in ("passes", "processor_seconds")}
+        row["hardware"] = " and ".join(machines([group]))
         rows.append(row | {"batch_dependent": group.batch_dependent})
     return rows
 
@@ -80,7 +78,7 @@ def long_form(groups: list[Group]) -> list[dict[str, Any]]:
         start |= {"block": group.place.block, "row": group.place.name}
         start |= {"seed": run.seeds[0], "train_seed": run.seeds[1], "state": run.state}
         start["dead"] = bool(results and describe_dead(results))
-        end = {"hardware": results and cost.hardware(results), "folder": run.path.parent.name}
+        end = {"hardware": results and hardware(results), "folder": run.path.parent.name}
         for task, metric, value in _metrics(results) if results else [(None, "", None)]:
             classes = results["classes_seen"][task] if results and task is not None else None
             measured = {"task": task, "classes": classes, "metric": metric, "value": value}
@@ -100,9 +98,8 @@ def _metrics(results: dict[str, Any]) -> Iterator[tuple[int | None, str, float]]
         elif len(value) == tasks:
             found += [(task, key, entry) for task, entry in enumerate(value)]
     for task, phases in partition(results["phases"], lambda phase: phase["task"]).items():
-        for key in ("steps", *_WORK[1:], "seconds", "processor_seconds"):
-            parts = [phase.get(key) for phase in phases]
-            found.append((task, key, None if None in parts else sum(parts)))
+        work = "steps", *_WORK[1:], "seconds", "processor_seconds"
+        found += [(task, key, phase_total(key)({"phases": phases})) for key in work]
     for entry in results.get("stability", []):
         found += [(entry["task"], f"stability_{k}", v) for k, v in entry.items() if k != "task"]
     for entry in (entry for entry in results.get("flatness", []) if entry["epoch"] is None):

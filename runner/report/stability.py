@@ -26,26 +26,17 @@ def stability_tables(groups: list[Group]) -> list[Table]:
         dips: list[dict[str, Text]] = []
         for group in members:
             row, tasks = thesis_row(group), group.runs[0].tasks
-            names: dict[str, Text] = {"n": str(len(group.finished))}
-            final, last_rows = (
-                dict(names),
-                [r["accuracy_matrix"][-1] for r in group.finished.values()],
-            )
+            names: dict[str, Text] = {"n": str(len(finished := group.finished.values()))}
+            final, last_rows = dict(names), [r["accuracy_matrix"][-1] for r in finished]
             for task in range(tasks):
                 final[f"Task {task}"] = _with_error(Spread.of([row[task] for row in last_rows]))
                 final[f"Published, task {task}"] = _published(row, f"acc{task}")
-            finals.append(
-                final
-                | {
-                    "min-ACC": _with_error(group.spread("min_acc")),
-                    "WC-ACC": _with_error(group.spread("wc_acc")),
-                }
-            )
+            worst = {"min-ACC": "min_acc", "WC-ACC": "wc_acc"}
+            finals.append(final | {name: _with_error(group.spread(worst[name])) for name in worst})
             dips += [names | _switch_cells(group, switch, row) for switch in range(1, tasks)]
         note = "Mean ± standard error. Published figures are from Sycheva (2025)."
-        tables.append(
-            without_empty_columns(f"{benchmark}: final accuracy by task", finals, note, members)
-        )
+        title = f"{benchmark}: final accuracy by task"
+        tables.append(without_empty_columns(title, finals, note, members))
         note += (
             " MD is the first task's largest drop, in points; beside a published figure it is "
             "taken over all later tasks, as the thesis's code does. RS counts steps from the "

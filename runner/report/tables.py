@@ -1,6 +1,7 @@
 """The tables of accuracy, cost and settings."""
 
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -9,12 +10,11 @@ from ...analysis.health import describe_dead
 from ...utils.files import without_paths
 from ..config.labels import assignments, flatten
 from ..store.runs import Run
-from . import cost
-from .cost import phase_total
+from .columns import COLUMNS, FIGURES, FLATNESS, on
 from .differences import difference_table, pooled_table
 from .formats import Marked, Table, Text
-from .groups import Group, partition
-from .layout import FIGURES, figure_title, mean_cell, named_table, without_empty_columns
+from .groups import Group, machines, partition
+from .layout import figure_title, mean_cell, mean_cells, named_table, without_empty_columns
 from .published import table1_cell
 
 _DEAD = " A dead run finished without learning. It stays in the mean, and is listed below."
@@ -31,9 +31,7 @@ def _measured(group: Group | None, figure: str) -> Text:
     rank = sorted(set(means), reverse=True).index(round(spread.mean, 2)) + 1
     remarks = "; ".join(filter(None, [group.gaps, *group.marks]))
     # The second of two is only the worse one.
-    return Marked(
-        f"{spread} [{remarks}]" if remarks else str(spread), rank if rank < len(means) else 0
-    )
+    return Marked(f"{spread} [{remarks}]" if remarks else str(spread), rank * (rank < len(means)))
 
 
 def paper_table(groups: list[Group]) -> Table:
@@ -85,12 +83,8 @@ def _also_differing(groups: list[Group]) -> str:
 
 def _contrast(line: list[Group]) -> str:
     pairs = [(group, group.place.minus) for group in line if group.place.minus]
-    gaps = [
-        gap.mean
-        for group, other in pairs
-        for figure in FIGURES
-        if (gap := group.difference(other, group.shown(figure)))
-    ]
+    found = (g.difference(other, g.shown(figure)) for g, other in pairs for figure in FIGURES)
+    gaps = [gap.mean for gap in found if gap]
     dead = sum(group.dead + other.dead for group, other in pairs)
     return f"{fmean(gaps):+.2f} ({len(gaps)} cells){f' [{dead} dead]' * bool(dead)}" if gaps else ""
 
@@ -118,9 +112,7 @@ def _details(column: str, groups: list[Group]) -> Table:
             row[f"Published {title}"] = (
                 f"{published[figure]:.2f} ± {published[f'{figure}_std']:.2f}" if published else ""
             )
-        row["Nearest-mean Acc"] = mean_cell(group, "nme_acc", ".2f")
-        row["Forgetting"] = mean_cell(group, "forgetting", ".2f")
-        rows.append(row)
+        rows.append(row | mean_cells(group, "nme_acc", "forgetting"))
     note = "Nearest-mean accuracy and forgetting are means over the seeds."
     if any(map(table1_cell, groups)):
         note += (
@@ -131,33 +123,41 @@ def _details(column: str, groups: list[Group]) -> Table:
 
 
 def _costs(column: str, groups: list[Group]) -> Table:
-    machines, rows = cost.machines(groups), []
-    tags = [f", hardware {n}" for n in range(1, len(machines) + 1)] if machines[1:] else [""]
+    used, rows = machines(groups), []
+    tags = [f", hardware {n}" for n in range(1, len(used) + 1)] if used[1:] else [""]
     for group in groups:
-        row: dict[str, Text] = {
-            "Gradients": mean_cell(group, phase_total("backward_passes"), ",.0f"),
-            "Hessian products": mean_cell(group, phase_total("hessian_products"), ",.0f"),
-            "Passes": mean_cell(group, cost.passes, ",.0f"),
-        }
-        for machine, tag in zip(machines, tags, strict=True):
-            for title, read in (
-                ("Training", phase_total("seconds")),
-                ("Processor", cost.processor_seconds),
-            ):
-                row[f"{title} (s){tag}"] = mean_cell(group, cost.on(machine, read), ",.1f")
-        rows.append(row)
-    where = "; ".join(f"{n}: {name}" for n, name in enumerate(machines, 1))
+        rows.append(mean_cells(group, "backward_passes", "hessian_products", "passes"))
+        for (machine, tag), key in product(
+            zip(used, tags, strict=False), ("seconds", "processor_seconds")
+        ):
+            rows[-1][f"{COLUMNS[key].title} (s){tag}"] = mean_cell(group, on(machine, key), ",.1f")
+    where = "; ".join(f"{n}: {name}" for n, name in enumerate(used, 1))
+    mixed = f"The runs were on different hardware, whose times do not compare ({where})."
+    origin = mixed if used[1:] else f"Times are from {''.join(used)}."
     note = (
         "Means per run. Passes are counted, with a Hessian product as two gradients. "
-        + (
-            f"The runs were on different hardware, whose times do not compare ({where})."
-            if machines[1:]
-            else f"Times are from {''.join(machines)}."
-        )
-        + " Training is time on the clock, which other jobs lengthen more than the processor's "
-        "own. A shared phase counts in every run that uses it."
+        f"{origin} Training is time on the "
+        "clock, which other jobs lengthen more than the processor's own. A shared phase counts in "
+        "every run that uses it."
     )
     return without_empty_columns(f"{column}: cost", rows, note, groups)
+
+
+def flatness_table(groups: list[Group]) -> Table:
+    measured = [g for g in groups if g.finished and len(g.by_seed("flatness")) == len(g.finished)]
+    several, rows = len({group.place.column for group in measured}) > 1, []
+    for group in measured:
+        row: dict[str, Text] = {"Benchmark": group.place.column * several}
+        row[figure_title(group, "acc")] = str(group.spread(group.shown("acc")))
+        row |= {} if group.tuning else mean_cells(group, "forgetting")
+        for title in FLATNESS:
+            if spread := group.spread(title):
+                deviation = f" ± {spread.deviation:.2g}" if spread.deviation else ""
+                row[title] = f"{spread.mean:.4g}{deviation}"
+        choices = "data", "split", "samples", "loss", "batchnorm"
+        rows.append(row | {"Measured on": assignments(group.config["track_flatness"], choices)})
+    note = "After the last task: mean ± sample deviation."
+    return without_empty_columns("Flatness", rows, note, measured)
 
 
 def problem_table(runs: list[Run], folder: Path) -> Table:

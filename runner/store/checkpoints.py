@@ -72,9 +72,7 @@ class Checkpoints:
         # Not glob, to which a folder that cannot be read looks empty.
         files = self._folder.iterdir() if self._folder.exists() else ()
         numbers = [p.stem.removeprefix("task-") for p in files if p.match("task-*.pt")]
-        tasks = [
-            self.task_path(n) for n in sorted(map(int, filter(str.isdigit, numbers)), reverse=True)
-        ]
+        tasks = [*map(self.task_path, sorted(map(int, filter(str.isdigit, numbers))))][::-1]
         found = []
         for candidates in (self._recent, tasks):
             for path in filter(Path.exists, candidates):

@@ -78,9 +78,8 @@ class RunFolder:
         return upgraded(read_stored_json(self.path / "config.json", _REPAIR))
 
     def checkpoints(self, seconds: float = 60, keep_all: bool = True) -> Checkpoints:
-        return Checkpoints(
-            self.path / "checkpoints", self.read("run.json")["id"], seconds, keep_all
-        )
+        run_id = self.read("run.json")["id"]
+        return Checkpoints(self.path / "checkpoints", run_id, seconds, keep_all)
 
     def tasks_done(self) -> int:
         tasks, saved = len(self.read("run.json")["layout"]["tasks"]), self.checkpoints().task_path
@@ -157,23 +156,18 @@ class RunFolder:
 
     def set_aside(self) -> None:
         if self.path.exists():
-            names = (
-                self.path.with_name(f"{self.path.name}{SUPERSEDED}{n}") for n in itertools.count(1)
-            )
+            names = (Path(f"{self.path}{SUPERSEDED}{number}") for number in itertools.count(1))
             kept = self.path.rename(next(name for name in names if not name.exists()))
             log.info("Starting afresh. The earlier run is kept in %s", kept)
 
     def create(self, config: Config, data: ScenarioData) -> None:
         if self.finished or any(self.path.glob("checkpoints/*.pt")):
-            raise InputError(
-                f"{self.path} has lost its run.json. Use --fresh to start over beside it."
-            )
+            raise InputError(f"{self.path} has lost its run.json. Use --fresh to start over.")
         write_json(self.path / "config.json", config.values())
         for number, path in enumerate(map(Path, config.machine.plugins)):
             if path in loaded_sources:
-                write_atomically(
-                    self.path / "plugins" / f"{number}-{path.name}", loaded_sources[path]
-                )
+                copy = self.path / "plugins" / f"{number}-{path.name}"
+                write_atomically(copy, loaded_sources[path])
         record = {
             "format_version": FORMAT_VERSION,
             "id": digest([config.identity(), config.seed, config.train_seed, data.fingerprint]),

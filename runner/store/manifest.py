@@ -28,6 +28,5 @@ def write_manifest(folder: Path, sections: dict[str, Any], cells: list[dict[str,
     listed = {cell["folder"] for cell in cells}
     earlier = [c for c in listed_cells(folder) if (folder / c["folder"]).exists()]
     cells = cells + [cell for cell in earlier if cell["folder"] not in listed]
-    write_json(
-        folder / "sweep.json", {"format_version": FORMAT_VERSION, **sections, "cells": cells}
-    )
+    manifest = {"format_version": FORMAT_VERSION, **sections, "cells": cells}
+    write_json(folder / "sweep.json", manifest)

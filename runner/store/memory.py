@@ -28,9 +28,8 @@ class Examination:
 
     def save(self, cache: Path) -> str:
         """Write it into the data's cache, and return its name there."""
-        content = {"trained_on": self.trained_on} | (
-            {"test": _pack(self.test)} if self.test else {}
-        )
+        tests = {"test": _pack(self.test)} if self.test else {}
+        content = {"trained_on": self.trained_on} | tests
         name = f"tests-{checksum([content])[:16]}.pt"
         try:
             save_file(cache / name, "memory", content)
@@ -118,11 +117,8 @@ def _pack(part: Assigned) -> dict[str, Any]:
         ]
     else:
         images = torch.tensor(images)
-    return {
-        "images": images,
-        "labels": torch.tensor(part.labels),
-        "tasks": torch.tensor(part.tasks),
-    }
+    labels, tasks = torch.tensor(part.labels), torch.tensor(part.tasks)
+    return {"images": images, "labels": labels, "tasks": tasks}
 
 
 def _unpack(stored: dict[str, Any], framing: Framing) -> Assigned:

@@ -33,11 +33,7 @@ def run_record(record: Stored, config: Mapping[str, Any], folder: Path) -> Store
     names = names_in_use(config, parts)
     if not parts[config["model_name"]]:  # A plugin that is not loaded shows its parents by file.
         names += [name for name in files_by_name() if f"models/{name}.py" in record["code"]]
-    own = {
-        name: value
-        for name, value in record["code"].items()
-        if name.startswith(("file ", "class "))
-    }
+    own = {k: v for k, v in record["code"].items() if k.startswith(("file ", "class "))}
     if version == 1:
         hashes, sources = UsersFiles(_plugin_copies(config, folder), parts).described()
         own, edited = own | hashes, _edits_of_format_1(record["code"], names)
@@ -115,11 +111,8 @@ def measured_in_class_order(options: Mapping[str, Any] | None, entries: Iterable
     """Format 2 did not shuffle the images if `samples` took all of them."""
     if not options:
         return False
-    batches_matter = (
-        "noise" in options["measures"]
-        or options["batchnorm"] == "train"
-        or options["loss"] == "learner"
-    )
+    coupled = options["batchnorm"] == "train" or options["loss"] == "learner"
+    batches_matter = coupled or "noise" in options["measures"]
     unshuffled = (entry for entry in entries if not entry.get("shuffled"))
     return batches_matter and any(entry["images"] < options["samples"] for entry in unshuffled)
 

@@ -20,11 +20,8 @@ def _rounded(value: float | None) -> float | None:
 
 def summarise(config: Config, layout: Layout, progress: Progress) -> dict[str, Any]:
     """AAA is the mean of the accuracies after each task, and Acc the last (Chen et al., 2026)."""
-    keys = [
-        key
-        for key in progress.tasks[-1]
-        if key.endswith(_LATER_FIGURES) or all(key in record for record in progress.tasks)
-    ]
+    everywhere = set.intersection(*map(set, progress.tasks))
+    keys = [key for key in progress.tasks[-1] if key in everywhere or key.endswith(_LATER_FIGURES)]
     by_task = {key: [record.get(key) for record in progress.tasks] for key in keys}
     summary: dict[str, Any] = {"format_version": FORMAT_VERSION}
     for prefix in (key.removesuffix("top1") for key in keys if key.endswith("top1")):

@@ -139,9 +139,8 @@ def _runs_in(folder: Path, data_dir: Path | None) -> list[Run]:
 
 def _read_run(folder: RunFolder, data_dir: Path | None, fingerprints: dict[str, str | None]) -> Run:
     record, config = folder.read("run.json"), folder.config_values()
-    run = Run(
-        folder.path, record["identity"], config, len(record["layout"]["tasks"]), data=record["data"]
-    )
+    tasks = len(record["layout"]["tasks"])
+    run = Run(folder.path, record["identity"], config, tasks, data=record["data"])
     if not folder.finished:
         run.state, run.tasks_done = "running" if folder.busy else "interrupted", folder.tasks_done()
         run.detail = f"{run.tasks_done} of {run.tasks} tasks"

@@ -59,12 +59,7 @@ def is_stale(folder: RunFolder, config: Config, data: ScenarioData) -> bool:
 
 
 def _differing_keys(stored: dict[str, Any], config: Config) -> list[str]:
-    elsewhere = [
-        "data_path",
-        "pretrained",
-        "train_seed",
-        *["optimizer"] * config.optimizer.is_plain,
-    ]
+    elsewhere = "data_path", "pretrained", "train_seed", *["optimizer"] * config.optimizer.is_plain
     current = without(config.values(), *Machine.model_fields, *elsewhere)
     return [key for key, value in current.items() if not _agrees(stored.get(key, value), value)]
 

@@ -115,11 +115,7 @@ class CostModel:
             if phase.fit:
                 costs.append(phase.images * fixed * plain)
                 continue
-            images = (
-                schedule.steps * schedule.batch_size
-                if schedule.steps
-                else schedule.epochs * phase.images
-            )
+            images = (schedule.steps or 0) * schedule.batch_size or schedule.epochs * phase.images
             share = len(phase.sharp_steps) / phase.steps
             per_image = (fixed + (1 - share) * gradient) * plain
             per_image += share * gradient * rule.passes.cost * sharp
@@ -157,18 +153,16 @@ class CostModel:
         if key not in self._paces:
             learner, phase, _ = next(rehearse(config, sketch))
             longest = max(phase_pixel_passes(p, rule, sketch.framing) for p in plan)
-            self._paces[key] = _time(
-                config, rule, learner, _runnable(learner, phase), sketch.framing, longest
-            )
+            timed = _runnable(learner, phase)
+            self._paces[key] = _time(config, rule, learner, timed, sketch.framing, longest)
         return self._paces[key]
 
 
 def _runnable(learner: Learner, phase: Phase | Fit) -> Phase:
     """Return the phase, or if that needs data, cross-entropy on the network, frozen as in it."""
     if isinstance(phase, Fit):
-        return Phase(
-            phase.name, Schedule(1, 1e-4, 0.0, learner.options.batch_size), learner.network
-        )
+        schedule = Schedule(1, 1e-4, 0.0, learner.options.batch_size)
+        return Phase(phase.name, schedule, learner.network)
     if not (phase.features or phase.has_hooks) and phase.relative_cost is None:
         return phase
     frozen = phase.frozen if phase.model is learner.network else ()
@@ -220,11 +214,7 @@ def _time(
     size = phase.schedule.batch_size
     size = min(size, max(4, round(_TIMED_FLOPS / operations))) if device == CPU else size
     shape = (size, framing.height, framing.width, framing.channels)
-    parts = (
-        torch.randint(256, shape, dtype=torch.uint8),
-        torch.zeros(size).long(),
-        torch.rand(size, DRAWS),
-    )
+    parts = torch.randint(256, shape).byte(), torch.zeros(size).long(), torch.rand(size, DRAWS)
     raw = RawBatch(*(part.to(device) for part in parts))
     with configured(device, config.settings.precision, config.machine.threads):
         groups = phase.enter(learner.to(device))

@@ -30,9 +30,7 @@ class SlurmOptions(Options):
     memory_gb: int | None = Field(None, ge=1, description="Memory per machine.")
     parallel: int = Field(64, ge=1, description="Most jobs at a time.")
     max_requeues: int = Field(50, ge=0, description="How often a job may run out of time.")
-    sbatch: dict[str, str | int | bool] = Field(
-        {}, description="More sbatch options, such as account."
-    )
+    sbatch: dict[str, str | int | bool] = Field({}, description="More options, such as account.")
 
     @property
     def processes(self) -> int:
@@ -133,11 +131,8 @@ def _matches(labels: Values, config: Config, key: str, wanted: Sequence[Any]) ->
     forms = [found, found.get("name")] if isinstance(found, dict) else [found]
 
     def plain(value: Any) -> Any:
-        return (
-            parse_value(value.lower())
-            if isinstance(value, str) and value[:1] not in '[{"'
-            else value
-        )
+        is_word = isinstance(value, str) and value[:1] not in '[{"'
+        return parse_value(value.lower()) if is_word else value
 
     return any(plain(form) == plain(value) for form in forms for value in wanted)
 
@@ -175,9 +170,8 @@ class Sweep:
             _require_key(key, ((c.labels, c.config) for c in self.cells), "--only")
             for value in values:
                 if not any(_matches(c.labels, c.config, key, [value]) for c in self.cells):
-                    found = {
-                        str(c.labels.get(key, _lookup(c.config.values(), key))) for c in self.cells
-                    }
+                    known = (c.labels.get(key, _lookup(c.config.values(), key)) for c in self.cells)
+                    found = set(map(str, known))
                     raise InputError(f"--only: no run has {key}={value}. {_hint(value, found)}")
             cells = [cell for cell in cells if _matches(cell.labels, cell.config, key, values)]
         if not cells:
@@ -208,9 +202,7 @@ def load_sweep(source: str | Path, overrides: Iterable[tuple[str, Any]] = ()) ->
         raise InputError(f'{path} is not a sweep file: it needs an object "axes".')
     for key, value in overrides:
         if key.partition(".")[0] in ("slurm", "select", "plot", "report"):
-            values |= merge(
-                {k: v for k, v in values.items() if k == key.partition(".")[0]}, {key: value}
-            )
+            values = merge(values, {key: value})
         elif key in values["axes"]:
             values["axes"] = values["axes"] | {key: value if isinstance(value, list) else [value]}
         else:
@@ -228,9 +220,7 @@ def load_sweep(source: str | Path, overrides: Iterable[tuple[str, Any]] = ()) ->
             raise InputError(f"chosen: there is no axis {axis!r}. {_hint(axis, file.axes)}")
     cells = _cells(file, last)
     if file.select and not all(cell.config.split.val_fraction or cell.misfit for cell in cells):
-        raise InputError(
-            "select: choosing a setting needs val_fraction. Test labels never take part."
-        )
+        raise InputError("select: choosing needs val_fraction. Test labels never take part.")
     return Sweep(path.stem, file, cells, last)
 
 
@@ -264,13 +254,8 @@ def _cells(file: SweepFile, last: list[tuple[str, Any]]) -> list[Cell]:
                 raise InputError(f"In the run {describe(labels)}: {error}") from None
         for seed in config.seeds:
             one = config.for_seed(seed)
-            cell = Cell(
-                labels | ({"seed": seed} if len(config.seeds) > 1 else {}),
-                one,
-                folder_name(one),
-                misfit,
-                context,
-            )
+            own = labels | ({"seed": seed} if len(config.seeds) > 1 else {})
+            cell = Cell(own, one, folder_name(one), misfit, context)
             twin = cells.setdefault(cell.folder, cell)
             if twin.config.values().get("data_path") != one.values().get("data_path"):
                 raise InputError("data_path: give runs that differ only in it a prefix each.")

@@ -87,9 +87,8 @@ class Job:
         return True
 
     def fail(self, reason: str) -> None:
-        write_atomically(
-            RunFolder(self.path).failure_path, f"{reason}\n".encode(errors="backslashreplace")
-        )
+        text = f"{reason}\n".encode(errors="backslashreplace")
+        write_atomically(RunFolder(self.path).failure_path, text)
 
     def forget_failure(self) -> None:
         RunFolder(self.path).failure_path.unlink(missing_ok=True)

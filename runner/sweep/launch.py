@@ -84,10 +84,8 @@ def sweep(
     if redo_stale and allow_stale:
         raise InputError("--redo-stale repeats the runs that --allow-stale accepts. Choose one.")
     with to_console(quiet), collected_warnings() as shown:
-        definition, data = (
-            load_sweep(config, as_pairs(overrides, plugin)),
-            user_path(data_dir).resolve(),
-        )
+        definition = load_sweep(config, as_pairs(overrides, plugin))
+        data = user_path(data_dir).resolve()
         if executor != "local":
             definition = on_cluster(definition, data)
         folder = (user_path(output) / definition.name).resolve()
@@ -177,9 +175,8 @@ def _jobs(cells: list[Cell], launch: Launch, share: bool) -> list[Job]:
     work = []
     for cell, plan, leads in zip(cells, plans, leaders, strict=True):
         shared = tuple(key for key in phase_keys(cell.config, plan) if share and key in wanted)
-        work.append(
-            (not leads[0], Job(cell.title, cell.config.values(), cell.folder, launch, shared))
-        )
+        job = Job(cell.title, cell.config.values(), cell.folder, launch, shared)
+        work.append((not leads[0], job))
     return [job for _, job in sorted(work, key=lambda pair: pair[0])]
 
 

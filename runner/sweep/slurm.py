@@ -44,9 +44,8 @@ class _Requeueable:
         set_up_process()
         rank = _stand_in_for_torchrun() if self._several else 0
         # --fresh has been carried out on submission; a requeued job must resume.
-        launch = replace(
-            job.launch, fresh=False, quiet=False, stop_signals=(*STOP_SIGNALS, signal.SIGUSR2)
-        )
+        signals = *STOP_SIGNALS, signal.SIGUSR2
+        launch = replace(job.launch, fresh=False, quiet=False, stop_signals=signals)
         try:
             if not replace(job, launch=launch).run():
                 sys.exit(f"Error: {job.problem()}")
@@ -126,9 +125,7 @@ class _Cluster:
 
     def __init__(self, options: SlurmOptions, folder: Path) -> None:
         if not shutil.which("sbatch"):
-            raise InputError(
-                "--executor slurm: sbatch was not found. Run this on a cluster's login node."
-            )
+            raise InputError("--executor slurm: sbatch was not found. Run this on a login node.")
         self._options, self._folder, self.seconds = options, folder, _POLL_SECONDS
         self._submitit, self._held_back = import_extra("submitit", "slurm"), False
 
@@ -261,9 +258,7 @@ class _Tracker:
             new = self._queue.submit(ready, self.active) if ready else {}
         if new:
             self.active |= new
-            log.info(
-                "Submitted %d jobs, from %s. They go on if you stop waiting.", len(new), min(new)
-            )
+            log.info(f"Submitted {len(new)} jobs, from {min(new)}. They go on if you stop waiting.")
         taken = {job.path for job in new.values()}
         self.waiting += [job for job in ready if job.path not in taken]
         stop.check()

@@ -68,9 +68,7 @@ def train_run(
     """Train from the newest checkpoint to the end. Only the first process has the `folder`."""
     settings, machine = config.settings, config.machine
     title = f"{settings.model_name} on {settings.dataset} under {config.optimizer.options.name}"
-    log.info(
-        "%s: %s, recipe %s, seed %d", title, settings.convnet_type, settings.recipe, config.seed
-    )
+    log.info(f"{title}: {settings.convnet_type}, recipe {settings.recipe}, seed {config.seed}")
     log.info("Folder: %s", folder and folder.path)
     for warning in plan_warnings(config, plan):
         log.warning(warning)

@@ -77,9 +77,8 @@ class RunContext:
         self.stop.check()
 
     def save_is_due(self) -> bool:
-        return bool(
-            self.stop.agreed() or team().from_first(self.checkpoints and self.checkpoints.due())
-        )
+        due = self.checkpoints and self.checkpoints.due()
+        return bool(self.stop.agreed() or team().from_first(due))
 
     def notify(
         self, event: Callable[[Observer], None], observers: Sequence[Observer] | None = None

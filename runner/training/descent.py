@@ -36,9 +36,8 @@ class Descent:
         """Return the phase's record."""
         run, feed, plan, choice = self._run, self._feed, self._plan, self._run.config.optimizer
         pixels = phase_pixel_passes(plan, choice.rule, run.scenario.layout.framing)
-        compiled = should_compile(
-            run.config.settings.compile, self._phase.model, pixels, run.device
-        )
+        setting = run.config.settings.compile
+        compiled = should_compile(setting, self._phase.model, pixels, run.device)
         eager = self._make_step(compiled)
         graphed = run.device.type == "cuda" and run.config.machine.cuda_graph
         step, batches = GraphedStep(eager) if graphed else eager, feed.steps(self._current.step)
@@ -165,9 +164,7 @@ class Descent:
                 f"The loss is not finite in task {run.progress.task}, phase {phase.name}, "
                 f"epoch {epoch}. Try a lower learning rate, or a smaller rho or gamma."
             )
-        current.last_terms = {
-            n: total / current.loss_count for n, total in current.term_sums.items()
-        }
+        current.last_terms = {n: t / current.loss_count for n, t in current.term_sums.items()}
         current.loss_sum, current.loss_count, current.term_sums = 0.0, 0, {}
         run.notify(lambda observer: observer.epoch_finished(run.view, phase, epoch, loss))
         if run.save_is_due():

@@ -17,8 +17,9 @@ from .feature_cache import FeatureCache
 
 def nearest_mean_scores(features: Tensor, class_means: Tensor) -> Tensor:
     """Return −‖f/‖f‖ − μ_c‖², up to a constant per image (Rebuffi et al., CVPR 2017)."""
-    means = class_means.double()
-    return 2 * unit_rows(features.double()) @ means.T - means.square().sum(1)
+    centre = class_means.mean(0)  # Measured from it, close means stay apart in single precision.
+    offsets = class_means - centre
+    return 2 * (unit_rows(features) - centre) @ offsets.T - offsets.square().sum(1)
 
 
 def class_scores(learner: Learner, samples: Samples) -> dict[str, Tensor]:
@@ -36,7 +37,10 @@ def scores_from(learner: Learner, logits: Tensor, features: Tensor) -> dict[str,
         raise FladError(f"The network's outputs are not finite after task {learner.task.index}.")
     if learner.class_means is None:
         return {"": logits}
-    return {"": logits, "nme_": nearest_mean_scores(features, learner.class_means)}
+    return {
+        "": logits,
+        "nme_": nearest_mean_scores(features.double(), learner.class_means.double()),
+    }
 
 
 def figures(scores: Mapping[str, Tensor], labels: Tensor) -> dict[str, Any]:

@@ -65,9 +65,8 @@ def _earlier_examination(config: Config, data_dir: Path) -> Examination | None:
     if found := _earlier_memory(config).examination_in(data_dir / "cache", framing):
         return found
     try:
-        return _examination_of(
-            _parents_config(config), _all_earlier_data(config, data_dir), data_dir
-        )
+        data = _all_earlier_data(config, data_dir)
+        return _examination_of(_parents_config(config), data, data_dir)
     except FladError:
         return None
 
@@ -242,9 +241,8 @@ def _old_test(config: Config, examination: Examination, data_dir: Path) -> Assig
 def inherited_state(config: Config) -> tuple[dict[str, Any], Progress]:
     """Return the earlier run's last checkpoint, with rows that fit `load_data`."""
     checkpoints, memory = _parent(config).checkpoints(), _earlier_memory(config)
-    state, progress = checkpoints.load(
-        checkpoints.task_path(earlier_layout(config).tasks[-1].index)
-    )
+    last = earlier_layout(config).tasks[-1].index
+    state, progress = checkpoints.load(checkpoints.task_path(last))
     if memory.numbering or _reads_old_data(config):
         return state, progress
     if sizes := memory.list_sizes:

@@ -55,9 +55,7 @@ class _Vectors(Source):
 
 def vector_samples(vectors: Tensor, labels: Tensor) -> Samples:
     if len(vectors) != len(labels):
-        raise InputError(
-            f"A phase's features are {len(vectors)} vectors with {len(labels)} labels."
-        )
+        raise InputError(f"A phase's features are {len(vectors)} vectors with {len(labels)} labels")
     return _Vectors(vectors, labels).select(torch.arange(len(labels)))
 
 
@@ -79,13 +77,11 @@ class Feed:
         schedule, added = self.phase.schedule, self.phase.augmentations
         transform = self.data.new.source.transform
         self._image_transform = transform.with_augmentations(added) if added else transform
-        self.transform = (
-            self.samples.source.transform if self.phase.features else self._image_transform
-        )
+        on_features = self.phase.features
+        self.transform = self.samples.source.transform if on_features else self._image_transform
         #: The number of each epoch's first step, and then of all steps.
-        self.starts = [
-            schedule.first_step(e, len(self.samples)) for e in range(schedule.epochs + 1)
-        ]
+        count = len(self.samples)
+        self.starts = [schedule.first_step(epoch, count) for epoch in range(schedule.epochs + 1)]
         self._parameters = self.phase.parameters()
         self._fixed: dict[bytes, Batch] = {}
 
@@ -148,9 +144,8 @@ class Feed:
         epochs, batch = self.phase.schedule.epochs, HookedBatch(*raw)
         epoch = int(self.epoch_at(step))
         place = epoch, epochs, step - self.starts[epoch]
-        batch.context = StepContext(
-            self.data, request[0].cpu(), *place, self._parameters, self._augmented
-        )
+        rows = request[0].cpu()
+        batch.context = StepContext(self.data, rows, *place, self._parameters, self._augmented)
         return batch
 
     def _augmented(self, rows: Tensor, fixed: bool) -> Batch:
@@ -161,10 +156,8 @@ class Feed:
         return self._fixed[key]
 
     def _load(self, rows: Tensor, random: torch.Generator | None) -> Batch:
-        source, draws = (
-            self.data.select(rows).source,
-            torch.rand(len(rows), DRAWS, generator=random),
-        )
+        source = self.data.select(rows).source
+        draws = torch.rand(len(rows), DRAWS, generator=random)
         (raw,) = source.fetch([(rows.to(source.request_device), draws.to(source.request_device))])
         return Batch(self._image_transform(raw.pixels, raw.draws), raw.labels)
 
@@ -176,9 +169,8 @@ def phase_feed(run: RunContext, phase: Phase, data: TaskData) -> Feed:
     def vectors(epoch: int) -> Samples:
         assert features
         with kept_modes(run.learner):
-            return vector_samples(
-                *run.call(f"samples {epoch}" if epoch else "samples", features, data)
-            )
+            purpose = f"samples {epoch}" if epoch else "samples"
+            return vector_samples(*run.call(purpose, features, data))
 
     if not features and current.rows is None:
         chosen = run.call("samples", phase.samples or run.learner.training_samples, data)

@@ -51,9 +51,8 @@ class LongPasses:
         if self._folder.exists():
             with suppress(InputError):  # There is none, or it is damaged.
                 stored = load_file(self._folder / f"{key()}.pt", "pass")["outputs"]
-                done = [
-                    (a.to(samples.source.device), b.to(samples.source.device)) for a, b in stored
-                ]
+                device = samples.source.device
+                done = [(logits.to(device), features.to(device)) for logits, features in stored]
         first = len(done) * size
         started = told = saved = time.monotonic()
         for output in batch_outputs(network, samples[first:], size) if first < len(samples) else ():
@@ -67,11 +66,7 @@ class LongPasses:
                 saved = time.monotonic()
                 self._stop.check()
             if now - told >= _LONG_SECONDS and left:
-                log.info(
-                    "Passing images through the network: %d of %d, %s left",
-                    count,
-                    len(samples),
-                    tqdm.format_interval(left),
-                )
+                state = f"{count} of {len(samples)}, {tqdm.format_interval(left)} left"
+                log.info("Passing images through the network: %s", state)
                 told = now
         return done

@@ -63,9 +63,8 @@ def _descend(run: RunContext, phase: Phase, data: TaskData, shared: Unshared) ->
     plan, tested = _planned(run, phase.name, len(feed.samples)), run.trainee.copies(phase)[-1]
     run.notify(lambda observer: observer.phase_started(run.view, tested, plan))
     phase.enter(run.learner)  # A phase that is loaded leaves the same gradient flags.
-    record = shared.once(
-        run, phase.model, feed.samples.rows, lambda: Descent(run, feed, plan).train()
-    )
+    rows = feed.samples.rows
+    record = shared.once(run, phase.model, rows, lambda: Descent(run, feed, plan).train())
     if phase.after:
         run.call("after phase", phase.after)
     return record

@@ -216,15 +216,13 @@ def declared_phases(config: Config, sketch: Outline) -> list[PlannedPhase]:
     tracking = config.settings.track_flatness
     for learner, phase, images in rehearse(config, sketch):
         planned = PlannedPhase(learner.task.index, phase.name, images)
-        phases.append(
-            planned if isinstance(phase, Fit) else _with_steps(planned, learner, phase, not phases)
-        )
+        steps = isinstance(phase, Phase) and _with_steps(planned, learner, phase, not phases)
+        phases.append(steps or planned)
         if tracking and (tracking.loss != "learner" or own_phase(learner)):
             matching_parameters(learner, tracking)
     if tracking and tracking.loss == "learner" and all(phase.fit for phase in phases):
-        raise InputError(
-            f"track_flatness.loss: {config.settings.model_name} trains on no loss here."
-        )
+        name = config.settings.model_name
+        raise InputError(f"track_flatness.loss: {name} trains on no loss here.")
     return phases
 
 
@@ -340,7 +338,5 @@ def _idle_rule(
     if not applied:
         return [f"optimizer.apply_to leaves {options.name} no phase: all use {options.base}."]
     if (last := trained[-1].task) < plan[-1].task:
-        return [
-            f"{options.name} acts up to task {last} only: later, {learner} takes no gradient step."
-        ]
+        return [f"{options.name} acts up to task {last} only: later, {learner} takes no step."]
     return []

@@ -45,9 +45,8 @@ def phase_keys(config: Config, plan: list[PlannedPhase]) -> list[str]:
     for phase in plan:
         sharp, schedule = phase.sharp_steps, phase.schedule
         steps = [rule, sharp.start, sharp.stop] if sharp else optimizer.base_settings()
-        history.append(
-            phase.name if phase.fit else [type(schedule).__qualname__, asdict(schedule), steps]
-        )
+        descent = [type(schedule).__qualname__, asdict(schedule), steps]
+        history.append(phase.name if phase.fit else descent)
         keys.append(digest([any_learner if phase.ordinary_start else experiment, history]))
     return keys
 

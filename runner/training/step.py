@@ -90,11 +90,8 @@ class Step:
             self._passes(raw).forward()
 
     def _passes(self, raw: RawBatch) -> "Whole | Shares":
-        return (
-            Shares(self, raw, self._fresh, self._split)
-            if self._split
-            else Whole(self, raw, self._fresh)
-        )
+        split = self._split
+        return Shares(self, raw, self._fresh, split) if split else Whole(self, raw, self._fresh)
 
     def begin(self, raw: RawBatch) -> Batch:
         with torch.no_grad(), self._autocast(raw.labels):
@@ -135,9 +132,8 @@ class Step:
     @torch.no_grad()
     def _before_base(self, *_: object) -> None:
         if self.phase.direction and self._batch:
-            found = joined(
-                [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
-            )
+            parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
+            found = joined(parts)
             for parameter, part in by_parameter(self.phase.direction(found, self._batch)).items():
                 # A parameter that nothing reaches is spared weight decay, as in a plain step.
                 if parameter.grad is not None or part.any():

@@ -3,19 +3,5 @@
 from .augmentations import AUGMENTATIONS, register_augmentation
 from .dataset import DATASETS, Dataset, Shape, Split, register_dataset
 from .samples import Batch, Samples
-from .sets import arrays, cifar, domains, folder, imagenet, mnist, pilot  # noqa: F401 (to register)
+from .sets import arrays, cifar, domains, folder, imagenet, mnist, pilot
 from .tasks import Task, TaskOptions
-
-__all__ = [
-    "AUGMENTATIONS",
-    "DATASETS",
-    "Batch",
-    "Dataset",
-    "Samples",
-    "Shape",
-    "Split",
-    "Task",
-    "TaskOptions",
-    "register_augmentation",
-    "register_dataset",
-]

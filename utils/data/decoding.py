@@ -120,11 +120,8 @@ def _decode(paths: list[str], framing: Framing, in_memory: bool) -> Arrays:
     starts = range(0, count, _CHUNK)
     with quiet_pillow(), ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
         chunks = pool.map(decode_chunk, starts)
-        list(
-            tqdm(
-                chunks, "Reading images", len(starts), leave=False, disable=None, unit_scale=_CHUNK
-            )
-        )
+        shown: Any = {"leave": False, "disable": None, "unit_scale": _CHUNK}
+        list(tqdm(chunks, "Reading images", len(starts), **shown))
     if problems:
         listed = "\n  ".join(sorted(problems)[:20])
         raise InputError(f"{len(problems)} image(s) cannot be used. Mend or remove:\n  {listed}")

@@ -155,9 +155,7 @@ class Framing:
             boxes = self.averaged and scale < 1
             image = image.resize((width, height), Image.Resampling.BOX if boxes else smooth)
             image = image.crop((left, top, left + self.width, top + self.height))
-        return (
-            np.asarray(image) if self.channels == 3 else np.asarray(image.convert("L"))[..., None]
-        )
+        return np.atleast_3d(np.asarray(image if self.channels == 3 else image.convert("L")))
 
     def apply_to_pixels(self, images: np.ndarray) -> np.ndarray:
         """Frame uint8 images of shape (n, height, width, channels)."""

@@ -68,9 +68,8 @@ def visible_entries(folder: Path | str, skipped: Skipped | None = None) -> list[
     entries.sort(key=lambda entry: (os.path.splitext(plain_name(entry.name)), entry.name))
     for entry in entries:
         if skipped is not None and entry.name.startswith(".") and _holds_images(entry.path):
-            skipped.setdefault("images whose name or folder starts with a dot", []).append(
-                entry.path
-            )
+            kind = "images whose name or folder starts with a dot"
+            skipped.setdefault(kind, []).append(entry.path)
     return [entry for entry in entries if not entry.name.startswith(".")]
 
 
@@ -88,9 +87,7 @@ def find_images(
             elif (suffix := _suffix(entry.name)) in SUFFIXES:
                 found.append(entry.path)
             elif suffix in _UNSUPPORTED:
-                raise InputError(
-                    f"{entry.path}: {suffix} images cannot be read. Convert them to PNG."
-                )
+                raise InputError(f"{entry.path}: {suffix} images cannot be read. Convert them.")
             else:
                 skip_file(entry, skipped)
     return found

@@ -113,9 +113,8 @@ class Samples:
         return Samples(self.source, torch.cat([self.rows, other.rows]))
 
     def __getitem__(self, chosen: Tensor | slice) -> "Samples":
-        return Samples(
-            self.source, self.rows[chosen.cpu() if isinstance(chosen, Tensor) else chosen]
-        )
+        positions = chosen.cpu() if isinstance(chosen, Tensor) else chosen
+        return Samples(self.source, self.rows[positions])
 
     @property
     def labels(self) -> Tensor:
@@ -139,22 +138,9 @@ class Samples:
     def training_batches(self, size: int) -> Iterator[Batch]:
         """Go through the set once, shuffled and augmented by torch's global random stream."""
         seed = int(torch.randint(2**62, ()))
-        for raw in self.stream(size, (seed,), stop=math.ceil(len(self) / size)):
+        requests = self.requests(size, (seed,), stop=math.ceil(len(self) / size))
+        for raw in self.source.fetch(requests):
             yield Batch(self.source.transform(raw.pixels, raw.draws), raw.labels)
-
-    def stream(
-        self,
-        size: int,
-        seed: tuple[int | str, ...],
-        start: int = 0,
-        stop: int | None = None,
-        full_batches: bool = False,
-    ) -> Iterator[RawBatch]:
-        """Yield batches `start` to `stop` of an endless series of shuffled passes.
-
-        A batch depends on the seed and its position alone, so a run can rejoin anywhere.
-        """
-        return self.source.fetch(self.requests(size, seed, start, stop, full_batches))
 
     def requests(
         self,
@@ -165,8 +151,9 @@ class Samples:
         full_batches: bool = False,
         balanced: bool = False,
     ) -> Iterator[Request]:
-        """Yield the rows and draws of `stream`'s batches.
+        """Yield the rows and draws of batches `start` to `stop` of endless shuffled passes.
 
+        A batch depends on the seed and its position alone, so a run can rejoin anywhere.
         A `balanced` pass draws as many rows with replacement, every class being equally likely.
         """
         per_pass = max(1, len(self) // size) if full_batches else math.ceil(len(self) / size)

@@ -45,7 +45,7 @@ class Layout:
         tasks = [Task(**task) for task in stored["tasks"]]
         framing = Framing(**stored["framing"])
         framing = replace(framing, pixel_range=tuple(framing.pixel_range))
-        return cls(**stored | {"tasks": tasks, "framing": framing})
+        return cls(**{**stored, "tasks": tasks, "framing": framing})
 
 
 @dataclass(frozen=True)
@@ -213,9 +213,8 @@ def _assign(dataset: Dataset, split: Split, rows: list[np.ndarray], layout: Layo
         return Assigned(images, labels, np.searchsorted([t.total for t in tasks], labels, "right"))
     if isinstance(images, ImageFiles):
         raise InputError("A domain-incremental data set must fit in memory.")
-    return join(
-        [Assigned(dataset.in_domain(images, t.index), labels, labels * 0 + t.index) for t in tasks]
-    )
+    domains = ((dataset.in_domain(images, task.index), task.index) for task in tasks)
+    return join([Assigned(shown, labels, labels * 0 + index) for shown, index in domains])
 
 
 def _normalisation(dataset: Dataset, train: Split) -> tuple[list[float], list[float]]:

@@ -109,12 +109,8 @@ class TaskOptions(Options):
         count = self._class_count(available)
         if domains is not None:
             if self.shots:
-                raise InputError(
-                    "shots: it limits the classes of later tasks, and these bring none."
-                )
-            return [
-                replace(task, domain=task.index) for task in _tasks_ending_at([count] * domains)
-            ]
+                raise InputError("shots: it limits later tasks' classes, and these bring none.")
+            return [replace(t, domain=t.index) for t in _tasks_ending_at([count] * domains)]
         if self.task_sizes is not None:
             if sum(self.task_sizes) != count:
                 raise InputError(
@@ -202,9 +198,7 @@ class TaskOptions(Options):
                 raise InputError(f"class_order: {entry!r} appears twice.")
         count = len(self.class_order) if self.class_order else available
         if self.max_classes is not None and self.max_classes > count:
-            raise InputError(
-                f"max_classes: {self.max_classes} exceeds the {count} classes there are."
-            )
+            raise InputError(f"max_classes: {self.max_classes} exceeds the {count} classes.")
         return self.max_classes or count
 
 

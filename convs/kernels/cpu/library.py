@@ -17,15 +17,7 @@ from ..tensors import dense
 #: The kernels take channel counts that are multiples of this.
 PANEL = 16
 _C_TYPES = {torch.float32: "float", torch.float64: "double"}
-_FLAGS = (
-    "-std=c++17",
-    "-O2",
-    "-march=native",
-    "-ffp-contract=fast",
-    "-fopenmp",
-    "-shared",
-    "-fPIC",
-)
+_FLAGS = shlex.split("-std=c++17 -O2 -march=native -ffp-contract=fast -fopenmp -shared -fPIC")
 # Read on import, as the code's fingerprint is: a file edited later must not be the one that runs.
 _SOURCES = {
     path.name: path.read_bytes()

@@ -20,9 +20,8 @@ _WORTHWHILE = {"cpu": 1e8, "cuda": 2e11}
 def phase_pixel_passes(plan: PlannedPhase, rule: Rule, framing: Framing) -> int:
     """Count the pixels that a phase takes gradients of."""
     batch = min(plan.schedule.batch_size, plan.images)
-    return round(
-        plan.passes_before(plan.steps, rule.passes).cost * batch * framing.height * framing.width
-    )
+    passes = plan.passes_before(plan.steps, rule.passes).cost
+    return round(passes * batch * framing.height * framing.width)
 
 
 def should_compile(

@@ -115,11 +115,7 @@ class GraphedStep:
                 raise RuntimeError("it reads from the GPU or draws random numbers on the CPU")
             copy_all(state, before)
             step.optimizer.tally = counted
-            inputs = RawBatch(
-                raw.pixels.clone(),
-                raw.labels.clone(),
-                None if raw.draws is None else raw.draws.clone(),
-            )
+            inputs = RawBatch._make(None if part is None else part.clone() for part in raw)
             # Thread-local, so that a data loader may go on pinning memory meanwhile.
             with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
                 captured = _Captured(graph, inputs, step(inputs), work, step.terms)

@@ -44,10 +44,8 @@ def choose_device(setting: str | int | list[str | int]) -> torch.device:
         return torch.device("cpu")
     if len(listed) > 1 and members.size == 1:
         log.info(
-            "This process takes only the first of the GPUs %s. To use them all, start the run "
-            "with: torchrun --nproc-per-node %d",
-            listed,
-            len(listed),
+            f"This process takes only the first of the GPUs {listed}. To use them all, start the "
+            f"run with: torchrun --nproc-per-node {len(listed)}"
         )
     if not torch.cuda.is_available():
         if any(os.getenv(key, "0") != "0" for key in _SLURM_GPUS) or os.getenv("SLURM_JOB_GPUS"):
@@ -65,9 +63,8 @@ def choose_device(setting: str | int | list[str | int]) -> torch.device:
             f'{setting!r} names {len(set(taken))}. List more, or set it to "auto".'
         )
     if max(taken) >= torch.cuda.device_count():
-        raise InputError(
-            f"device: there is no GPU {max(taken)}, only {torch.cuda.device_count()} in all."
-        )
+        count = torch.cuda.device_count()
+        raise InputError(f"device: there is no GPU {max(taken)}, only {count} in all.")
     return torch.device("cuda", taken[members.local_rank])
 
 

@@ -27,12 +27,8 @@ class EpochAccuracy(Observer):
         if epoch % self._every == 0:
             task = view.learner.task.index
             top1 = accuracy(view.learner.network, union(view.scenario.test[: task + 1]))
-            place = {
-                "task": task,
-                "phase": phase.name,
-                "epoch": epoch,
-                "step": view.progress.run_steps,
-            }
+            step = view.progress.run_steps
+            place = {"task": task, "phase": phase.name, "epoch": epoch, "step": step}
             view.records("epoch_accuracy").append(place | {"top1": top1})
             log.debug("Test accuracy after epoch %d: %.2f", epoch, top1)
 
@@ -73,12 +69,10 @@ class StepAccuracy(Observer):
         options, step, task = self._options, view.progress.run_steps, view.learner.task.index
         draw = (step, task) if options.resample else ()
         for tested in range(task + 1 if options.tasks == "seen" else 1):
-            samples = view.scenario.test[tested].subset(
-                options.samples, self._seed, "curve", tested, *draw
-            )
-            view.records("curves").append(
-                (step, task, tested, accuracy(view.learner.network, samples), final)
-            )
+            name: list[int | str] = [self._seed, "curve", tested, *draw]
+            samples = view.scenario.test[tested].subset(options.samples, *name)
+            top1 = accuracy(view.learner.network, samples)
+            view.records("curves").append((step, task, tested, top1, final))
 
 
 def read_curves(path: Path) -> list[Point]:

@@ -34,9 +34,7 @@ class Briefing(Observer):
         log.info("Images: %s", sizes)
         tasks = view.scenario.layout.tasks
         shown = " | ".join(_classes(task, _SHOWN) for task in tasks[:_SHOWN])
-        log.info(
-            "Classes of the %d task(s): %s", len(tasks), shown + " | …" * (len(tasks) > _SHOWN)
-        )
+        log.info(f"Classes of the {len(tasks)} task(s): {shown}{' | …' * (len(tasks) > _SHOWN)}")
         log.info("Memory: %s", view.learner.describe_memory())
 
     def phase_started(self, view: View, phase: Phase, plan: PlannedPhase) -> None:
@@ -48,12 +46,8 @@ class Briefing(Observer):
         learner = view.learner
         if isinstance(learner, ExemplarLearner) and learner.exemplars:
             sizes = [*map(len, learner.exemplars)]
-            log.info(
-                "Memory after task %d: %d images, up to %d a class",
-                learner.task.index,
-                sum(sizes),
-                max(learner.exemplar_quota(len(sizes)), *sizes),
-            )
+            task, most = learner.task.index, max(learner.exemplar_quota(len(sizes)), *sizes)
+            log.info("Memory after task %d: %d images, up to %d a class", task, sum(sizes), most)
 
 
 def _classes(task: Task, limit: int | None = None) -> str:

@@ -38,9 +38,8 @@ class Console(Observer):
         sharp, epochs = len(plan.sharp_epochs), plan.schedule.epochs
         bounds = {plan.schedule.first_step(epoch, plan.images) for epoch in range(epochs + 1)}
         whole = {plan.sharp_steps.start, plan.sharp_steps.stop} <= bounds and epochs <= plan.steps
-        unit, sharp, total = (
-            ("epochs", sharp, epochs) if whole else ("steps", len(plan.sharp_steps), plan.steps)
-        )
+        in_steps = "steps", len(plan.sharp_steps), plan.steps
+        unit, sharp, total = ("epochs", sharp, epochs) if whole else in_steps
         parts = [(sharp, self._options.name), (total - sharp, self._options.base)]
         ordered = parts if plan.sharp_steps.start == 0 else parts[::-1]
         stages = ", then ".join(f"{count} of {name}" for count, name in ordered if count)
@@ -63,11 +62,8 @@ class Console(Observer):
         log.log(logging.INFO if due else logging.DEBUG, "%s, %s", line, self._time_left(view))
 
     def task_finished(self, view: View, record: dict[str, Any]) -> None:
-        shown = {
-            key: value
-            for key, value in record.items()
-            if key.endswith("top1") and "balanced" not in key and value is not None
-        }
+        keys = (key for key in record if key.endswith("top1") and "balanced" not in key)
+        shown = {key: record[key] for key in keys if record[key] is not None}
         figures = ", ".join(f"{key} {value:.2f}" for key, value in shown.items())
         log.info("Task %d: %s", view.learner.task.index, figures)
 

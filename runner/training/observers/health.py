@@ -20,13 +20,8 @@ class Health(Observer):
 
 def _so_far(view: View) -> dict[str, Any]:
     records = view.progress.tasks
-    curves = {
-        key: [each.get(key) for each in records] for key in ("top1", "new_top1", "one_answer")
-    }
+    curves = {key: [r.get(key) for r in records] for key in ("top1", "new_top1", "one_answer")}
     seen = [task.total for task in view.scenario.layout.tasks]
     untested = view.scenario.content.facts.get("untested_classes", 0)
-    return curves | {
-        "untested_classes": untested,
-        "classes_seen": seen,
-        "phases": view.progress.phases,
-    }
+    classes = {"untested_classes": untested, "classes_seen": seen}
+    return curves | classes | {"phases": view.progress.phases}

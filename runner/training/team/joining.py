@@ -66,7 +66,7 @@ def joined() -> Iterator[Team]:
 
 
 def _meet() -> tuple[Any, int, int]:
-    from torch.distributed import PrefixStore, rendezvous  # type: ignore[attr-defined]
+    from torch.distributed import PrefixStore, rendezvous
 
     try:
         store, rank, size = next(rendezvous("env://", timeout=timedelta(seconds=STARTING)))

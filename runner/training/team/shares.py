@@ -81,9 +81,8 @@ class Shares:
             with private_randomness(self._device):
                 if number or self._passes:
                     seed_globally(self._device, torch.initial_seed(), self._passes, number)
-                share = (self._prepare_aside if number else self._step.prepare)(
-                    share_of(batch, part)
-                )
+                prepare = self._prepare_aside if number else self._step.prepare
+                share = prepare(share_of(batch, part))
                 shares.append(_Prepared(share, len(positions) / size, RandomState(self._device)))
         return batch, shares[::-1]
 

@@ -30,9 +30,7 @@ class Rotated(Dataset):
     def in_domain(self, images: np.ndarray, domain: int) -> np.ndarray:
         # Nearest-neighbour rotation only moves pixels, so one image of positions stands for all.
         height, width = images.shape[1:3]
-        positions = Image.fromarray(
-            np.arange(height * width, dtype=np.int32).reshape(height, width)
-        )
+        positions = Image.fromarray(np.arange(height * width, dtype=np.int32).reshape(-1, width))
         rotated = positions.rotate(self.angles[domain], Image.Resampling.NEAREST, fillcolor=-1)
         return _move_pixels(images, np.asarray(rotated).ravel())
 

@@ -3,19 +3,20 @@
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
 
 from ...errors import InputError
-from ..dataset import Content, Dataset, Part, Shape, Split, register_dataset
+from ...logs import warn_of_input
+from ..dataset import Content, Dataset, Part, Resizable, Shape, Split, register_dataset
 from ..decoding import Decoded, read_images
 from ..image_files import Framing
 from ..listing import some
 from .layouts import list_classes, list_splits, require_plain_classes
 from .lists import Listing, listed_splits
-from .own import FEW_LEVELS, OwnData, found_range
+from .own import FEW_LEVELS, DataPath, OwnData, found_range
 
 MAX_BYTES_IN_MEMORY = 4 << 30
 _GREYS = {"black": 0, "grey": 128, "white": 255}
@@ -42,6 +43,46 @@ class ImageFolders(Dataset):
         paths, labels = _flat(self.listing(root)[part])
         decoded = read_images(paths, self.framing(root), self.fits_memory(root), root / "cache")
         return Split(decoded.images, labels)
+
+
+class LaidOutFolders(Resizable, ImageFolders):
+    """A published set of large images that the user puts in place. It is streamed at 224×224."""
+
+    folder: ClassVar[str]
+    classes: ClassVar[int]
+    #: Roughly, for planning.
+    images_per_class: ClassVar[int]
+    #: What to do about its absence.
+    origin: ClassVar[str]
+
+    data_path: DataPath | None = Field(
+        None, description="Holds train/ with test/ or val/; null is its place in the data folder."
+    )
+
+    def shape(self, root: Path) -> Shape:
+        present = len(list((self.place(root) / "train").glob("[!._]*/")))
+        if present > self.classes:
+            raise InputError(f"{self.place(root)} has {present} classes, not {self.classes}.")
+        side, classes = self.image_size or 224, present or self.classes
+        return Shape(classes, 3, side, side, classes * self.images_per_class)
+
+    def fits_memory(self, root: Path) -> bool:
+        return False
+
+    def place(self, root: Path) -> Path:
+        return Path(self.data_path) if self.data_path else root / self.folder
+
+    def download(self, root: Path) -> None:
+        if not self.place(root).is_dir():
+            self.listing(root)
+
+    def listing(self, root: Path) -> Listing:
+        folder = self.place(root)
+        if (listing := list_splits(folder) if folder.is_dir() else None) is None:
+            raise InputError(f"{self.origin.format(folder)}, or set data_path.")
+        if (found := len(listing["train"])) < self.classes:
+            warn_of_input(f"{folder} has only {found} of the {self.classes} classes.")
+        return listing
 
 
 @register_dataset("folder")

@@ -3,16 +3,13 @@
 from pathlib import Path
 from typing import ClassVar
 
-from pydantic import Field
-
 from ...errors import InputError
 from ..dataset import Resizable, Shape, register_dataset
 from ..image_files import Framing
 from .download import Remote, download_folder
-from .folder import ImageFolders
-from .layouts import list_classes, list_splits
+from .folder import ImageFolders, LaidOutFolders
+from .layouts import list_classes
 from .lists import Listing
-from .own import DataPath
 
 _NORMALISATION = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
@@ -50,43 +47,16 @@ class TinyImageNet(Resizable, ImageFolders):
 
 
 @register_dataset("imagenet100")
-class ImageNet100(Resizable, ImageFolders):
+class ImageNet100(LaidOutFolders):
     """100 ImageNet classes from train/ and val/, streamed at 224×224."""
 
     defaults = {**_NORMALISATION, "flip": True}
-    classes: ClassVar = 100
-
-    data_path: DataPath | None = Field(
-        None, description="Holds train/ and val/; null is the data folder's imagenet100 or 1000."
-    )
-
-    def shape(self, root: Path) -> Shape:
-        present = len(list((self._folder(root) / "train").glob("[!._]*/")))
-        if present > self.classes:
-            raise InputError(f"{self._folder(root)} has {present} classes, not {self.classes}.")
-        side = self.image_size or 224
-        return Shape(present or self.classes, 3, side, side, (present or self.classes) * 1281)
+    folder, classes, images_per_class = "imagenet100", 100, 1281
+    origin = "ImageNet cannot be downloaded. Put train/CLASS/* and val/CLASS/* in {}"
 
     def framing(self, root: Path) -> Framing:
-        return Framing(
-            (self.image_size or 224), (self.image_size or 224), zoom=256 / 224, resized_crop=True
-        )
-
-    def fits_memory(self, root: Path) -> bool:
-        return False
-
-    def listing(self, root: Path) -> Listing:
-        folder = self._folder(root)
-        listing = list_splits(folder) if folder.is_dir() else None
-        if listing is None:
-            raise InputError(
-                f"ImageNet cannot be downloaded. Put train/CLASS/* and val/CLASS/* in {folder}, "
-                "or set data_path."
-            )
-        return listing
-
-    def _folder(self, root: Path) -> Path:
-        return Path(self.data_path) if self.data_path else root / f"imagenet{self.classes}"
+        side = self.image_size or 224
+        return Framing(side, side, zoom=256 / 224, resized_crop=True)
 
 
 @register_dataset("imagenet1000")
@@ -94,4 +64,4 @@ class ImageNet1000(ImageNet100):
     """ImageNet from train/ and val/, streamed at 224×224."""
 
     defaults = {"brightness": 63 / 255}
-    classes: ClassVar = 1000
+    folder, classes = "imagenet1000", 1000

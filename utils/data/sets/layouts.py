@@ -37,9 +37,7 @@ def list_classes(
     with announced(skipped) as skipped:
         for path in _subfolders(folder, skipped):
             if (name := plain_name(path.name)) in classes:
-                warn_of_input(
-                    f"{folder} has {name!r} in two Unicode spellings. They are one class."
-                )
+                warn_of_input(f"{folder} has {name!r} in two Unicode spellings, as one class.")
             classes.setdefault(name, []).extend(find_images(path, skipped=skipped))
     if not classes:
         raise InputError(f"{folder} must hold one folder of images per class.")

@@ -64,9 +64,7 @@ def _entries(path: Path) -> Iterator[tuple[Path, str]]:
 
 def _as_in_cub(folder: Path) -> dict[Part, Entries]:
     def table(name: str) -> dict[str, str]:
-        return {
-            key: rest for _, line in _lines(folder / name) for key, _, rest in [line.partition(" ")]
-        }
+        return dict(line.partition(" ")[::2] for _, line in _lines(folder / name))
 
     parts: dict[Part, Entries] = {"train": [], "test": []}
     trains = table("train_test_split.txt")

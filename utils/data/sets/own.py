@@ -60,9 +60,7 @@ class OwnData(Dataset):
         return getattr(self.read(root), part)
 
     def identities(self, images: np.ndarray | ImageFiles) -> list[bytes] | None:
-        return (
-            [row.tobytes() for row in image_hashes(images)] if self.copies == "together" else None
-        )
+        return [*map(bytes, image_hashes(images))] if self.copies == "together" else None
 
     def note_given_split(self) -> None:
         """Warn of the keys that would have split data which came with its splits."""
@@ -75,10 +73,8 @@ class OwnData(Dataset):
         """Mark the test images."""
         classes = [np.flatnonzero(labels == label) for label in range(len(names))]
         seeds = [(self.split_seed,)] * len(names)
-        marks, tested = (
-            held_out(classes, self.test_fraction, seeds, self.identities(images)),
-            labels < 0,
-        )
+        marks = held_out(classes, self.test_fraction, seeds, self.identities(images))
+        tested = labels < 0
         for name, rows, held in zip(names, classes, marks, strict=True):
             if held.all() or not held.any():
                 raise InputError(

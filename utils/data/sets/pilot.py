@@ -6,28 +6,19 @@ from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from ...errors import InputError
-from ...logs import warn_of_input
 from ..dataset import Part, Resizable, Shape, Split, register_dataset
 from ..decoding import pixel_checksum
 from ..image_files import Framing, ImageFiles, as_file
 from .cifar import CIFAR100
-from .folder import ImageFolders
-from .layouts import list_splits
+from .folder import LaidOutFolders
 from .lists import Listing
-from .own import DataPath
 
 
 class PilotImages(Resizable):
     """A random resized crop and a flip, or else the centre; pixels from 0 to 1, unnormalised."""
 
-    defaults = {
-        "mean": [0.0, 0.0, 0.0],
-        "std": [1.0, 1.0, 1.0],
-        "crop_padding": 0,
-        "flip": True,
-        "brightness": 0.0,
-    }
+    defaults = {"mean": [0.0] * 3, "std": [1.0] * 3}
+    defaults |= {"crop_padding": 0, "flip": True, "brightness": 0.0}
 
     def framing(self, root: Path) -> Framing:
         side = self.image_size or 224
@@ -57,11 +48,8 @@ class CIFAR224(WithCodaVariant, CIFAR100):
     coda_zoom: ClassVar[float] = 1.0
 
     def shape(self, root: Path) -> Shape:
-        return (
-            super()
-            .shape(root)
-            ._replace(height=(self.image_size or 224), width=(self.image_size or 224))
-        )
+        side = self.image_size or 224
+        return super().shape(root)._replace(height=side, width=side)
 
     def load(self, root: Path, part: Part) -> Split:
         pixels, labels = super().load(root, part)
@@ -70,57 +58,23 @@ class CIFAR224(WithCodaVariant, CIFAR100):
         return Split(ImageFiles(files, self.framing(root), pixel_checksum(pixels)), labels)
 
 
-class PilotFolders(PilotImages, ImageFolders):
+class PilotFolders(PilotImages, LaidOutFolders):
     """A split that PILOT's authors made, and give out as an archive of train/ and test/."""
 
-    folder: ClassVar[str]
-    classes: ClassVar[int]
-    #: Roughly, for planning.
-    images_per_class: ClassVar[int]
-
-    data_path: DataPath | None = Field(
-        None, description="Holds train/ and test/; null is PILOT's folder in the data folder."
+    origin = (
+        "Expected train/CLASS/* and test/CLASS/* in {}. This data set is not downloaded for you: "
+        "unpack there the archive that the README of github.com/LAMDA-CL/LAMDA-PILOT links to"
     )
-
-    def shape(self, root: Path) -> Shape:
-        present = len(list((self._folder(root) / "train").glob("[!._]*/")))
-        if present > self.classes:
-            raise InputError(f"{self._folder(root)} has {present} classes, not {self.classes}.")
-        side, classes = (self.image_size or 224), present or self.classes
-        return Shape(classes, 3, side, side, classes * self.images_per_class)
 
     def framing(self, root: Path) -> Framing:
         return replace(super().framing(root), as_stored=True)
 
-    def fits_memory(self, root: Path) -> bool:
-        return False
-
-    def download(self, root: Path) -> None:
-        folder = self._folder(root)
-        if not all((folder / part).is_dir() for part in ("train", "test")):
-            raise self._missing(folder)
-
     def listing(self, root: Path) -> Listing:
-        self.download(root)
-        if (listing := list_splits(folder := self._folder(root))) is None:
-            raise self._missing(folder)
-        if (found := len(listing["train"])) < self.classes:
-            warn_of_input(f"{folder} has only {found} of the {self.classes} classes.")
         # torchvision's order, which matters to a method that votes over each test batch.
         return {
             part: {name: sorted(files) for name, files in classes.items()}
-            for part, classes in listing.items()
+            for part, classes in super().listing(root).items()
         }
-
-    def _folder(self, root: Path) -> Path:
-        return Path(self.data_path) if self.data_path else root / self.folder
-
-    def _missing(self, folder: Path) -> InputError:
-        return InputError(
-            f"Expected train/CLASS/* and test/CLASS/* in {folder}. This data set is not "
-            "downloaded for you: unpack there the archive that the README of "
-            "github.com/LAMDA-CL/LAMDA-PILOT links to, or set data_path."
-        )
 
 
 @register_dataset("imagenetr")
