@@ -31,22 +31,11 @@ __path__ = [str(Path(__file__).parent)]
 __version__ = "0.3.0"
 
 _FOLDERS = ("analysis", "convs", "models", "optimizers", "runner", "utils")
-_VERBS = (
-    "analyze",
-    "compare",
-    "evaluate",
-    "export",
-    "extend",
-    "load",
-    "predict",
-    "report",
-    "rerun",
-    "run",
-)
+_VERBS = "analyze compare evaluate export extend load predict report rerun run"
 _PUBLIC = {
     "convs": "Backbone BackboneSpec CosineHead LinearHead StagedBackbone register_backbone",
-    "models": """Batch Branches Epochs ExemplarLearner ExpandingLearner Fit Learner LearnerOptions
-        LearningRate MainOptions MemoryOptions Network Phase PrototypeHead Reservoir
+    "models": """Batch Branches CosineOptions Epochs ExemplarLearner ExpandingLearner Fit Learner
+        LearnerOptions LearningRate MainOptions MemoryOptions Network Phase PrototypeHead Reservoir
         ReservoirLearner Samples ScaledCosineHead Schedule StandardOptions StepContext Task TaskData
         Temperature Weight batch_gradients by_class by_parameter cosines distillation features_of
         frozen_copy infer named_sum new_class_cross_entropy note register_learner row_norms""",
@@ -54,7 +43,7 @@ _PUBLIC = {
     "runner.sweep.launch": "sweep",
     "utils.data": "Dataset Shape Split register_augmentation register_dataset",
     "utils.errors": "FladError InputError StaleRunError",
-} | {f"runner.{verb}": verb for verb in _VERBS}
+} | {f"runner.{verb}": verb for verb in _VERBS.split()}
 _HOMES = {name: home for home, names in _PUBLIC.items() for name in names.split()}
 __all__ = sorted(_HOMES)
 

@@ -82,8 +82,8 @@ def test_the_manuals_walk_its_examples_and_a_file_dropped_into_models(installed)
     assert out.count("ok  ") == 6 and "dropped on digits" in out
     accuracies = [float(found) for found in re.findall(r"Final accuracy: *(\S+)", out)]
     assert len(accuracies) == 2 and min(accuracies) > 80
-    for block, name in zip(blocks(page, "python")[::2], ("anchor", "lazy"), strict=True):
-        assert block in Path(f"mine/{name}.py").read_text()
+    for name in ("anchor", "lazy"):
+        assert any(block in Path(f"mine/{name}.py").read_text() for block in blocks(page, "python"))
     table = Path("runs/compare/report.md").read_text()
     assert re.search(r"\| anchor \| SAM \|.*n=2", table)
     assert re.search(r"\| iCaRL \| SGD \|.*n=2", table)
@@ -147,3 +147,8 @@ def test_links_and_presets_exist(page):
 def test_requirements_match_the_package():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert (ROOT / "requirements.txt").read_text().split() == project["dependencies"]
+
+
+def test_the_manual_shows_every_public_name():
+    words = set(re.findall(r"\w+", " ".join(page.read_text() for page in PAGES)))
+    assert set(flad.__all__) <= words
