@@ -20,7 +20,7 @@ _RESOLUTION = 1e-13
 #: The regression's outputs lie about between 0 and 1, too close for a softmax to tell apart.
 _SCALE = 10.0
 #: The usual λ as a share of the mean of ‖h‖², and the images from which on a search is sound.
-_USUAL_SHARE, _LARGE_TASK = 0.1, 1000
+_USUAL_SHARE, _LARGE_TASK = 0.2, 1000
 
 
 class ProjectedHead(nn.Module):
@@ -61,7 +61,7 @@ class RanPAC(AdapterLearner):
         ridge: PositiveFloat | Literal["auto"] | None = Field(
             "auto",
             description="λ. null chooses it on a fifth of each task's images, as PILOT does. auto "
-            "does so in large tasks only, and otherwise takes a tenth of the mean of ‖h‖².",
+            "does so in large tasks only, and otherwise takes a fifth of the mean of ‖h‖².",
         )
         balance_classes: bool = Field(False, description="Give each class the same weight.")
         cosine: bool = Field(True, description="Rank by cos(h, w_c) as PILOT does, not by h·w_c.")
@@ -139,10 +139,13 @@ class RanPAC(AdapterLearner):
         if setting != "auto":
             return float(setting)
         # A class that an earlier release learned was not counted.
-        usual = _USUAL_SHARE * total / sum(size or self.usual_size for size in self.class_sizes)
+        sizes = [size or self.usual_size for size in self.class_sizes]
+        # Images that weigh more bring more noise, so under balanced classes λ rises with Σ 1/n.
+        rarity = sum(1 / size for size in sizes) / len(sizes) ** 2
+        usual = _USUAL_SHARE * total * (rarity if self.options.balance_classes else 1 / sum(sizes))
         # On a small or easy task the search finds a λ near 0, which later tasks cannot bear.
         found = best_ridge(rows) if classes > 1 and rows.count >= _LARGE_TASK else 0
-        return found if found >= usual / 20 else usual
+        return found if found >= usual / 40 else usual
 
     def feature_parts(self) -> list[Backbone]:
         return [self.network.backbone]

@@ -11,8 +11,8 @@ from helpers import tiny, train, write_config
 import flad
 from flad.runner.config import load_config
 from flad.runner.store.folder import folder_name
-from flad.runner.store.manifest import write_manifest
 from flad.runner.sweep.definition import load_sweep
+from flad.runner.sweep.launch import _list_runs
 
 
 @cache
@@ -29,6 +29,7 @@ def fake_run(config, folder, accuracy, val=None, dead=False, machine="Abacus", w
     curve = [accuracy + 20, accuracy + 10, accuracy]
     passes = config.optimizer.rule.passes
     counts = {
+        "rule_steps": 100 * (not config.optimizer.is_plain),
         "backward_passes": 100 * passes.gradients * work,
         "hessian_products": 100 * passes.hessian_products * work,
         "seconds": 3 * passes.cost * work,
@@ -68,7 +69,7 @@ def fake_sweep(file, outcome, output="runs", **overrides):
     """Fill a sweep's folder. `outcome(labels)` gives an accuracy, `fake_run`'s keys or None."""
     sweep = load_sweep(file, overrides.items())
     folder = Path(output, sweep.name)
-    write_manifest(folder, sweep, Path("data"))
+    _list_runs(folder, sweep, Path("data"))
     for cell in sweep.cells:
         if (found := outcome(cell.labels)) is not None:
             keys = found if isinstance(found, dict) else {"accuracy": found}

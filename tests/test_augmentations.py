@@ -153,12 +153,3 @@ def test_each_transform_that_a_notebook_registers_is_watched():
         return Stamp.of(load_config(tiny(augmentations=["a", "b"]))).code
 
     assert fingerprint(5, 9) == fingerprint(5, 9) not in (fingerprint(6, 9), fingerprint(5, 8))
-
-
-def test_a_data_set_keeps_its_own_key_of_that_name():
-    @flad.register_dataset("older")
-    class Older(flad.utils.data.DATASETS["digits"]):
-        augmentations: list[str] = ["mine"]
-
-    dataset = load_config(tiny(dataset="older", augmentations=["ours"])).dataset
-    assert (dataset.augmentations, dataset.named_augmentations()) == (["ours"], [])

@@ -82,7 +82,7 @@ def test_state_advances_on_the_rules_own_steps_only():
     for sharp in (False, True, False, False, True, True):
         optimizer.sharp = sharp
         take_steps(model, optimizer, BATCHES[:1])
-    assert optimizer.tally == (3, 3 + 2 + 1 + 2, 0)
+    assert optimizer.tally[:3] == (3, 3 + 2 + 1 + 2, 0)
 
 
 def test_momentum_sam_needs_a_momentum():

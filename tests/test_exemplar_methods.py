@@ -169,8 +169,8 @@ def test_the_defaults_are_pycils_and_its_keys_load(name):
         ("rmm-icarl", {"prefix": "pretrain-rmm"}, "search for RMM's rates"),
         ("rmm-icarl", {"m_rate_list": [1.0]}, "m_rate_list: must be less than 1"),
         ("rmm-foster", {"fixed_memory": True}, "fixed_memory: .*rates"),
-        ("beefiso", {"is_compress": True}, "is_compress: must be false"),
-        ("tagfex", {"aug": 1}, "aug: must be 2"),
+        ("beefiso", {"is_compress": True}, "is_compress: .* for false only"),
+        ("tagfex", {"aug": 1}, "aug: .* for 2 only"),
         ("tagfex", {"attn_num_heads": 3}, "must divide the backbone's 8 features"),
     ],
 )
@@ -361,4 +361,4 @@ def test_the_log_says_what_rmm_and_coil_really_keep(trained):
     )
     assert "Memory: 8 images (memory_size), and as many more" in rmm
     assert "Memory after task 0: 12 images, up to 4 a class\n" in rmm
-    assert "Memory: 16 images, and one look at all earlier images" in transported
+    assert "Memory: 16 images" in transported and "one look at all earlier images" in transported

@@ -113,7 +113,7 @@ def copies(samples, among):
 def test_every_learner_takes_known_classes_alone_or_with_new_ones(learner):
     """The known classes come in patterns that they never had, which the head must learn."""
     parent = first_run(learner, increment=4)
-    if learner != "joint":
+    if learner not in ("joint", "coil"):  # These read the earlier images again.
         shutil.rmtree("own")
     known = extend(parent, "known", b=4, d=5)
     both = extend(known, "both", a=6, e=7)

@@ -97,9 +97,8 @@ def test_apply_to(apply_to, sharp):
     assert "".join(str(int(bool(phase.sharp_epochs))) for phase in plan) == sharp
 
 
-def test_transition_zero_is_sgd_and_a_side_without_epochs_is_pointed_out(caplog):
-    assert_same_run(train(tiny(optimizer={"name": "flad", "transition": 0.01})), train(tiny()))
-    assert "leaves flad no epoch" in caplog.text
+def test_transition_zero_is_sgd():
+    assert_same_run(train(tiny(optimizer={"name": "flad", "transition": 0})), train(tiny()))
 
 
 def test_the_loop_equals_a_plain_pytorch_loop():

@@ -151,7 +151,7 @@ def test_expected_and_counted_passes_are_the_passes_taken(name, options):
     model[0].weight.register_hook(lambda _: calls.update(backward=calls["backward"] + 1))
     model.register_forward_hook(lambda *_: calls.update(forward=calls["forward"] + 1))
     take_steps(model, optimizer, BATCHES)
-    for passes in (optimizer.tally[1:], [3 * mean for mean in optimizer.rule.passes]):
+    for passes in (optimizer.tally[1:3], [3 * mean for mean in optimizer.rule.passes]):
         assert calls == pytest.approx({"forward": passes[0], "backward": sum(passes)})
 
 

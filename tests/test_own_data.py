@@ -231,7 +231,7 @@ def test_members_of_an_npz_that_are_not_used_are_named(caplog):
     assert "'about', 'notes.txt'" in caplog.text
     with zipfile.ZipFile("a.npz", "w") as archive:
         archive.writestr("x", "text"), archive.writestr("y", "text")
-    with pytest.raises(InputError, match="x is not an array"):
+    with pytest.raises(InputError, match=r"Cannot read .*a\.npz"):
         data_of(arrays())
 
 

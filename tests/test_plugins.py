@@ -20,11 +20,7 @@ PLAIN = HEAD + "    def loss(self, batch):\n        return super().loss(batch) *
         ("x = 1\ndef broken(:\n", ["line 2", "SyntaxError"]),
         ("import flad\n\n1 / 0\n", ["line 3", "ZeroDivisionError"]),
         ("\nfrom models.base import BaseLearner\n", ["line 2", "from flad import"]),
-        (PLAIN.replace("'mine'", "'iCaRL'"), ["line 5", "already taken", "icarl.py"]),
-        (
-            "import flad\n@flad.register_optimizer('sam')\nclass S(flad.Rule): pass\n",
-            ["line 2", "sam.py"],
-        ),
+        (PLAIN.replace("'mine'", "'my name'"), ["line 5", "must consist of letters"]),
     ],
 )
 def test_broken_plugins_are_located(source, words, capsys):

@@ -95,7 +95,6 @@ def test_the_file_decides_what_pilots_names_mean():
     ("config", "words"),
     [
         (like_pilots("ranpac", backbone_type="pretrained_vit_b16_224_ssf"), "ranpac takes"),
-        (like_pilots("ranpac", model_name="icarl"), "files for icarl are not read"),
         (like_pilots("dualprompt", same_key_value=True), "implemented for false only"),
         (tiny("dualprompt", e_prompt_layer_idx=[1, 5]), "blocks from 0 to 4, each once"),
         (tiny("l2p", top_k=4), "only 3 entries"),

@@ -75,7 +75,7 @@ def test_a_file_as_windows_saves_it_reads_the_same(file):
         (lambda text: text[:-40], "line 3: not a whole record"),
         (lambda text: "<<<<<<< HEAD\n" + text, "line 1: not a whole record"),
         (lambda text: text.replace('"labels"', '"other"'), "line 1: the record lacks labels"),
-        (lambda text: text.replace('"format_version":2', '"format_version":9'), "version 9"),
+        (lambda text: text.replace('"format_version":', '"format_version":9'), "version 9"),
     ],
 )
 def test_a_broken_file_is_refused_and_never_overwritten(change, message, file, elsewhere):

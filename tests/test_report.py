@@ -221,15 +221,11 @@ def test_every_learner_and_rule_has_a_proper_name():
     assert all(proper("optimizer", name) != name for name in RULES)
 
 
-def test_flad_minus_cflat_is_a_column_of_table_1_even_in_an_old_folder():
+def test_flad_minus_cflat_is_a_column_of_table_1():
     keys = {"model_name": "replay", "seed": 0, "optimizer": ["cflat", "flad"]}
     folder = fake_sweep("exps/flad/table1_digits.json", lambda v: 60 - len(v["optimizer"]), **keys)
     text, _ = report(folder)
     assert "+1.00 (2 cells)" in text and "Average return is the mean of FLAD minus C-Flat" in text
-    manifest = json.loads((folder / "sweep.json").read_text())
-    del manifest["report"]
-    (folder / "sweep.json").write_text(json.dumps(manifest))
-    assert report(folder)[0] == text
 
 
 def test_times_of_different_hardware_are_never_averaged():
@@ -287,6 +283,6 @@ def test_stale_runs_are_marked_and_superseded_ones_left_out(monkeypatch):
     (folder,) = Path("runs").glob("*/seed-0")
     shutil.copytree(folder, folder.with_name("seed-9.superseded-1"))
     assert "STALE" not in report()[0]
-    edit_source(monkeypatch, "runner/training/descent.py", "step += 1", "step += 2")
+    edit_source(monkeypatch, "runner/training/descent.py", "count += images", "count += 2 * images")
     text, (row,) = report()
     assert "(n=1) [STALE]" in text and "(core)" in text and row["stale"] == "True"

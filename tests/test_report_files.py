@@ -16,6 +16,8 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from flad.runner.report import comparisons, drawing, plots
+from flad.runner.report.axis_plot import axis_drawings
+from flad.runner.report.cost_plot import cost_drawings
 from flad.runner.report.sources import read_sources
 from flad.utils import plotting
 
@@ -83,22 +85,19 @@ def test_a_fragment_moves_what_every_row_repeats_to_its_footer():
 
 
 @pytest.mark.parametrize(("letter", "complaints"), [("\U0001d49c", 0), ("\u0378", 1)])
-def test_a_letter_that_our_font_lacks_comes_from_another_or_is_named_once(
-    letter, complaints, caplog
-):
-    plotting._warn_of_boxes.cache_clear()
+def test_a_letter_that_our_font_lacks_comes_from_another_or_is_named(letter, complaints, caplog):
     figure = Figure((1, 1))
     figure.text(0, 0, letter)
     with warnings.catch_warnings(), caplog.at_level(logging.WARNING, "flad"):
         warnings.simplefilter("error", UserWarning)
-        plotting.png_bytes(figure), plotting.png_bytes(figure)
+        plotting.figure_bytes(figure)
     assert caplog.text.count("no installed font") == complaints
 
 
 def drawings(kind):
     runs, studies = read_sources("runs", Path("data"))
     ((_, groups),) = comparisons(runs, studies)
-    return list(plots.axis_drawings(studies) if kind is plots.axis_drawings else kind(groups))
+    return list(axis_drawings(studies) if kind is axis_drawings else kind(groups))
 
 
 def test_all_methods_share_one_axis_of_classes():
@@ -114,7 +113,7 @@ def test_cost_is_drawn_in_passes_and_in_the_time_of_one_machine():
     fake(tiny(), 50), fake(tiny(optimizer="flad"), 60)
     fake(tiny(optimizer="sam"), 55, machine="Loom")
     found = {}
-    for picture in drawings(plots.cost_drawings):
+    for picture in drawings(cost_drawings):
         (panel,) = picture.draw().axes
         labels = (text for text in panel.texts if text.get_text())
         found[panel.get_xlabel()] = {label.get_text(): label.xy for label in labels}
@@ -144,7 +143,7 @@ def test_a_tuning_sweep_plots_validation_scores_and_keeps_a_smoke_test_apart():
     file = sweep_file({"lrate": [0.1, 0.2]}, **sections)
     fake_sweep(file, lambda _: {"accuracy": 90, "val": 5}, steps=1)
     fake_sweep(file, lambda v: {"accuracy": 90, "val": 100 * v["lrate"], "dead": v["lrate"] == 0.2})
-    _, panel = drawings(plots.axis_drawings)[0].draw().axes
+    _, panel = drawings(axis_drawings)[0].draw().axes
     assert sorted(bars.lines[0].get_ydata().tolist() for bars in panel.containers) == [
         [5, 5],
         [10, 20],

@@ -114,5 +114,6 @@ def test_extend_gives_shots_to_every_added_class():
     parent, folder = train(tiny("finetune", **keys)), write_images("new", "xy", 10)
     for overrides, expected in (({"shots": 2}, 4), ({}, 16)):
         run = flad.load(flad.extend(parent["folder"], folder, overrides, quiet=True)["folder"])
-        assert sizes(load_data(run.config, Path("data")).train)[4:] == [expected // 2] * 2
+        labels = load_data(run.config, Path("data")).train.labels
+        assert [(labels == added).sum() for added in (4, 5)] == [expected // 2] * 2
         assert outline(run.config, Path("data")).task_images[-1] == expected

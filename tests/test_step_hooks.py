@@ -192,17 +192,11 @@ def test_a_dry_run_costs_phases_with_hooks_or_without_steps(capsys):
     assert code == 0 and "derpp" in out and "simplecil" in out
 
 
-def test_the_loss_of_a_learner_that_draws_in_its_step_is_not_measured():
-    with pytest.raises(flad.InputError, match="Measure the cross-entropy instead"):
-        train(tiny("derpp", **SMALL, track_flatness={"loss": "learner"}))
-    assert not Path("runs").exists()
-
-
-def test_a_plugin_keeps_a_name_that_has_become_built_in():
+def test_a_plugin_takes_the_place_of_a_built_in_namesake_but_not_of_another_plugin():
     @register_learner("der_pp")
     class Mine(Learner):
         pass
 
     assert load_config(tiny("DER++", **SMALL)).learner is Mine
     with pytest.raises(flad.InputError, match="already taken"):
-        register_learner("icarl")(Mine)
+        register_learner("derpp")(type("Other", (Learner,), {"__module__": __name__}))

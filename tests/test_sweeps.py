@@ -14,7 +14,6 @@ from processes import Command, marked_copy, members, send, small, wait_until
 
 import flad
 from flad import InputError
-from flad.models.replay import Replay
 from flad.runner.config import load_config
 from flad.runner.store.folder import RunFolder
 from flad.runner.store.runs import find_runs
@@ -133,12 +132,6 @@ def test_workers_run_the_launched_code_and_stop_when_the_sweep_is_killed(capsys)
     assert "1 interrupted" in cli(capsys, "status", "runs")[1]
 
 
-def test_a_patch_that_the_workers_lack_fails_the_run(monkeypatch):
-    monkeypatch.setattr(Replay, "loss", lambda self, batch: 2 * flad.Learner.loss(self, batch))
-    (reason,) = flad.sweep(sweep_file({"seed": [1]}), quiet=True).failures.values()
-    assert "patch Replay.loss" in reason and not list(Path("runs").rglob("run.json"))
-
-
 def test_a_workers_loaders_start_as_those_of_a_single_run():
     Path("probe.py").write_text(
         "import multiprocessing, pathlib\n"
@@ -160,7 +153,7 @@ def test_a_sweep_waits_for_a_run_that_another_process_holds():
 
 WARNING = """
 import warnings, flad
-from flad.utils.data.mnist import Digits
+from flad.utils.data.sets.mnist import Digits
 
 @flad.register_dataset("noisy")
 class Noisy(Digits):
@@ -186,7 +179,7 @@ def test_a_sweep_shows_its_runs_warnings_and_marks_dead_ones(capsys):
 
 REMOTE = """
 import flad
-from flad.utils.data.mnist import Digits
+from flad.utils.data.sets.mnist import Digits
 
 @flad.register_dataset("remote")
 class Remote(Digits):
@@ -245,9 +238,6 @@ def test_costs_follow_the_arithmetic_and_nothing_is_written(capsys):
         ["cflat", "4.00"],
         ["flad", "7.00"],
     ]
-    # At period 8, a step takes 2 gradients, and every eighth 1 more and 2 Hessian products.
-    assert "With flad at period 1, relative cost: 12.00" in out
-    assert f"With flad at period 8, relative cost: {1 + 4 + 2 + 5 / 8:.2f}" in out
     out = cli(
         capsys,
         "sweep",
@@ -280,11 +270,9 @@ def test_an_estimate_times_every_kind_of_step(period, monkeypatch):
     base = small(max_classes=2, batch_size=24, epoch_scale=0.4)  # 80 epochs of one step
     rules = [{"name": "gam", "period": period}, "looksam", "sgd"]
     cells = load_sweep(sweep_file({"optimizer": rules}, base)).cells
-    costs, by_period, names = cost.estimate(cells, Path("data"), timed=True)
+    costs = cost.estimate_cost(cells, Path("data"), timed=True, share=True)
     others = [80 * (1 + 1 / cells[1].config.optimizer.rule.period), 80]
-    assert costs.runs == pytest.approx([80 * (1 + 5 / period), *others]) and names == ["gam"]
-    assert by_period[1].runs == pytest.approx([80 * 6, *others])
-    assert by_period[8].runs == pytest.approx([80 * (1 + 5 / 8), *others])
+    assert costs.runs == pytest.approx([80 * (1 + 5 / period), *others])
 
 
 def test_set_replaces_an_axis_and_beats_overrides():

@@ -105,16 +105,14 @@ def test_predict_prints_a_table_or_every_probability(stored, capsys):
 
 
 def test_predict_holds_no_more_for_more_images(stored):
-    run, image = trained.open_run(stored[1]), stored[2] / "a/0.png"
-    learner = run.learner
-    learner.network.head = learner.network.head.grown(300)
-    learner.task = flad.Task(1, 2, 300)
+    run, image = flad.load(stored[1]), stored[2] / "a/0.png"
+    run.network.head = run.network.head.grown(300)
+    run.learner.task = flad.Task(1, 2, 300)
     run.layout.class_names.extend(map(str, range(296)))
-    wide = Mock(wraps=run, layout=run.layout, learner=Mock(return_value=learner))
 
     def peak(count):
         tracemalloc.start()
-        deque(predict.answers(wide, [image] * count), 0)
+        deque(predict.answers(run, [image] * count, "head", None), 0)
         found = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return found

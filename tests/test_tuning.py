@@ -155,8 +155,10 @@ def test_the_tutorials_commands_lead_to_the_table_that_it_inputs(capsys, monkeyp
     preset = json.loads((ROOT / "exps/tutorial.json").read_text())
     assert json.loads(re.search(r"```json(.*?)```", page, re.DOTALL)[1]).items() < preset.items()
 
-    def launch(file, *_, **__):
-        return Outcome(fake_sweep(file, lambda _: {"accuracy": 50, "val": 50, "tasks": 5}), [], {})
+    def launch(config, *_, **__):
+        return Outcome(
+            fake_sweep(config, lambda _: {"accuracy": 50, "val": 50, "tasks": 5}), [], {}
+        )
 
     monkeypatch.setattr("flad.runner.sweep.launch.sweep", Mock(side_effect=launch))
     monkeypatch.setattr("flad.runner.rerun.sweep", Mock(side_effect=launch))

@@ -189,7 +189,7 @@ def test_a_run_holds_the_hash_of_its_frozen_weights_and_opens_only_with_them(mon
     Path("vit.pt").rename("moved.pt")
     again = train(config | {"pretrained": "moved.pt"})
     assert (again["folder"], again["stale"]) == (str(folder), [])
-    pretrained.pretrained_model.cache_clear()
+    pretrained._loaded.cache_clear()
     with pytest.raises(InputError, match="If a run's weights have moved"):
         learner_of(results)
     shutil.copy("moved.pt", folder / "vit.pt")

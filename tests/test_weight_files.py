@@ -121,7 +121,7 @@ def test_a_cached_repository_loads_offline_without_the_files_that_it_never_had(
         (home / file).parent.mkdir(parents=True), (home / file).write_text(text)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(Path("cache").resolve()))
-    hub_vit._settings.cache_clear(), pretrained.pretrained_model.cache_clear()
+    hub_vit._settings.cache_clear(), pretrained._loaded.cache_clear()
     assert torch.equal(loaded("someone/vit").model.pos_embed, model.pos_embed)
 
 

@@ -10,6 +10,7 @@ from ...convs import Backbone
 from ...convs.heads import ScaledCosineHead
 from ...convs.vit import TokenViT
 from ...utils.data import Batch
+from ...utils.errors import InputError
 from ..core.network import Network
 from ..core.phase import Phase, Schedule
 from ..core.pretrained import PretrainedLearner, TuningOptions
@@ -60,6 +61,8 @@ class AdapterLearner(PretrainedLearner):
 
     @classmethod
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if str(values.get("backbone_type")).lower().endswith(("_ssf", "_vpt")):
+            raise InputError(f"backbone_type: {values['model_name']} takes adapters only.")
         return without_keys(values, "vpt_type", "prompt_token_num")
 
     def new_adapters(self, vit: TokenViT) -> AdaptedViT:
