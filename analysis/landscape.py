@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ..utils.seeding import generator
 from .objective import Objective
@@ -26,7 +27,7 @@ def filter_normalised_direction(objective: Objective, seed: int = 0) -> Tensor:
             part.zero_()
             continue
         within = tuple(range(1, weight.dim())) or None
-        norms = [t.norm(dim=within, keepdim=True) for t in (weight.detach(), part)]
+        norms = [torch.linalg.vector_norm(t, 2, within, True) for t in (weight.detach(), part)]
         part.mul_(norms[0] / norms[1])
     return direction
 
@@ -56,6 +57,10 @@ def principal_plane(offsets: Tensor) -> Plane:
     """Find the plane through the final weights that best fits a path, given as rows w_i − w."""
     if len(offsets) < 2:
         raise ValueError("A plane needs at least two points besides the final weights.")
-    _, singular, right = torch.linalg.svd(offsets, full_matrices=False)
-    shares = singular[:2].square() / singular.square().sum()
-    return Plane(right[:2], (offsets @ right[:2].T).tolist(), shares.tolist())
+    # The points are few and very long, so their Gram matrix stands in for an SVD.
+    columns = (part.double() for part in offsets.split(2**20, dim=1))
+    gram = torch.stack([part @ part.T for part in columns]).sum(0)
+    variances, mixtures = torch.linalg.eigh(gram)
+    right = F.normalize(mixtures.flip(1)[:, :2].T.to(offsets.dtype) @ offsets, eps=1e-30)
+    shares = variances.flip(0)[:2].clamp_min(0) / gram.trace()
+    return Plane(right, (offsets @ right.T).tolist(), shares.tolist())

@@ -53,7 +53,7 @@ class TrackingOptions(MeasureOptions):
 
     def switched_off(self) -> dict[str, str]:
         readers = {
-            "top_k which tolerance": {"eigenvalues"},
+            "top_k which tolerance": {"eigenvalues", "noise"},
             "probes": {"trace", "noise"},
             "lanczos_steps density_probes": {"density"},
             "rho ascent_steps": {"sharpness"},

@@ -75,8 +75,8 @@ def plane_figure(measured: Labelled, columns: int, surface: bool) -> Any:
         across, up = landscape["labels"]
         panel.set(title=literal(label), xlabel=across, ylabel=up)
     for panel in panels[len(measured) :]:
-        panel.set_visible(False)
-    bar = figure.colorbar(drawn, ax=panels, label="Loss", format="%.3g", shrink=0.8)
+        panel.remove()
+    bar = figure.colorbar(drawn, ax=figure.axes, label="Loss", format="%.3g", shrink=0.8)
     bar.set_ticks(np.geomspace(low, high, 6))
     bar.minorticks_off()
     return figure

@@ -1,5 +1,7 @@
 """Eigenvalues, trace and spectral density of the Hessian."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -9,9 +11,12 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..optimizers import norm
+from ..utils.errors import InputError
 from ..utils.seeding import generator
 from .metrics import Spread
 from .objective import Objective
+
+_MOST_RESTARTS = 200
 
 
 def progress(name: str, total: int | None = None) -> "tqdm[Any]":
@@ -43,9 +48,10 @@ def top_eigenpairs(
     tolerance: float = 1e-2,
     seed: int = 0,
 ) -> Eigenpairs:
-    """Find k extreme eigenpairs by restarted Lanczos (ARPACK), to residuals of tolerance·|λ|."""
-    from scipy.sparse.linalg import LinearOperator, eigsh
+    """Find k extreme eigenpairs by restarted Lanczos (ARPACK), to residuals of tolerance·|λ|.
 
+    Where values near 0 cannot reach that, the residuals are relative to the size of H.
+    """
     space = objective.space
     with objective.measuring(), progress("Eigenvalues") as bar:
 
@@ -63,19 +69,47 @@ def top_eigenpairs(
         elif not start.any():
             values, columns = np.zeros(k), np.eye(space.size, k)
         else:
-            operator = LinearOperator((space.size, space.size), multiply, dtype=np.float64)
-            code = {"largest": "LA", "smallest": "SA", "magnitude": "LM"}[which]
-            # ARPACK tests convergence only when its basis is full, so a small one stops sooner.
-            basis = min(space.size, 2 * k + 4)
-            # Idle BLAS threads would spin on the cores that the Hessian product needs.
-            with ThreadpoolController().select(internal_api="openblas").limit(limits=1):
-                values, columns = eigsh(operator, k, which=code, ncv=basis, tol=tolerance, v0=start)
+            values, columns = _arpack(multiply, start, k, which, tolerance)
         rank = {"largest": -values, "smallest": values, "magnitude": -abs(values)}[which]
         order = np.argsort(rank)[:k]
         values, rows = values[order], columns.T[order]
         residuals = [np.linalg.norm(multiply(v) - x * v) for x, v in zip(values, rows, strict=True)]
     vectors = torch.tensor(rows, dtype=space.dtype, device=space.device)
     return Eigenpairs(values.tolist(), vectors, [float(residual) for residual in residuals])
+
+
+def _arpack(
+    multiply: Callable[[np.ndarray], np.ndarray],
+    start: np.ndarray,
+    k: int,
+    which: str,
+    tolerance: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    from scipy.sparse.linalg import ArpackNoConvergence, LinearOperator, eigsh
+
+    size, code = len(start), {"largest": "LA", "smallest": "SA", "magnitude": "LM"}[which]
+
+    def solve(shift: float, tolerance: float) -> tuple[np.ndarray, np.ndarray]:
+        shifted = LinearOperator(
+            (size, size), lambda v: multiply(v) + shift * v.ravel(), dtype=float
+        )
+        # ARPACK tests convergence only when its basis is full, so a small one stops sooner.
+        basis = min(size, 2 * k + 4)
+        values, columns = eigsh(
+            shifted, k, which=code, ncv=basis, tol=tolerance, v0=start, maxiter=_MOST_RESTARTS
+        )
+        return values - shift, columns
+
+    # Idle BLAS threads would spin on the cores that the Hessian product needs.
+    with ThreadpoolController().select(internal_api="openblas").limit(limits=1):
+        with suppress(ArpackNoConvergence):
+            return solve(0, tolerance)
+        # No residual is small beside a value of 0, so measure it against the Hessian's scale.
+        with suppress(ArpackNoConvergence):
+            if which != "magnitude":
+                scale = np.linalg.norm(multiply(start)) / np.linalg.norm(start)
+                return solve(float(scale) * (1 if which == "largest" else -1), tolerance)
+    raise InputError("tolerance: the eigenvalues did not converge. Raise it, or lower top_k.")
 
 
 def hessian_trace(objective: Objective, probes: int = 30, seed: int = 0) -> Estimate:

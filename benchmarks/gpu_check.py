@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 import flad
+from flad.utils.data.workers import usable_cores
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -26,11 +27,12 @@ def run(*arguments: str) -> tuple[int, list[str]]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", default="4", help="tests at a time (default: 4)")
+    parser.add_argument("--jobs", default=str(min(8, usable_cores())), help="tests at a time")
     jobs, started = parser.parse_args().jobs, time.monotonic()
     if not torch.cuda.is_available():
         sys.exit(f"torch {torch.__version__} finds no GPU here, so there is nothing to check.")
-    failed, tests = run("-m", "pytest", "-q", "--tb=short", "-n", jobs, "tests/test_cuda.py")
+    files = "tests/test_cuda.py", "tests/test_cuda_graphs.py"
+    failed, tests = run("-m", "pytest", "-q", "--tb=short", "-n", jobs, *files)
     if failed:
         sys.exit('A CUDA test failed. Until it passes, set "cuda_graph" and "compile" to false.')
     failed, figures = run("benchmarks/speed.py", "--rounds", "3", "--sharing", "0")

@@ -59,7 +59,9 @@ def progress(preset: str) -> str:
     done = sum(bool(run.results) for run in found.runs) if found else 0
     if not found:
         return "**This study has not been run.**\n"
-    partly = f"**Only {done} of this study's {len(found.runs)} runs are finished.**\n\n"
+    partly = (
+        f"**Of this study's {len(found.runs)} runs, {len(found.runs) - done} are unfinished.**\n\n"
+    )
     return "" if is_whole(preset) else partly
 
 

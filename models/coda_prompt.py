@@ -98,6 +98,8 @@ class CodaPrompt(PromptLearner):
         def _three_numbers(cls, given: list[float]) -> list[float]:
             if len(given) != 3 or given[0] % 1 or given[1] % 2 or min(given) < 0 or 0 in given[:2]:
                 raise ValueError("must be [components, an even number of rows, a weight from 0].")
+            if given[0] > 10_000 or given[1] > 1000:
+                raise ValueError("allows at most 10,000 components, of 1,000 rows each.")
             return given
 
         def switched_off(self) -> dict[str, str]:

@@ -12,6 +12,7 @@ from ..convs.vit import TokenViT, is_vit
 from ..utils.logs import warn_of_input
 from . import Fit, Network, Phase, TaskData, features_of, register_learner
 from .parts.adapters import AdapterLearner, AdapterOptions
+from .parts.exact import exact_product
 from .parts.reference_keys import adam_as_adamw, as_in_pilot, without_keys
 from .parts.ridge import Rows, Sums, add_rows, best_ridge, require_room, ridge_weights, trace
 
@@ -37,10 +38,10 @@ class ProjectedHead(nn.Module):
         self.weight = nn.Parameter(F.pad(self.weight, (0, 0, 0, count)))
 
     def project(self, features: Tensor) -> Tensor:
-        return F.relu(features @ self.projection)
+        return F.relu(exact_product(features, self.projection))
 
     def forward(self, features: Tensor) -> Tensor:
-        return _SCALE * F.linear(self.project(features), self.weight)
+        return _SCALE * exact_product(self.project(features), self.weight.T)
 
 
 @register_learner("ranpac")

@@ -35,7 +35,8 @@ class Derivatives:
     def hessian_product(self, vector: Tensor, keep_graph: bool = False) -> Tensor:
         """Return H·v = ∇(gᵀv) (Pearlmutter, 1994). Pass `keep_graph` if another product follows."""
         outputs, directions = [], []
-        for part, direction in zip(self._parts, self._space.scatter(vector), strict=True):
+        along = self._space.split(vector.to(self._space.dtype))
+        for part, direction in zip(self._parts, along, strict=True):
             # The gradient of a linear term is constant and has no graph.
             if part is not None and part.requires_grad:
                 outputs.append(part)

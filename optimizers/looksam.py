@@ -34,7 +34,7 @@ class LookSAM(Rule):
     def search(self, probe: Probe) -> Tensor:
         g0 = probe.gradient()
         if not self.variant(probe.step):
-            return g0.add(norm(g0) * unit(probe.recall("u")), alpha=self.alpha)
+            return g0.add_(unit(probe.recall("u")).mul_(norm(g0)), alpha=self.alpha)
         g1 = probe.gradient(probe.towards(g0, self.rho))
         probe.store("u", orthogonal(g1, g0))
         return g1

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .vectors import ParameterSpace
@@ -21,6 +22,10 @@ def checked(name: str, value: object) -> None:
         )
 
 
+def shares_memory(vector: Tensor, value: Value) -> bool:
+    return isinstance(value, Tensor) and vector.untyped_storage() is value.untyped_storage()
+
+
 def keep(memory: dict[str, Any], updates: Mapping[str, Value]) -> None:
     """Store a step's values. Tensors change in place, where a replayed step will find them."""
     # One value may be another's old tensor, as in store("b", recall("a")).
@@ -34,9 +39,17 @@ def keep(memory: dict[str, Any], updates: Mapping[str, Value]) -> None:
         if not isinstance(value, Tensor):
             memory[name] = value
         elif isinstance(old, Tensor) and old.shape == value.shape:
-            old.copy_(value.detach())
+            _overwrite(old, value.detach())
         else:
             memory[name] = value.detach().clone()
+
+
+def _overwrite(old: Tensor, new: Tensor) -> None:
+    if old.dtype == new.dtype == torch.float32:
+        # An average of zeros decays into subnormal numbers, on which many CPUs are very slow.
+        torch.ops.aten.hardshrink.out(new, torch.finfo(new.dtype).tiny, out=old)
+    else:
+        old.copy_(new)
 
 
 def pack(

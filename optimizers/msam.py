@@ -23,4 +23,4 @@ class MomentumSAM(Rule):
     former_defaults: ClassVar = {"rho": 3.0}
 
     def search(self, probe: Probe) -> Tensor:
-        return probe.gradient(-probe.towards(probe.momentum(), self.rho))
+        return probe.gradient(probe.towards(probe.momentum(), -self.rho))

@@ -17,7 +17,7 @@ from .averaging import WeightAverage
 from .closure import Closure, call_closure
 from .habits import Habits
 from .hessian import twice_differentiable
-from .memory import Parts, Value, keep, pack, unpack
+from .memory import Parts, Value, keep, pack, shares_memory, unpack
 from .peers import Peers, Replicas
 from .probe import Probe
 from .rule import RULES, Plain, Rule
@@ -212,7 +212,9 @@ class RuleOptimizer(torch.optim.Optimizer):
             succeeded = True
         finally:
             probe.restore(succeeded)
-        parts = space.scatter(direction)
+        # The gradients become views of the direction, so it must not be a vector that is kept.
+        kept = any(shares_memory(direction, value) for value in self._memory.values())
+        parts = space.split(direction.detach().to(space.dtype, copy=kept))
         keep(self._memory, probe.updates)
         followed = not isinstance(rule, Plain)
         idle = followed and probe.is_plain(direction)

@@ -91,10 +91,18 @@ class Probe:
         self.updates: dict[str, Value] = {}
         self._closure, self._space, self._memory = closure, space, memory
         self._model, self._base = model, base
-        self.weights = space.read()
+        self._weights: Tensor | None = None
+        self._moved = False
         self._buffers_before, self._buffers_after = BufferCopy(model).save(), BufferCopy(model)
         self._plain: tuple[Tensor | None, int] = None, 0
         self._random = RandomState(space.device) if replay_random else None
+
+    @property
+    def weights(self) -> Tensor:
+        """w, which a step that stays there need not copy."""
+        if self._weights is None:
+            self._weights = self._space.read()
+        return self._weights
 
     def gradient(self, offset: Tensor | None = None) -> Tensor:
         """Return g(w + offset)."""
@@ -120,7 +128,7 @@ class Probe:
 
     def towards(self, vector: Tensor, radius: float) -> Tensor:
         """Return the offset radius·unit(vector), following the radius schedule."""
-        return unit(vector) * (radius * self.rho_scale)
+        return unit(vector).mul_(radius * self.rho_scale)
 
     def momentum(self) -> Tensor:
         """Return the base optimizer's momentum, or Adam's first moment; at first, zero."""
@@ -132,9 +140,10 @@ class Probe:
     def mask(self, chosen: Callable[[str], bool]) -> Tensor:
         """Return a vector that is true in the parameters whose name is `chosen`."""
         names: dict[Tensor, str] = {p: name for name, p in self._model.named_parameters()}
-        ones = self._space.scatter(torch.ones_like(self.weights))
-        pairs = zip(self._space.parameters, ones, strict=True)
-        return self._space.flatten([v if chosen(names.get(p, "")) else None for p, v in pairs]) > 0
+        found = torch.empty(self._space.size, dtype=torch.bool, device=self._space.device)
+        for parameter, part in zip(self._space.parameters, self._space.split(found), strict=True):
+            part.fill_(bool(chosen(names.get(parameter, ""))))
+        return found
 
     def recall(self, name: str, default: Value | None = None) -> Any:
         """Return what an earlier step stored under `name`; at first, `default` or a zero vector."""
@@ -150,7 +159,8 @@ class Probe:
 
     def restore(self, succeeded: bool) -> None:
         """Return to w, with the buffers of the first pass, or those from before a failed step."""
-        self._space.write(self.weights)
+        if self._moved:
+            self._space.write(self.weights)
         (self._buffers_after if succeeded else self._buffers_before).restore()
 
     def _differentiate(self, offset: Tensor | None, second_order: bool) -> Derivatives:
@@ -174,8 +184,12 @@ class Probe:
     def _move_to(self, offset: Tensor | None) -> None:
         if self.loss is None and offset is not None and self._base is None:
             raise RuntimeError("A rule's first pass must be at the unperturbed weights.")
-        if self.loss is not None or offset is not None:
+        if self._moved:
             self._space.write(self.weights if offset is None else self.weights + offset)
+        elif offset is not None:
+            self._weights = self.weights
+            self._space.add(offset)
+        self._moved = offset is not None
 
     def _note_reached(self, reached: list[bool]) -> None:
         if not all(self.reached):

@@ -84,7 +84,7 @@ class SummingProbe(Probe):
         space, taken, last = self._space, [], None
         # One tensor, so that the processes exchange one message.
         sizes = [space.size, 1, 1, len(space.parameters)]
-        sums = self.weights.new_zeros(sum(sizes))
+        sums = torch.zeros(sum(sizes), dtype=space.dtype, device=space.device)
         gradient, loss, weight, reached = sums.split(sizes)
         with self._draws_of_the_loss():
             shares = checked_shares(self._shares)

@@ -20,7 +20,7 @@ def norm(vector: Tensor) -> Tensor:
 def orthogonal(vector: Tensor, other: Tensor) -> Tensor:
     """Return a⊥b = a − (a·unit(b))·unit(b), the part of `vector` at right angles to `other`."""
     along = unit(other)
-    return vector - along * along.dot(vector)
+    return vector - along.mul_(along.dot(vector))
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -48,32 +48,24 @@ class ParameterSpace:
         self._sizes = [p.numel() for p in self.parameters]
         self._strides = [torch.empty_like(p, device="meta").stride() for p in self.parameters]
         self.size = sum(self._sizes)
-        # Views are made once: a conversion is then two calls, whatever the parameter count.
-        self._gathered, self._scattered = self.zeros(), self.zeros()
-        self._gathered_parts = self.split(self._gathered)
-        self._scattered_parts = self.split(self._scattered)
 
     def zeros(self) -> Tensor:
         return torch.zeros(self.size, dtype=self.dtype, device=self.device)
 
     def split(self, vector: Tensor) -> list[Tensor]:
         """Return views of `vector` shaped like the parameters."""
-        layout = zip(vector.split(self._sizes), self.parameters, self._strides, strict=True)
+        parts = vector.contiguous().split(self._sizes)
+        layout = zip(parts, self.parameters, self._strides, strict=True)
         return [part.as_strided(p.shape, stride) for part, p, stride in layout]
 
     def flatten(self, tensors: Sequence[Tensor | None]) -> Tensor:
         """Join one tensor per parameter into a new vector. None counts as zero."""
-        targets, sources = self._gathered_parts, [t for t in tensors if t is not None]
-        if len(sources) < len(targets):
-            self._gathered.zero_()
-            targets = [part for part, t in zip(targets, tensors, strict=True) if t is not None]
-        copy_all(targets, sources)
-        return self._gathered.clone()
-
-    def scatter(self, vector: Tensor) -> list[Tensor]:
-        """Like `split`, but faster. The next call overwrites the result."""
-        self._scattered.copy_(vector)
-        return self._scattered_parts
+        sources = [tensor for tensor in tensors if tensor is not None]
+        new = torch.empty if len(sources) == len(self.parameters) else torch.zeros
+        vector = new(self.size, dtype=self.dtype, device=self.device)
+        pairs = zip(self.split(vector), tensors, strict=True)
+        copy_all([part for part, tensor in pairs if tensor is not None], sources)
+        return vector
 
     def read(self) -> Tensor:
         """Return a copy of the weights."""
@@ -81,6 +73,12 @@ class ParameterSpace:
 
     def write(self, weights: Tensor) -> None:
         """Set the weights."""
-        copy_all(self.parameters, self.scatter(weights))
+        copy_all(self.parameters, self.split(weights))
         # Autocast would otherwise go on using its casts of the previous weights.
+        torch.clear_autocast_cache()
+
+    @torch.no_grad()
+    def add(self, offset: Tensor) -> None:
+        """Move the weights by `offset`."""
+        torch._foreach_add_(self.parameters, self.split(offset))
         torch.clear_autocast_cache()

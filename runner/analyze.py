@@ -36,6 +36,7 @@ from .training.device.setup import configured
 
 #: About how many gradients an analysis costs, for deciding whether to compile.
 _TYPICAL_PASSES = 100
+_PICTURES = ("spectrum", "landscape", "surface")
 
 
 def analyze(
@@ -76,6 +77,8 @@ def analyze(
             except NoSecondDerivative as error:
                 raise InputError(f"The loss of {run.folder.path} has no Hessian: {error}") from None
         _write_record(run, chosen, entries)
+        for name in _PICTURES:
+            (run.folder.path / f"{name}.png").unlink(missing_ok=True)
         folder = {"folder": str(run.folder.path)}
         titled = [(f"{label}, task {entry['task']}", folder | entry) for entry in entries]
         # Beside its analysis.json, a picture is this command's own.
@@ -87,11 +90,20 @@ def analyze(
             user_path(output or opened[0].folder.path), "analyze", overwrite or not output
         )
         _draw(together, files, "comparison-", columns)
+    elif output and user_path(output).resolve() != run.folder.path.resolve():
+        files = OwnFiles(user_path(output), "analyze", overwrite)
+        files.add("analysis.json", (run.folder.path / "analysis.json").read_bytes())
+        _draw(together, files, "", min(3, len(together)))
     return [{"label": label} | entry for label, entry in together]
 
 
 def _analyse_run(run: TrainedRun, options: AnalysisOptions, data_dir: Path) -> list[dict[str, Any]]:
     scenario, entries = run.scenario(data_dir), []
+    if options.task == "all" and len(run.tasks) <= run.task:
+        log.warning(
+            f"{run.folder.path} has kept the checkpoint of task {', '.join(map(str, run.tasks))} "
+            'only. To measure every task, train with "keep_checkpoints": "all".'
+        )
     for task in run.tasks if options.task == "all" else [run.task]:
         learner = run.after(task).learner
         if (samples := choose_samples(learner, scenario, options)) is None:
@@ -171,7 +183,11 @@ def _axis_around(values: np.ndarray, points: int) -> list[float]:
 def _write_record(run: TrainedRun, options: AnalysisOptions, entries: list[dict[str, Any]]) -> None:
     """Write analysis.json, moving one that was made with other options to a name of its own."""
     path, chosen = run.folder.path / "analysis.json", options.model_dump(mode="json")
-    if path.exists() and (earlier := run.folder.read(path.name)["options"]) != chosen:
+    try:
+        earlier = run.folder.read(path.name)["options"] if path.exists() else chosen
+    except (InputError, KeyError):
+        earlier = path.read_bytes().hex()
+    if earlier != chosen:
         path.replace(path.with_name(f"analysis-{digest(earlier)[:8]}.json"))
     write_json(path, {"format_version": FORMAT_VERSION, "options": chosen, "tasks": entries})
     log.info("Wrote %s", path)
@@ -187,6 +203,6 @@ def _draw(measured: Labelled, files: OwnFiles, prefix: str, columns: int) -> Non
         figures["landscape"] = plane_figure(measured, columns, surface=False)
         figures["surface"] = plane_figure(measured, columns, surface=True)
     paths = [files.add(f"{prefix}{name}.png", figure_bytes(f)) for name, f in figures.items()]
-    files.write(outdated=rf"{prefix}(spectrum|landscape|surface)\.png")
+    files.write(outdated=rf"{prefix}({'|'.join(_PICTURES)})\.png")
     for path in paths:
         log.info("Wrote %s", path)

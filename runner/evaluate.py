@@ -13,12 +13,17 @@ from ..utils.data.samples import Source
 from ..utils.data.scenario import union
 from ..utils.data.sets.layouts import list_classes, list_splits
 from ..utils.data.sets.lists import listed_splits
-from ..utils.errors import InputError
+from ..utils.errors import FladError, InputError
 from ..utils.files import Paths, digest, user_path, write_json
 from ..utils.logs import log
 from ..utils.plotting import literal, new_figure, save_figure
 from .load import CLASSIFIERS, TrainedRun, check_classifier, load
 from .training import evaluation
+
+_ROUNDING = (
+    " A GPU may round differently each time, which can change one answer in a thousand. "
+    "The gap is within that."
+)
 
 
 def evaluate(
@@ -55,7 +60,7 @@ def evaluate(
             samples = union(tests)
             scores = evaluation.scores_from(learner, *learner.test_outputs(samples))
             found["now"] = evaluation.evaluate(learner, tests, scores)
-            found |= _compare(trained, task, found["now"], trained_on["name"])
+            found |= _compare(trained, task, found["now"], trained_on, len(samples))
         else:
             samples, found["unknown"] = _labelled_images(trained, user_path(on))
             scores = evaluation.class_scores(learner, samples)
@@ -64,20 +69,31 @@ def evaluate(
     counts = np.zeros((len(names), len(names)), int)
     predicted = scores[CLASSIFIERS[classifier]].argmax(1).cpu()
     np.add.at(counts, (samples.labels.numpy(), predicted.numpy()), 1)
-    path = trained.folder.path / f"{stem}.png"
     boundaries = [earlier.total for earlier in trained.layout.tasks[:task]]
-    save_figure(_confusion_figure(counts, names, boundaries), path)
-    write_json(path.with_suffix(".json"), {"class_names": names, "counts": counts.tolist()})
-    return found | {"classes": _worst_first(counts, names), "confusion": path}
+    found |= {"classes": _worst_first(counts, names), "confusion": None}
+    path = trained.folder.path / f"{stem}.png"
+    try:
+        save_figure(_confusion_figure(counts, names, boundaries), path)
+        write_json(path.with_suffix(".json"), {"class_names": names, "counts": counts.tolist()})
+    except FladError as error:
+        log.warning("The confusion matrix is not saved. %s", error)
+        return found
+    return found | {"confusion": path}
 
 
-def _compare(run: TrainedRun, task: int, now: dict[str, Any], hardware: str) -> dict[str, Any]:
+def _compare(
+    run: TrainedRun, task: int, now: dict[str, Any], hardware: dict[str, Any], images: int
+) -> dict[str, Any]:
     checkpoints = run.folder.checkpoints()
     stored = checkpoints.load(checkpoints.task_path(task))[1].tasks[task]
-    same = all(v == stored.get(key, v) for key, v in now.items() if isinstance(v, float))
-    if not same:
-        log.warning("These differ from the stored figures, which came from %s.", hardware)
-    return {"stored": stored, "reproduced": same}
+    if all(v == stored.get(key, v) for key, v in now.items() if isinstance(v, float)):
+        return {"stored": stored, "reproduced": True}
+    gap = max(abs(now[key] - stored[key]) for key in ("top1", "nme_top1") if key in now)
+    flipped, on_gpu = round(gap * images / 100), "cuda" in (hardware["device"], run.device.type)
+    rounding = on_gpu and flipped <= max(1, images // 1000)
+    said = f"These differ from the stored figures, which came from {hardware['name']}."
+    log.warning(said + _ROUNDING * rounding)
+    return {"stored": stored, "reproduced": rounding}
 
 
 def _labelled_images(run: TrainedRun, folder: Path) -> tuple[Samples, list[str]]:

@@ -132,9 +132,9 @@ def opened(config: Config, launch: Launch) -> Iterator[tuple[RunFolder, Scenario
                 folder.set_aside()
             if not folder.started:
                 folder.create(config, data)
-            stale = verify(folder, config, data, launch.allow_stale)
+            stale = verify(folder, config, data.fingerprint, launch.allow_stale)
             if folder.finished and reopen_if_damaged(folder, may_train=not stale):
-                stale = verify(folder, config, data, launch.allow_stale)
+                stale = verify(folder, config, data.fingerprint, launch.allow_stale)
             warnings.keep_in(None if folder.finished else folder.path)
             yield folder, data, stale
 

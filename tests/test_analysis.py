@@ -265,3 +265,31 @@ def test_several_runs_paths_tasks_and_mistakes(capsys):
     ):
         code, _, error = cli(capsys, "analyze", folders[0], *wrong)
         assert code == 2 and message in error
+
+
+def test_the_smallest_eigenvalues_of_a_head_are_found_although_they_are_zero():
+    """Adding one number to all logits leaves the loss as it is."""
+    folder = train(tiny(convnet_type="mlp", hidden_sizes=[32]))["folder"]
+    keys = {"measures": ["eigenvalues"], "parameters": ["head.*"], "landscape": "none"}
+    (top,), (low,) = (flad.analyze(folder, keys, which=which) for which in ("largest", "smallest"))
+    assert max(map(abs, low["eigenvalues"])) < 0.02 * top["eigenvalues"][0]
+
+
+def test_a_later_analysis_replaces_what_is_cut_or_outdated_and_obeys_its_output(caplog):
+    folder = Path(train(tiny(**MINI, max_classes=10))["folder"])
+    quick = {"top_k": 1, "resolution": 3, "samples": 16}
+    flad.analyze(folder, quick | {"measures": [], "task": "all"})
+    assert (folder / "surface.png").exists()
+    (folder / "analysis.json").write_text('{"format_version": 3, "opt')
+    (folder / ".analyze-files.json").unlink()
+    keys = quick | {"measures": ["eigenvalues"], "landscape": "none", "task": "all"}
+    for early in sorted(folder.rglob("task-[0-3].pt")):
+        early.unlink()
+    flad.analyze(folder, keys, output="mine")
+    assert "checkpoint of task 4 only" in caplog.text
+    assert [path.name for path in folder.glob("[ls]*.png")] == ["spectrum.png"]
+    assert [path.read_text() for path in folder.glob("analysis-*")] == [
+        '{"format_version": 3, "opt'
+    ]
+    assert json.loads(Path("mine/analysis.json").read_text())["tasks"][0]["task"] == 4
+    assert Path("mine/spectrum.png").exists()

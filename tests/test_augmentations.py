@@ -16,6 +16,7 @@ from flad import InputError
 from flad.runner.config import load_config
 from flad.runner.store.code.stamp import Stamp
 from flad.utils.data import AUGMENTATIONS, register_augmentation
+from flad.utils.data.samples import Source
 from flad.utils.data.transform import DRAWS, Transform
 
 PIXELS = torch.tensor(np.random.default_rng(0).integers(1, 256, (24, 32, 32, 3), np.uint8))
@@ -102,7 +103,7 @@ def test_a_flip_without_a_crop_mirrors_by_the_third_draw():
 def test_adding_augmentations_leaves_the_first_transform_alone():
     plain = Transform([0.5], [0.2], 4, True)
     strong, draws = plain.with_augmentations(STRONG), torch.rand(24, DRAWS)
-    assert (plain.on_host, plain.augmentations, strong.on_host) == (False, (), True)
+    assert (plain.augmentations, strong.augmentations) == ([], STRONG)
     assert strong.with_augmentations(["cutout"]) is strong
     completed = plain.with_augmentations(["cutout"]).with_augmentations(STRONG)
     expected = Transform([0.5], [0.2], 4, True, augmentations=STRONG)(PIXELS, draws)
@@ -153,3 +154,20 @@ def test_each_transform_that_a_notebook_registers_is_watched():
         return Stamp.of(load_config(tiny(augmentations=["a", "b"]))).code
 
     assert fingerprint(5, 9) == fingerprint(5, 9) not in (fingerprint(6, 9), fingerprint(5, 8))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_workers_make_the_batches_that_the_step_would_have_made(workers):
+    register_augmentation("own")(drawing_from_every_stream)
+    transform = Transform([0.5], [0.2], 4, True, 0.2, [*STRONG, "own"])
+    source = Source(PIXELS.numpy(), np.arange(24), transform, torch.device("cpu"), workers)
+    requests = list(source.select(np.arange(24)).requests(7, (1,), stop=6))
+    for ahead, (rows, draws) in zip(source.fetch(requests, transform), requests, strict=True):
+        assert ahead.draws is None and torch.equal(ahead.labels, rows)
+        assert torch.equal(transform(ahead.pixels), transform(PIXELS[rows], draws))
+
+
+def test_a_workers_complaint_arrives_without_a_traceback():
+    register_augmentation("wrong")(transforms.Resize(4))
+    with pytest.raises(InputError, match=r"^augmentations: wrong must return"):
+        train(tiny(augmentations=["wrong"], num_workers=1))

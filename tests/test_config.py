@@ -451,3 +451,22 @@ def test_list_and_a_missing_gpu(capsys, monkeypatch):
     config = tiny(device=["0", "1"], max_classes=2, convnet_type="mlp")
     code, out, err = cli(capsys, "--config", write_config(config))
     assert code == 0 and "No GPU is available" in err and "\r" not in out
+
+
+@pytest.mark.parametrize(
+    ("learner", "keys", "message"),
+    [
+        ("replay", {"task_sizes": [6, 0, 0]}, "^task_sizes: must be greater than 0, not 0$"),
+        ("coda_prompt", {"prompt_param": [1e9, 2, 0]}, "at most 10,000 components"),
+        ("coda_prompt", {"prompt_param": [6, 1e30, 0]}, "1,000 rows"),
+        ("slca", {"ca_epochs": 1e12}, "ca_epochs: too large"),
+    ],
+)
+def test_an_absurd_size_is_refused_at_once_and_once(learner, keys, message):
+    with pytest.raises(InputError, match=message):
+        load_config(tiny(learner, **keys))
+
+
+def test_top_k_counts_for_the_noise_measure(caplog):
+    load_config(tiny(track_flatness={"measures": ["noise"], "top_k": 5}))
+    assert "top_k" not in caplog.text

@@ -140,7 +140,7 @@ def test_links_and_presets_exist(page):
         assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles], (
             anchor
         )
-    for preset in re.findall(r"exps/[\w/]+\.json", text):
+    for preset in re.findall(r"exps/[\w/]+\.jsonl?", text):
         assert (ROOT / preset).exists(), preset
 
 

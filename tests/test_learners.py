@@ -9,17 +9,17 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from helpers import FIVE, ROOT, SIX, AtPhases, learner_of, tiny, train
+from helpers import FIVE, MINI, ROOT, SIX, AtPhases, learner_of, tiny, train
 from torch import nn
 from torch.nn import functional as F
 
 import flad
-from flad.models import Phase, podnet
+from flad.models import LEARNERS, Phase, podnet
 from flad.models.core import exemplars
 from flad.runner.config import load_config
 from flad.runner.training.observers import Observer
 from flad.runner.training.plan import outline, plan_run, rehearse
-from flad.utils.data import Batch
+from flad.utils.data import DATASETS, Batch
 
 K, C = 4, 6  # known and total classes in the last task
 KINDS = ("forward_passes", "backward_passes", "hessian_products")
@@ -394,3 +394,23 @@ def test_every_learner_uses_public_names_parts_and_other_learners_alone(file):
         elif isinstance(node, ast.ImportFrom) and node.level:
             assert node.module.partition(".")[0] in {"parts", "core", "convs", "utils", *siblings}
             assert not any(alias.name.startswith("_") for alias in node.names)
+
+
+@pytest.mark.parametrize("learner", sorted(LEARNERS))
+def test_a_learner_that_is_taught_swapped_labels_gives_swapped_answers(learner):
+    """So its accuracy comes from its training labels, and from nothing else."""
+
+    @flad.register_dataset("swapped")
+    class Swapped(DATASETS["digits"]):
+        def load(self, root, part):
+            images, labels = super().load(root, part)
+            return flad.Split(images, labels ^ (part == "train"))
+
+    keys = {"max_classes": 2, "shuffle": False, "epoch_scale": 0.06, "batch_size": 8}
+    own = LEARNERS[learner].trial_keys
+    backbone = {} if "convnet_type" in own else MINI
+    right, wrong = (
+        train(tiny(learner, dataset=name, **keys | backbone))["acc"]
+        for name in ("digits", "swapped")
+    )
+    assert right >= 75 and wrong <= 25

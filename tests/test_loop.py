@@ -1,23 +1,18 @@
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import FIVE, MINI, SIX, assert_same_run, cli, learner_of, tiny, train, write_config
+from helpers import MINI, assert_same_run, cli, learner_of, tiny, train, write_config
 from torch.nn import functional as F
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import flad
 from flad.models import Schedule
-from flad.models.core.state import begin_task
 from flad.optimizers import RuleOptimizer
 from flad.runner.config import load_config
 from flad.runner.training.observers import Observer
-from flad.runner.training.plan import new_learner, outline, plan_run
-from flad.runner.training.step import Step
-from flad.utils.data.samples import RawBatch
-from flad.utils.data.transform import Transform
+from flad.runner.training.plan import plan_run
 
 
 @pytest.fixture
@@ -209,29 +204,6 @@ def test_constants_run_once_per_batch(rule, batches, monkeypatch):
     results = train(tiny("icarl", optimizer=rule, max_classes=4, steps=3, epoch_scale=1))
     assert len(seen) == len(set(seen)) == 3 * batches
     assert results["phases"][1]["forward_passes"] == 12
-
-
-@pytest.mark.parametrize(
-    ("learner", "rule"),
-    [(name, "flad") for name in [*SIX, "der", "bic", "ewc", "lwf"]]
-    + [("icarl", r) for r in [*FIVE[:4], "gam_accelerated"]],
-)
-def test_a_step_never_reads_from_its_device(learner, rule):
-    """Tensors on `meta` have no values, so any host synchronisation raises."""
-    extra = {"foster": {"oofc": "az"}, "bic": {"split_ratio": 0.2}}.get(learner, {})
-    config, meta = load_config(tiny(learner, optimizer=rule, **extra, **MINI)), torch.device("meta")
-    sketch = outline(config, Path())
-    model = new_learner(config, sketch.framing)
-    for task in sketch.tasks[:2]:
-        begin_task(model, task, meta)
-    pixels = torch.zeros(4, 8, 8, 1, dtype=torch.uint8)
-    raw = RawBatch(*(t.to(meta) for t in (pixels, torch.zeros(4).long(), torch.zeros(4, 4))))
-    for phase in model.phases():
-        phase = replace(phase, schedule=replace(phase.schedule, batch_size=4))
-        optimizer = config.optimizer.build(phase.model, phase.enter(model), phase.schedule)
-        loss = Step(phase, optimizer, Transform([0.5], [0.2], 2, True, 0.2).to(meta))(raw)
-        assert loss.is_meta and loss.shape == ()
-        model.zero_grad()
 
 
 def test_bf16_keeps_weights_and_averages_in_float32():

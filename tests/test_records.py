@@ -1,14 +1,17 @@
 """A table filled in pieces: files of records, and the sweeps that skip what they hold."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
+from fakes import report
 from helpers import cli, edit_source, train, without_plots, write_config
 from processes import small
 
+import flad
 from flad import InputError
 from flad.runner.store.records import read_records, save_records
 from flad.runner.store.runs import find_runs, recorded_runs, save_runs
@@ -128,3 +131,83 @@ def test_costs_leave_out_what_is_done(flag, file, capsys):
     assert lines[2].split()[:2] == ["wa", "2"] and lines[3].startswith("1 runs")
     assert "Nothing is left" in cli(capsys, *arguments, "--only", "model_name=replay")[1]
     assert not Path("runs").exists()
+
+
+def edited(file, change, name="edited.jsonl"):
+    """Write the first record, after `change` has been applied to it."""
+    record = json.loads(file.read_text().splitlines()[0])
+    change(record)
+    Path(name).write_text(json.dumps(record) + "\n")
+    return Path(name)
+
+
+def scoring(acc):
+    return lambda record: record["results"].update(acc=acc, top1=[acc, acc], aaa=acc)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda results: results.update(acc=999), "results.acc: must be less than or equal to 100"),
+        (lambda results: results.update(aaa=float("nan")), "results.aaa: must be a finite"),
+        (lambda results: results["top1"].pop(), "results: top1 has 1 of 2 tasks"),
+        (lambda results: results.pop("phases"), "the record lacks results.phases"),
+        (lambda results: results["hardware"].update(name=None), "results.hardware.name: must be"),
+    ],
+)
+def test_an_impossible_record_is_named_by_file_and_line(change, message, file):
+    bad = edited(file, lambda record: change(record["results"]))
+    bad.write_text(file.read_text() + bad.read_text())
+    with pytest.raises(InputError, match=f"edited.jsonl, line 4: {message}"):
+        flad.report(bad, formats="none")
+
+
+def test_a_folders_records_are_read_or_named_however_they_were_saved(file):
+    lines, text = [*map(json.loads, file.read_text().splitlines())], file.read_text()
+    file.write_text("".join(json.dumps(line, sort_keys=True) + "\n" for line in lines))
+    assert len(recorded_runs(".")) == 3
+    file.write_text(text, encoding="utf-16")
+    assert len(recorded_runs(".")) == 3
+    file.write_text(text.splitlines()[0][100:])
+    with pytest.raises(InputError, match=r"records\.jsonl, line 1: not a whole record"):
+        recorded_runs(".")
+
+
+def test_two_results_of_one_run_are_both_kept_and_the_first_counts(file, started, caplog):
+    one, other = edited(file, scoring(90), "one.jsonl"), edited(file, scoring(20), "other.jsonl")
+    for _ in range(2):
+        _, (row,) = report(one, other, save="both.jsonl")
+        assert [r["results"]["acc"] for r in read_records(Path("both.jsonl"))] == [90, 20]
+    assert float(row["acc"]) == float(report("both.jsonl")[1][0]["acc"]) == 90
+    assert re.search(r"Acc 90.00 from \S*one.jsonl, and not 20.00 from \S*other.jsonl", caplog.text)
+    flad.sweep("grid.json", only=["model_name=replay", "seed=1"], done="both.jsonl", quiet=True)
+    assert not started and read_records(Path("runs/grid/done.jsonl"))[0]["results"]["acc"] == 90
+    report(other, save="both.jsonl", overwrite=True)
+    assert [r["results"]["acc"] for r in read_records(Path("both.jsonl"))] == [20]
+
+
+@pytest.mark.parametrize("hashes", [("aaaa", "aaaa"), ("aaaa", "bbbb")])
+def test_runs_of_unlike_plugins_are_never_averaged(hashes, file):
+    for seed, (code, acc) in enumerate(zip(hashes, (97.5, 21.25), strict=True)):
+
+        def elsewhere(record, seed=seed, code=code, acc=acc):
+            scoring(acc)(record)
+            record["config"]["seed"], record["folder"] = seed, f"run/seed-{seed}"
+            record["code"] = {f"file copy{seed}.py": code}
+            record["sources"] = {f"file copy{seed}.py": {"path": "absent.py", "roots": []}}
+
+        edited(file, elsewhere, f"{seed}.jsonl")
+    text, rows = report("0.jsonl", "1.jsonl")
+    alike = len(set(hashes)) == 1
+    assert sorted(float(row["acc"]) for row in rows) == ([59.375] if alike else [21.25, 97.5])
+    assert len(set(re.findall(r"code=\w+", text))) == (0 if alike else 2)
+
+
+def test_a_sweep_starts_no_process_for_a_run_that_is_finished_and_current(started, monkeypatch):
+    write_config(GRID, "grid.json")
+    flad.sweep("grid.json", only="seed=1", quiet=True)
+    started.clear()
+    assert len(flad.sweep("grid.json", quiet=True).runs) == 4
+    assert sorted(started) == ["model_name=replay seed=2", "model_name=wa seed=2"]
+    edit_source(monkeypatch, "models/wa.py", "\n@register", "\nEDITED = 1\n@register")
+    assert len(flad.sweep("grid.json", quiet=True).failures) == 2

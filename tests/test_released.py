@@ -181,9 +181,10 @@ def test_a_notebook_run_of_format_1_opens_but_cannot_be_known_for_current(stored
     assert flad.evaluate(folder)["now"]["top1"] == stored["acc"]
 
 
-def test_version_2_folders_and_records_open_and_resume():
-    """These were written by format version 2. Never regenerate them."""
-    shutil.copytree(DATA / "sweep-v2", ".", dirs_exist_ok=True)
+@pytest.mark.parametrize("version", [2, 3])
+def test_later_folders_and_records_open_and_resume(version):
+    """These were written by that format version. Never regenerate them."""
+    shutil.copytree(DATA / f"sweep-v{version}", ".", dirs_exist_ok=True)
     assert states() == ["finished", "finished", "interrupted"]
     stored = {run.name: run.results for run in find_runs(Path("runs")) if run.results}
     assert {run.name: run.results for run in recorded_runs("records.jsonl")} == stored

@@ -285,4 +285,4 @@ def test_stale_runs_are_marked_and_superseded_ones_left_out(monkeypatch):
     assert "STALE" not in report()[0]
     edit_source(monkeypatch, "runner/training/descent.py", "count += images", "count += 2 * images")
     text, (row,) = report()
-    assert "(n=1) [STALE]" in text and "(core)" in text and row["stale"] == "True"
+    assert "(n=1) [STALE]" in text and "descent.py)" in text and row["stale"] == "True"

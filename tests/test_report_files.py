@@ -152,3 +152,21 @@ def test_a_tuning_sweep_plots_validation_scores_and_keeps_a_smoke_test_apart():
     assert panel.get_ylabel() == "Val Acc (%)"
     (panel,) = drawings(plots.curve_drawings)[0].draw().axes
     assert max(line.get_ydata().max() for line in panel.lines) == 22
+
+
+def test_titles_say_what_was_run_and_file_names_stay_short():
+    fake(tiny(image_size=4), 40), fake(tiny("icarl", image_size=4), 60)
+    title = "Digits, 3 tasks [6 classes, 4 pixels, 12 images a class]"
+    assert f"## Accuracy on {title}" in report()[0]
+    assert Path("runs/report-tables/accuracy-on-digits-3-tasks.tex").exists()
+    (panel,) = drawings(plots.curve_drawings)[0].draw().axes
+    assert panel.get_title().replace("\n", " ") == f"{title}: SGD"
+
+
+def test_lengths_of_training_share_one_axis_of_cost():
+    axes = {"epochs": [1, 2, 4], "optimizer": ["sgd", "sam", "flad"]}
+    fake_sweep(sweep_file(axes), lambda v: {"accuracy": 10 * v["epochs"], "work": v["epochs"]})
+    (panel,) = drawings(cost_drawings)[0].draw().axes
+    lines = {bars.get_label(): bars.lines[0].get_xydata().tolist() for bars in panel.containers}
+    assert lines["SGD"] == [[300, 10], [600, 20], [1200, 40]]
+    assert lines["FLAD"] == [[2100, 10], [4200, 20], [8400, 40]]

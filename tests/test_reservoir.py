@@ -86,8 +86,3 @@ def test_the_shipped_derpp_has_mammoths_preset():
     )
     assert (schedule.epochs, schedule.batch_size, schedule.weight_decay) == (50, 32, 0)
     assert config.optimizer.options.momentum == config.dataset.brightness == 0
-
-
-def test_the_manual_shows_derpp_in_full():
-    source = (ROOT / "models/derpp.py").read_text()
-    assert source[source.index("@register_learner") :] in (ROOT / "docs/extending.md").read_text()

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -15,8 +16,10 @@ import flad
 from flad.runner.report.sources import read_sources
 from flad.runner.store.runs import find_runs
 from flad.runner.sweep import slurm
-from flad.runner.sweep.definition import load_sweep
+from flad.runner.sweep.definition import SlurmOptions, load_sweep
 from flad.runner.sweep.jobs import Job
+from flad.runner.training.assembly import Launch
+from flad.runner.training.signals import Interrupted
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the stand-ins are shell scripts")
 
@@ -178,3 +181,18 @@ def test_a_damaged_run_is_repaired_by_a_job_and_not_on_the_login_node(cluster):
     cluster.submit({"seed": [1]})
     assert cluster.titles() == ["seed=1"]
     assert [run.state for run in find_runs(Path("runs"))] == ["interrupted"]
+
+
+def test_a_job_saves_on_the_warning_signal_that_submitit_was_given(monkeypatch):
+    def run(job):
+        assert signal.SIGUSR1 in job.launch.stop_signals
+        raise Interrupted(signal.SIGUSR1)
+
+    monkeypatch.setenv("SUBMITIT_PREEMPT_SIGNAL", "USR1")
+    monkeypatch.setattr(Job, "run", run)
+    monkeypatch.setattr(slurm, "set_up_process", Mock())
+    monkeypatch.setattr(signal, "signal", Mock())
+    monkeypatch.setattr(signal, "raise_signal", requeue := Mock())
+    with pytest.raises(SystemExit):
+        slurm._Requeueable(SlurmOptions())(Job("", {}, Path("run"), Launch(Path())))
+    requeue.assert_called_once_with(signal.SIGUSR1)

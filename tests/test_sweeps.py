@@ -17,7 +17,7 @@ from flad import InputError
 from flad.runner.config import load_config
 from flad.runner.store.folder import RunFolder
 from flad.runner.store.runs import find_runs
-from flad.runner.sweep import cost
+from flad.runner.sweep import cost, jobs
 from flad.runner.sweep.definition import load_sweep
 from flad.runner.sweep.jobs import Job
 from flad.runner.training.assembly import Launch
@@ -312,3 +312,18 @@ def test_submitit_runs_the_jobs(capsys):
     (run,) = find_runs(Path("runs"))
     assert code == 0 and "1 of 1 runs finished" in out and (run.path / "accuracy.png").exists()
     assert_same_run(run.path, train(small(max_classes=4), "alone"))
+
+
+@pytest.mark.parametrize(
+    ("device", "expected"),
+    [
+        ("cuda", [0, 1, 0]),
+        (["0", "1", "2", "3"], [0, 1, 0]),
+        ("cuda:1", [1] * 3),
+        ("cpu", ["cpu"] * 3),
+    ],
+)
+def test_jobs_are_spread_over_the_gpus_that_exist(device, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    job = Job("", load_config(small(device=device)).values(), Path(), Launch(Path()))
+    assert [jobs._placed(job, slot, 3).values["device"] for slot in range(3)] == expected

@@ -109,6 +109,7 @@ def test_predict_holds_no_more_for_more_images(stored):
     run.network.head = run.network.head.grown(300)
     run.learner.task = flad.Task(1, 2, 300)
     run.layout.class_names.extend(map(str, range(296)))
+    run.layout.tasks[1] = run.learner.task
 
     def peak(count):
         tracemalloc.start()
@@ -187,7 +188,7 @@ def test_an_onnx_model_that_disagrees_is_not_written(stored, monkeypatch):
 
 def test_the_export_loads_without_the_project(stored, capsys):
     code, _, error = cli(capsys, "export", stored[1], "--output", "model.pt")
-    assert code == 0 and "not torch.load" in error
+    assert code == 0 and "torch.export.load" in error
     np.save("c.npy", coloured_images(2, 1))
     script = (
         "import json, sys; sys.modules['flad'] = None\n"
@@ -222,3 +223,9 @@ def test_mistakes_are_explained(stored, capsys):
         assert code == expected and message in error
     with pytest.raises(flad.InputError, match="head or nearest-mean"):
         flad.predict(folder, test, classifier="nme")
+
+
+def test_evaluate_gives_its_figures_where_it_cannot_write(stored, monkeypatch, capsys):
+    monkeypatch.setattr(Path, "replace", Mock(side_effect=PermissionError(13, "Permission denied")))
+    code, out, error = cli(capsys, "evaluate", stored[1])
+    assert code == 0 and "top1" in out and "confusion matrix is not saved" in error

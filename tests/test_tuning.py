@@ -165,4 +165,4 @@ def test_the_tutorials_commands_lead_to_the_table_that_it_inputs(capsys, monkeyp
     for words in map(str.split, re.findall(r"^python main.py (.*)", page, re.MULTILINE)):
         assert cli(capsys, *words, *["--formats", "none"] * (words[0] == "report"))[0] == 0
     table = Path("runs/tutorial-final", re.search(r"\\input{(.*)}", page)[1]).read_text()
-    assert "iCaRL &" in table and "n: 3." in table
+    assert "Replay &" in table and "n: 3." in table

@@ -36,7 +36,8 @@ def explained(error: BaseException) -> FladError | None:
         size = re.search(r"allocate ([\d.]+ (?:bytes|[KMGTPE]iB))", str(error))
         return FladError(
             f"Out of memory{f' when asking for {size[1]}' if size else ''}. Lower batch_size or "
-            "image_size, choose a smaller network, or run fewer jobs at a time."
+            "image_size, raise accumulate, choose a smaller network, or run fewer jobs at a time. "
+            "On a GPU, setting cuda_graph to false saves some memory too."
         )
     if isinstance(error, OverflowError) or "without overflow" in text:
         return FladError(

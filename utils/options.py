@@ -12,6 +12,8 @@ Recipe = Literal["pycil", "cflat"]
 Model = TypeVar("Model", bound=BaseModel)
 #: About the largest values that torch's int64 and float32 hold.
 _LARGEST = {int: 1e18, float: 1e38}
+#: A plan goes through every epoch.
+_MOST_EPOCHS = 1e6
 
 
 class Options(BaseModel):
@@ -89,12 +91,13 @@ def parse(
     try:
         return model.model_validate(_numbers(model, values, prefix), context={"recipe": recipe})
     except ValidationError as error:
-        problems: dict[str, str] = {}
+        problems: dict[str, dict[str, None]] = {}
         for detail in error.errors():
             key, text = _explain(model, detail)
             # A key that allows several types fails once for each.
-            problems[key] = f"{problems[key]}; or {text}" if key in problems else text
-        lines = (f"{prefix}{key}: {text}" if key else text for key, text in problems.items())
+            problems.setdefault(key, {})[text] = None
+        texts = {key: "; or ".join(found) for key, found in problems.items()}
+        lines = (f"{prefix}{key}: {text}" if key else text for key, text in texts.items())
         raise InputError("\n".join(lines)) from None
 
 
@@ -111,8 +114,9 @@ def _numbers(model: type[BaseModel], values: Mapping[str, Any], prefix: str) -> 
         kind = float if float in kinds else int if int in kinds else None
         if kind is None or type(value) not in (int, float):
             return value
-        if abs(value) > _LARGEST[kind] and not key.endswith("seed"):
-            raise InputError(f"{key}: too large to compute with. The limit is {_LARGEST[kind]:g}.")
+        limit = _MOST_EPOCHS if "epoch" in key else _LARGEST[kind]
+        if abs(value) > limit and not key.endswith("seed"):
+            raise InputError(f"{key}: too large to compute with. The limit is {limit:g}.")
         return int(value) if kind is int and type(value) is float and value.is_integer() else value
 
     return dict(values) | {

@@ -5,6 +5,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from .exact import exact_product
 from .prototypes import by_class
 
 
@@ -35,7 +36,8 @@ class ClassStatistics(nn.Module):
             earlier, mean = float(self.counts[label]), rows.mean(0)
             share, shift = len(rows) / (earlier + len(rows)), mean - self.means[label]
             spread = torch.cat([rows - mean, (earlier * share) ** 0.5 * shift[None]])
-            self.scatter[label] += spread.T @ spread if self.full else spread.square().sum(0)
+            scatter = exact_product(spread.T, spread) if self.full else spread.square().sum(0)
+            self.scatter[label] += scatter
             self.means[label] += share * shift
             self.counts[label] += len(rows)
 

@@ -34,7 +34,9 @@ FLAGS = {
     "--device": _value("DEVICE", "auto (default), cpu or cuda:N"),
     "--plugin": _repeated("FILE", "load a Python file of your own"),
     "--trust-plugins": _switch("run the plugins that a run folder holds"),
-    "--overwrite": _switch("replace files that this command did not write"),
+    "--overwrite": _switch(
+        "replace files that this command did not write, and records that disagree"
+    ),
     "--fresh": _switch("start over, keeping the old folder"),
     "--allow-stale": _switch("accept a run made by other code, marked as stale"),
     "--redo-stale": _switch("repeat the stale runs, keeping their old folders"),

@@ -49,7 +49,8 @@ def evaluate(classifier: str = "head", **keys: Any) -> int:
     print(f"\nWorst of {len(classes)} class(es), by {classifier}, on {images} image(s):")
     worst = [list(entry.values()) for entry in classes[:_WORST_SHOWN]]
     print_table([["class", "accuracy", "images", "most often taken for"], *worst])
-    print(f"\nConfusion matrix: {found['confusion']}")
+    if found["confusion"]:
+        print(f"\nConfusion matrix: {found['confusion']}")
     return 1 if found["reproduced"] is False else 0
 
 

@@ -44,7 +44,7 @@ def _figure(settings: list[tuple[str, list[Comparison]]]) -> Any:
 
 def _draw_source(panel: Any, classes: Sequence[int], row: Published, look: dict[str, str]) -> None:
     """Draw a curve in a band, or else the last accuracy with a bar. Both show the spread."""
-    spread, look = row.spread("acc"), look | {"label": wrapped(row.source), "mfc": "none"}
+    spread, look = row.spread("acc"), look | {"label": wrapped(row.source, 18), "mfc": "none"}
     if not row.curve:
         panel.errorbar(classes[-1], row.acc, spread, capsize=2, **look | {"ls": ""})
         return

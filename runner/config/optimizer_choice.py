@@ -162,7 +162,17 @@ class OptimizerChoice:
         else:
             settings["foreach"] = True
         settings |= {"lr": schedule.lr, "weight_decay": schedule.weight_decay}
-        return RuleOptimizer(self.rule, model, BASES[base](groups, **settings))
+        optimizer = BASES[base](groups, **settings)
+        if device.type == "cuda" and settings.get("momentum"):
+            optimizer.register_step_pre_hook(_start_all_momenta)
+        return RuleOptimizer(self.rule, model, optimizer)
+
+
+def _start_all_momenta(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """Fused SGD fails if one parameter gets its first gradient later than the others."""
+    for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+        if optimizer.state[parameter].get("momentum_buffer") is None:
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
 def _backbone_apart(

@@ -120,10 +120,16 @@ class Machine(Options):
         "auto", description='"auto", "cpu" (or -1), "cuda:N", or a list of GPU numbers.'
     )
     threads: int | None = Field(None, ge=1, le=1024, description="CPU threads; null is torch's.")
-    num_workers: int = Field(4, ge=0, le=256, description="Processes that decode streamed images.")
+    num_workers: int | None = Field(
+        None,
+        ge=0,
+        le=256,
+        description="Processes that decode and augment; null takes the spare cores.",
+    )
     cuda_graph: bool = Field(True, description="Replay each step on a GPU as one CUDA graph.")
     deterministic: bool = Field(
-        False, description="On a GPU, use only repeatable convolutions, which can be slower."
+        False,
+        description="On a GPU, use only repeatable kernels, which can be slower.",
     )
     checkpoint_seconds: float = Field(60, ge=0, description="Least time between saves in a task.")
     keep_checkpoints: Literal["all", "last"] = Field(

@@ -67,8 +67,12 @@ def counterparts(setting: Setting, rows: Iterable[Published]) -> list[Match]:
         if _names(row.method, "model_name", values["model_name"])
         and _names(row.dataset, "dataset", values["dataset"])
     ]
-    fewest = min((len(match.departures) for match in matches), default=0)
-    return [match for match in matches if len(match.departures) == fewest]
+
+    def distance(match: Match) -> tuple[int, bool]:
+        return len(match.departures), any(d.startswith("the optimizer") for d in match.departures)
+
+    least = min(map(distance, matches), default=None)
+    return [match for match in matches if distance(match) == least]
 
 
 def _names(text: str, key: str, name: str) -> bool:

@@ -51,7 +51,7 @@ def report(
     paths = user_paths(sources) or [Path("runs")]
     runs, studies = read_sources(paths, user_path(data_dir))
     if save is not None:
-        log.info("%s holds %d run(s).", save, save_runs(runs, save))
+        log.info("%s holds %d run(s).", save, save_runs(runs, save, overwrite))
     parts = comparisons(runs, studies, rows, baseline)
     title, usual = home(paths)
     folder = (usual if output is None else user_path(output)).resolve()

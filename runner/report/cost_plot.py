@@ -9,7 +9,7 @@ from ...utils.plotting import PAGE
 from . import drawing
 from .columns import COLUMNS, on
 from .drawing import Drawing, by_block, full_name, style, wrapped
-from .groups import Figure, Group, machines
+from .groups import Figure, Group, machines, partition
 from .layout import figure_title
 
 #: The most labelled points that fit a column, and a page. More get a legend.
@@ -24,7 +24,9 @@ def cost_drawings(groups: list[Group], figure: str = "acc") -> Iterator[Drawing]
         if len(members) < 2:
             continue
         start = f"{column}: {'validation ' * members[0].tuning}accuracy against"
-        draw = partial(cost_figure, members, figure=figure)
+        # One learner's blocks, such as lengths of training, are points of one curve.
+        joined = drawing.stand_apart(members) and len({group.learner for group in members}) == 1
+        draw = partial(_joined_figure if joined else cost_figure, members, figure=figure)
         # A method without gradient steps has no place on these axes.
         if len({s.mean for group in members if (s := group.spread("passes"))} - {0}) > 1:
             yield Drawing(f"{start} cost in passes", partial(draw, "Gradient passes", "passes"))
@@ -45,7 +47,7 @@ def cost_figure(
     blocks, names = by_block(groups), list(dict.fromkeys(group.place.name for group in groups))
     apart = drawing.stand_apart(groups)
     labelled = not apart and len(groups) <= _PAGE_LABELS
-    parts = blocks if apart else {next(iter(blocks), "") * (len(blocks) == 1): groups}
+    parts = blocks if apart else {drawing.heading(groups): groups}
     drawn, panels = drawing.grid(len(parts), 2.3 if apart else min(4.4, 2.1 + 0.1 * len(groups)))
     if len(groups) > _COLUMN_LABELS:
         drawn.set_figwidth(PAGE)
@@ -75,12 +77,37 @@ def cost_figure(
     return drawn
 
 
+def _joined_figure(
+    groups: list[Group], title: str, read: Figure, unit: str = "", figure: str = "acc"
+) -> Any:
+    """One line for each row, through its blocks."""
+    costs = {g: spread.mean for g in groups if (spread := g.spread(read)) and spread.mean > 0}
+    drawn, (panel,) = drawing.grid(1, 2.8)
+    for number, (name, line) in enumerate(partition(costs, lambda g: g.place.name).items()):
+        line.sort(key=costs.__getitem__)
+        scores = [
+            Spread.of([g.by_seed(g.shown(figure))[seed] for seed in g.by_seed(read)]) for g in line
+        ]
+        means, errors = [s.mean for s in scores], [s.standard_error or 0 for s in scores]
+        panel.errorbar(
+            [costs[g] for g in line], means, errors, label=wrapped(name), **style(number)
+        )
+    across = f"{title} ({unit})" if unit else title
+    panel.set(xlabel=across, ylabel=f"{figure_title(groups[0], figure)} (%)")
+    drawing.set_title(panel, drawing.heading(groups), [*costs])
+    _cost_axis(panel, [*costs.values()])
+    drawing.add_legend(drawn)
+    return drawn
+
+
 def _cost_axis(panel: Any, costs: list[float]) -> None:
     from matplotlib.ticker import LogLocator, NullLocator
 
     if max(costs) > 4 * min(costs):
         panel.set_xscale("log")
-        panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        panel.xaxis.set_major_locator(
+            LogLocator(subs=(1, 2, 5) if max(costs) < 30 * min(costs) else (1,))
+        )
         panel.xaxis.set_minor_locator(NullLocator())
     else:
         panel.locator_params("x", nbins=5)

@@ -47,6 +47,12 @@ def set_title(panel: Any, block: str, members: list[Group]) -> None:
     panel.text(0.02, 0.02, marks, transform=panel.transAxes, fontsize=5.5, in_layout=False)
 
 
+def heading(groups: list[Group]) -> str:
+    """Title a panel of all these groups by their benchmark, and their block if they share one."""
+    place = groups[0].place
+    return ": ".join(filter(None, [place.column, place.block * (len(by_block(groups)) == 1)]))
+
+
 def stand_apart(groups: list[Group]) -> bool:
     """Say whether there are too many methods for one panel, so that each block gets its own."""
     several = len(by_block(groups)) > 1 and len({group.place.name for group in groups}) > 1

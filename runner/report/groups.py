@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from ...analysis.health import describe_dead
@@ -11,7 +12,6 @@ from ...analysis.metrics import Spread
 from ...optimizers import BASES
 from ...utils.data import DATASETS, TaskOptions
 from ...utils.files import digest, without_paths
-from ...utils.logs import log
 from ..config import (
     BACKBONE_KEYS,
     OBSERVER_KEYS,
@@ -25,7 +25,7 @@ from ..config.labels import as_text, assignments, axis_name, flatten, proper, se
 from ..config.optimizer_choice import OptimizerOptions
 from ..published.matching import Setting
 from ..store.results import never_ruled
-from ..store.runs import Run
+from ..store.runs import Run, counted
 from ..sweep.definition import Contrast
 from . import columns, statistics
 
@@ -37,6 +37,14 @@ BATCH_DEPENDENT = "batch-dependent"
 #: Keys that leave accuracy as it is.
 INCIDENTAL = ("prefix", *OBSERVER_KEYS)
 WHEN_KEYS = {f"optimizer.{key}" for key in optimizer_choice.WHEN_KEYS}
+_CUTS = {
+    "max_classes": "{} classes",
+    "image_size": "{} pixels",
+    "train_per_class": "{} images a class",
+    "shots": "{} shots",
+    "label_noise": "{:.0%} label noise",
+    "imbalance_factor": "imbalance {:g}",
+}
 
 
 def partition(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
@@ -69,6 +77,8 @@ class Place:
 @dataclass(eq=False)
 class Group:
     runs: list[Run]
+    #: Set if other code gave results for the same config.
+    code: str = ""
     benchmark: str = ""
     optimizer: str = ""
     #: The keys, other than the optimizer's, that differ from another group of this learner.
@@ -92,6 +102,7 @@ class Group:
         backbone = self.config["convnet_type"].removeprefix("cosine_").removeprefix("memo_")
         #: The dotted keys that differ from their defaults, and all dotted keys.
         self.changed = flatten(self.identity) | {"convnet_type": backbone}
+        self.changed |= {"code": self.code} if self.code else {}
         self.values = flatten(self.config) | self.changed
         #: The keys that say which images the data set has.
         self.dataset = {k: v for k, v in self.identity.items() if k in {*_data_keys(), "prefix"}}
@@ -188,7 +199,12 @@ class Group:
 
 def group_runs(runs: list[Run]) -> list[Group]:
     by_identity = partition(runs, lambda run: digest(run.identity)).values()
-    groups = [Group(_one_per_seed(part)) for alike in by_identity for part in _by_data(alike)]
+    groups = []
+    for same_data in (part for alike in by_identity for part in _by("data", alike)):
+        for same_code in (versions := _by("code", same_data)):
+            seeds = partition(same_code, lambda run: run.seeds).values()
+            code = next((run.code for run in same_code if run.code), "")[:6]
+            groups.append(Group([*map(counted, seeds)], code if versions[1:] else ""))
     for position, group in enumerate(groups):
         group.position = position
     return name_groups(groups)
@@ -206,21 +222,11 @@ def name_groups(groups: list[Group]) -> list[Group]:
     )
 
 
-def _by_data(runs: list[Run]) -> Iterable[list[Run]]:
-    """Separate runs on different images. Those that have not started go with the first."""
-    usual = next((run.data for run in runs if run.data), None)
-    return partition(runs, lambda run: run.data or usual).values()
-
-
-def _one_per_seed(runs: list[Run]) -> list[Run]:
-    kept = []
-    for copies in partition(runs, lambda run: run.seeds).values():
-        kept.append(max(copies, key=lambda r: (bool(r.results), r.state != "stale", r.tasks_done)))
-        # One run may serve several sweeps, and so come more than once.
-        distinct = {run.results["seconds"] for run in copies if run.results}
-        if len(distinct) > 1:
-            log.warning(f"One run was made {len(distinct)} times. Counting only {kept[-1].path}.")
-    return kept
+def _by(fingerprint: str, runs: list[Run]) -> list[list[Run]]:
+    """Separate runs by their data or their code. Those that have none yet go with a current one."""
+    read = attrgetter(fingerprint)
+    usual = read(max(runs, key=lambda run: (bool(read(run)), run.state != "stale")))
+    return [*partition(runs, lambda run: read(run) or usual).values()]
 
 
 def machines(groups: Iterable[Group]) -> list[str]:
@@ -265,7 +271,15 @@ def benchmark_names(
                 ]
                 copy = f"data {group.data[:6]}" if len(copies) > 1 and group.data else ""
                 names[group] = ", ".join(filter(None, [*start, *details, copy])) or "All data"
+                if spelled and (cuts := _cuts(setting(group), {*differing})):
+                    names[group] += f" [{cuts}]"
     return names
+
+
+def _cuts(setting: Mapping[str, Any], named: Collection[str]) -> str:
+    """Say how a benchmark is less than its data set's name promises."""
+    given = (key for key in _CUTS if setting.get(key) and key not in named)
+    return ", ".join(_CUTS[key].format(setting[key]) for key in given)
 
 
 def _name_rivals(rivals: list[Group]) -> None:
@@ -285,4 +299,5 @@ def _name_rivals(rivals: list[Group]) -> None:
         group.optimizer_keys = [k for k in dict.fromkeys(keys) if k in options and k != "name"]
         details = assignments(options, group.optimizer_keys) + ", our variant" * ours
         group.optimizer = f"{group.rule} ({details})" if details else group.rule
-        group.variant, group.rivals = assignments(flatten(group.config), differing), rivals
+        variant = assignments(flatten(group.config), differing), group.code and f"code={group.code}"
+        group.variant, group.rivals = ", ".join(filter(None, variant)), rivals

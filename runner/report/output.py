@@ -23,7 +23,7 @@ class Output(OwnFiles):
 
     def _stem(self, folder: str, title: str) -> str:
         """Name a file after its title, so that a paper's link to it outlasts further runs."""
-        words = "-".join(re.findall("[a-z0-9]+", title.lower()))
+        words = "-".join(re.findall("[a-z0-9]+", re.sub(r" \[.*?\]", "", title).lower()))
         words = words if len(words) <= 120 else f"{words[:60]}-{words[-60:]}"
         stem = f"{self._name}-{folder}/{words}"
         taken = {name.rpartition(".")[0] for name in self.contents}

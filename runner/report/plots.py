@@ -99,6 +99,6 @@ def _curves(groups: list[Group], curve: Curve, across: str, up: str) -> Any:
             ticks = sorted({x for line in panel.lines for x in line.get_xdata()})
             panel.set_xticks(ticks[:: -(-len(ticks) // (6 if apart else 10))])
         panel.set(xlabel=across, ylabel=up)
-        drawing.set_title(panel, block * (apart or len(blocks) == 1), members if apart else [])
+        drawing.set_title(panel, *((block, members) if apart else (drawing.heading(groups), [])))
     drawing.add_legend(figure)
     return figure

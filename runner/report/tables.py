@@ -177,7 +177,7 @@ def problem_table(runs: list[Run], folder: Path) -> Table:
 
 def settings_table(groups: list[Group]) -> Table:
     rows: dict[Any, list[Text]] = {
-        (group.runs[0].path.parent.name, group.data): [
+        (group.runs[0].path.parent.name, group.data, group.code): [
             group.runs[0].path.parent.name,
             ", ".join(str(run.seeds[0]) for run in group.runs if run.results),
             assignments(flat, flat),

@@ -9,13 +9,21 @@ from ...utils.data import DATASETS
 from ...utils.data.scenario import fingerprint, read_content
 from ...utils.errors import InputError
 from ...utils.files import Paths, digest, user_path, user_paths
-from ...utils.logs import log
+from ...utils.logs import log, warn_of_input
 from ...utils.options import parse
 from .code.stamp import Stamp, describe_changes
 from .folder import DATA_CHANGED, SUPERSEDED, RunFolder
 from .manifest import listed_cells
 from .migrate import CLASS_ORDER, measured_in_class_order, wrong_figures
-from .records import Record, figures_of, holds_records, read_records, record_of, save_records
+from .records import (
+    Record,
+    disagree,
+    figures_of,
+    holds_records,
+    read_records,
+    record_of,
+    save_records,
+)
 
 
 @dataclass
@@ -35,6 +43,10 @@ class Run:
     record: Record | None = None
     tasks_done: int = 0
     stale_analysis: str = ""
+    #: The fingerprint of the code that gave its results.
+    code: str | None = None
+    #: The file that its record is from.
+    source: Path | None = None
 
     @property
     def seeds(self) -> tuple[int, int]:
@@ -67,16 +79,39 @@ def find_runs(sources: Paths, data_dir: Path | None = None) -> list[Run]:
         places.setdefault(run.name, []).append(index)
     for run in recorded_runs(paths):
         copies = [i for i in places.get(run.name, ()) if runs[i].data in (None, run.data)]
-        for index in copies:
+        alike = [i for i in copies if not disagree(run.results, runs[i].results)]
+        for index in alike:
             if _worth(run) > _worth(runs[index]):
-                known = runs[index]
-                runs[index] = replace(run, path=known.path, labels=known.labels or run.labels)
-        if not copies:
+                runs[index] = _in_place_of(runs[index], run)
+        if not alike:
             places.setdefault(run.name, []).append(len(runs))
-            runs.append(run)
+            runs.append(_in_place_of(runs[copies[0]], run) if copies else run)
     if not runs:
         raise InputError(f"There are no runs in {', '.join(map(str, paths))}.")
     return runs
+
+
+def _in_place_of(known: Run, run: Run) -> Run:
+    return replace(run, path=known.path, labels=known.labels or run.labels)
+
+
+def counted(copies: list[Run]) -> Run:
+    """Choose among copies of one run: a finished one, then a current one, then the first found."""
+    chosen = max(copies, key=_worth)
+    # One run may serve several sweeps, and so come more than once.
+    made = {_outcome(run): run for run in reversed(copies) if run.results}
+    for (acc, *_), other in made.items():
+        if _outcome(other) != _outcome(chosen):
+            warn_of_input(
+                f"One run was made twice. Counting Acc {_outcome(chosen)[0]:.2f} from "
+                f"{chosen.source or chosen.path}, and not {acc:.2f} from "
+                f"{other.source or other.path}."
+            )
+    return chosen
+
+
+def _outcome(run: Run) -> tuple[float, ...]:
+    return tuple((run.results or {})[key] for key in ("acc", "aaa", "seconds"))
 
 
 def _worth(run: Run) -> tuple[bool, bool, int]:
@@ -96,9 +131,11 @@ def _recorded(file: Path, record: Record) -> Run:
     figures, path = figures_of(record), file.parent / record["folder"]
     run = Run(path, record["identity"], record["config"], len(figures["classes_seen"]))
     run.labels, run.data, run.results = record["labels"], record["data"], record["results"]
-    run.record, run.tasks_done = record, len(figures["top1"])
-    reasons = describe_changes(Stamp.stored(record).changed_on_disk()) + record["stale"]
+    run.record, run.source, run.tasks_done = record, file, len(figures["top1"])
+    stamp = Stamp.stored(record)
+    reasons = describe_changes(stamp.changed_on_disk()) + record["stale"]
     if run.results:
+        run.code = stamp.fingerprint()
         run.state, run.detail = "stale" if reasons else "finished", "; ".join(reasons)
     else:
         run.state = "unfinished"
@@ -106,11 +143,11 @@ def _recorded(file: Path, record: Record) -> Run:
     return run
 
 
-def save_runs(runs: list[Run], file: str | Path) -> int:
+def save_runs(runs: list[Run], file: str | Path, overwrite: bool = False) -> int:
     """Add the runs that have finished a task to a file of records, and return its new length."""
     begun = (run for run in runs if run.tasks_done)
     records = [run.record or record_of(RunFolder(run.path), run.labels) for run in begun]
-    return save_records(user_path(file), records)
+    return save_records(user_path(file), records, overwrite)
 
 
 def _runs_in(folder: Path, data_dir: Path | None) -> list[Run]:
@@ -146,7 +183,8 @@ def _read_run(folder: RunFolder, data_dir: Path | None, fingerprints: dict[str, 
         run.detail = f"{run.tasks_done} of {run.tasks} tasks"
         return run
     run.results, run.tasks_done = folder.read("results.json"), run.tasks
-    reasons = describe_changes(folder.stamp().changed_on_disk()) + folder.last_seen()
+    run.code = (stamp := folder.stamp()).fingerprint()
+    reasons = describe_changes(stamp.changed_on_disk()) + folder.last_seen()
     reasons += wrong_figures(config, run.results)
     if data_dir and (today := current_data(config, data_dir, fingerprints)):
         reasons = [reason for reason in reasons if reason != DATA_CHANGED]

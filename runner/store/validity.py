@@ -15,7 +15,7 @@ from .folder import DATA_CHANGED, RunFolder
 from .migrate import wrong_figures
 
 
-def verify(folder: RunFolder, config: Config, data: ScenarioData, allow_stale: bool) -> list[str]:
+def verify(folder: RunFolder, config: Config, fingerprint: str, allow_stale: bool) -> list[str]:
     """Refuse another config's folder, and return why this run is stale, if it may be."""
     record = folder.read("run.json")
     if not folder.has_config and record["identity"] == config.identity():
@@ -29,7 +29,7 @@ def verify(folder: RunFolder, config: Config, data: ScenarioData, allow_stale: b
             f"({', '.join(differing) or 'see run.json'}). Use --fresh to set it aside."
         )
     changed = _changed_code(folder, config)
-    other_data = [DATA_CHANGED] if record["data"] != data.fingerprint else []
+    other_data = [DATA_CHANGED] if record["data"] != fingerprint else []
     folder.update(stale=describe_changes(list(filter(is_live, changed))) + other_data)
     reasons = describe_changes(changed) + other_data
     with suppress(DamagedFileError):
@@ -53,7 +53,7 @@ def verify(folder: RunFolder, config: Config, data: ScenarioData, allow_stale: b
 
 def is_stale(folder: RunFolder, config: Config, data: ScenarioData) -> bool:
     try:
-        return folder.started and bool(verify(folder, config, data, allow_stale=False))
+        return folder.started and bool(verify(folder, config, data.fingerprint, allow_stale=False))
     except (StaleRunError, DamagedFileError):
         return True
 

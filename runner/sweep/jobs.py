@@ -18,11 +18,13 @@ from typing import Any
 import torch
 
 from ...utils.config_files import Values
+from ...utils.data.workers import usable_cores
 from ...utils.errors import FladError, explained
 from ...utils.files import PROJECT_ROOT, write_atomically
 from ...utils.imports import same_imports
 from ...utils.logs import log
 from ..config import Config, resolve
+from ..config.settings import parsed_device
 from ..run import opened, run_seeds, set_aside
 from ..store.folder import BusyError, RunFolder
 from ..training.assembly import Launch
@@ -154,11 +156,12 @@ def _placed(job: Job, slot: int, slots: int) -> Job:
     values = dict(job.values)
     if slots > 1:
         values["threads"] = values["threads"] or max(1, torch.get_num_threads() // slots)
-    devices = values["device"]
-    if devices == "auto" and torch.cuda.device_count():
-        devices = list(range(torch.cuda.device_count()))
-    if isinstance(devices, list):
-        values["device"] = devices[slot % len(devices)]
+        if values["num_workers"] is None:
+            values["num_workers"] = max(0, usable_cores() // slots - 1)
+    (kind, listed), present = parsed_device(values["device"]), range(torch.cuda.device_count())
+    # A file of PyCIL's may list more GPUs than this machine has.
+    if kind != "cpu" and (gpus := [n for n in listed if n in present] if listed else present):
+        values["device"] = gpus[slot % len(gpus)]
     return replace(job, values=values)
 
 

@@ -28,7 +28,7 @@ from ..training.team.joining import launched_processes
 from .cluster import on_cluster
 from .cost import estimate_cost, first_users, planned
 from .definition import Cell, Sweep, load_sweep
-from .done import recorded
+from .done import finished, recorded
 from .jobs import Job, run_locally
 from .relay import Relay
 from .slurm import run_on_slurm
@@ -106,6 +106,10 @@ def sweep(
         if elsewhere:
             save_records(folder / "done.jsonl", elsewhere.values())
         log.info("%d runs in %s", len(work), folder)
+        if settled := set() if fresh else finished(cells, folder, data):
+            log.info("%d of them are finished already.", len(settled))
+        work = [job for job in work if job.folder not in settled]
+        cells = [cell for cell in cells if cell.folder not in settled]
         _carry_out(work, cells, definition, executor, jobs, shown)
         failures = {job.title: reason for job in work if (reason := job.problem())}
         paths = {folder / cell.folder for cell in asked}

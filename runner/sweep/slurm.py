@@ -44,7 +44,8 @@ class _Requeueable:
         set_up_process()
         rank = _stand_in_for_torchrun() if self._several else 0
         # --fresh has been carried out on submission; a requeued job must resume.
-        signals = *STOP_SIGNALS, signal.SIGUSR2
+        warning = signal.Signals["SIG" + os.getenv("SUBMITIT_PREEMPT_SIGNAL", "USR2")]
+        signals = *STOP_SIGNALS, warning
         launch = replace(job.launch, fresh=False, quiet=False, stop_signals=signals)
         try:
             if not replace(job, launch=launch).run():
@@ -55,8 +56,8 @@ class _Requeueable:
             # Slurm may end a whole job when one process fails, before the first has requeued it.
             if rank or RunFolder(job.path).finished:
                 return
-            if stop.number == signal.SIGUSR2:
-                signal.raise_signal(signal.SIGUSR2)  # to submitit's handler, now restored
+            if stop.number == warning:
+                signal.raise_signal(warning)  # to submitit's handler, now restored
             sys.exit(stop.exit_code)  # Cancelled, or pre-empted and requeued by Slurm itself.
 
     def checkpoint(self, job: Job) -> Any:

@@ -18,6 +18,7 @@ from ..store import migrate
 from .context import RunContext
 from .device.compilation import phase_pixel_passes, should_compile
 from .device.cuda_graph import GraphedStep
+from .device.setup import tuned_for_shapes
 from .feed import Feed, HookedBatch, whole_size
 from .plan import PlannedPhase
 from .step import Step
@@ -36,13 +37,13 @@ class Descent:
         """Return the phase's record."""
         run, feed, plan, choice = self._run, self._feed, self._plan, self._run.config.optimizer
         pixels = phase_pixel_passes(plan, choice.rule, run.scenario.layout.framing)
-        setting = run.config.settings.compile
-        compiled = should_compile(setting, self._phase.model, pixels, run.device)
+        phase = self._phase
+        compiled = should_compile(run.config.settings.compile, phase.model, pixels, run.device)
         eager = self._make_step(compiled)
         graphed = run.device.type == "cuda" and run.config.machine.cuda_graph
         step, batches = GraphedStep(eager) if graphed else eager, feed.steps(self._current.step)
         try:
-            with training(self._phase.parameters()):
+            with training(phase.parameters()), tuned_for_shapes(not phase.varying_shapes):
                 for epoch, end in enumerate(feed.starts[1:], 1):
                     if self._current.step < end:
                         self._train_epoch(step, batches, end)

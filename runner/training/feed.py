@@ -4,6 +4,7 @@ import itertools
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -47,9 +48,11 @@ class _Vectors(Source):
     def __init__(self, vectors: Tensor, labels: Tensor) -> None:
         self._vectors, self._targets = vectors, labels.to(vectors.device)
         self.labels, self.transform = labels.cpu(), _Unchanged([0.0], [1.0])
-        self.device = self.request_device = vectors.device
+        self.images, self.device = vectors, vectors.device
 
-    def fetch(self, requests: Iterable[Request]) -> Iterator[RawBatch]:
+    def fetch(
+        self, requests: Iterable[Request], transform: Transform | None = None
+    ) -> Iterator[RawBatch]:
         return (RawBatch(self._vectors[rows], self._targets[rows], None) for rows, _ in requests)
 
 
@@ -127,13 +130,14 @@ class Feed:
         steps: Iterable[int],
     ) -> Iterator[RawBatch]:
         size, seed = self.phase.schedule.batch_size, (*self.name, purpose)
-        requests = samples.requests(size, seed, start, stop, full, self.balanced)
+        requests = samples.requests(size, seed, start, stop, full, self.balanced, self.transform)
+        fetch = partial(samples.source.fetch, transform=self.transform)
         if not (self.phase.has_hooks or self.part):
-            return samples.source.fetch(requests)
+            return fetch(requests)
         wanted, fetched = itertools.tee(requests)
         if self.phase.has_hooks:
-            return map(self._hooked, samples.source.fetch(fetched), wanted, steps)
-        return map(_as_part, samples.source.fetch(map(self._own_part, fetched)), wanted)
+            return map(self._hooked, fetch(fetched), wanted, steps)
+        return map(_as_part, fetch(map(self._own_part, fetched)), wanted)
 
     def _own_part(self, request: Request) -> Request:
         assert self.part
@@ -158,7 +162,7 @@ class Feed:
     def _load(self, rows: Tensor, random: torch.Generator | None) -> Batch:
         source = self.data.select(rows).source
         draws = torch.rand(len(rows), DRAWS, generator=random)
-        (raw,) = source.fetch([(rows.to(source.request_device), draws.to(source.request_device))])
+        (raw,) = source.fetch([(rows.to(source.requests_on()), draws.to(source.requests_on()))])
         return Batch(self._image_transform(raw.pixels, raw.draws), raw.labels)
 
 

@@ -63,7 +63,6 @@ class Step:
             "takes its batch in shares": self._split,
             "runs the learner's step hooks": self.phase.has_hooks,
             "has batches of varying size": self.phase.varying_shapes,
-            "augments images on the CPU": self._transform.on_host,
         }
         return next((text for text, present in obstacles.items() if present), None)
 
@@ -86,7 +85,8 @@ class Step:
 
     def forward(self, raw: RawBatch) -> None:
         """Evaluate the loss without training, which moves BatchNorm's statistics alone."""
-        with self._kernels(raw), self._privately():
+        # The caller changes BatchNorm's momentum for each batch, and each would need compiling.
+        with self._kernels(raw, recurring=False), self._privately():
             self._passes(raw).forward()
 
     def _passes(self, raw: RawBatch) -> "Whole | Shares":
@@ -117,10 +117,10 @@ class Step:
         """Processes have different shares, so nothing within a step may count on the others."""
         return working_in(ALONE) if self._split else nullcontext()
 
-    def _kernels(self, raw: RawBatch) -> AbstractContextManager[None]:
+    def _kernels(self, raw: RawBatch, recurring: bool = True) -> AbstractContextManager[None]:
         # The short last batch has another size in every task, and each would need compiling.
         full = whole_size(raw) == self.phase.schedule.batch_size
-        recurring = full and not self.phase.varying_shapes
+        recurring &= full and not self.phase.varying_shapes
         return use_kernels(choose_kernels(self._compiled, raw.pixels.device, recurring))
 
     def _autocast(self, beside: Tensor) -> AbstractContextManager[Any]:

@@ -50,10 +50,13 @@ def _from_torchvision() -> dict[str, Augmentation]:
     from torchvision import transforms  # It takes seconds to load, and most runs can do without.
 
     policy = transforms.AutoAugmentPolicy.CIFAR10
-    return {
+    policies = {
         "autoaugment": transforms.AutoAugment(policy, fill=_GREY),
         "randaugment": transforms.RandAugment(fill=_GREY),
     }
+    for each in policies.values():  # Most of a call would go into rebuilding this table.
+        each._augmentation_space = cache(each._augmentation_space)
+    return {name: each.forward for name, each in policies.items()}
 
 
 def augmentation_names(names: Iterable[str]) -> list[str]:
@@ -77,16 +80,18 @@ def augment(pixels: Tensor, draws: Tensor, names: Sequence[str]) -> Tensor:
             plane = values[..., 0] if values.shape[2] == 1 else values
             image = Image.fromarray(plane)
             for name in names:
-                _seed_streams(derive_seed("augmentation", name, str(drawn)))
+                seed = derive_seed("augmentation", name, str(drawn))
+                for seed_stream in _STREAMS.get(AUGMENTATIONS[name], _ALL_STREAMS):
+                    seed_stream(seed)
                 image = _applied(name, image)
             plane[:] = np.asarray(image)
     return torch.from_numpy(batch).to(pixels.device)
 
 
 def _applied(name: str, image: Image.Image) -> Image.Image:
-    expected, result = _description(image), AUGMENTATIONS[name](image)
-    if (found := _description(result)) != expected:
-        raise InputError(f"augmentations: {name} must return {expected}, not {found}.")
+    result = AUGMENTATIONS[name](image)
+    if result is not image and (found := _description(result)) != _description(image):
+        raise InputError(f"augmentations: {name} must return {_description(image)}, not {found}.")
     return result
 
 
@@ -96,10 +101,21 @@ def _description(value: object) -> str:
     return f"a {type(value).__name__}"
 
 
-def _seed_streams(seed: int) -> None:
-    torch.default_generator.manual_seed(seed)
+def _seed_numpy(seed: int) -> None:
     np.random.seed(seed >> 31)  # It takes 32 bits, and with the low ones it would repeat torch.
-    random.seed(seed)
+
+
+_ALL_STREAMS: list[Callable[[int], object]] = [
+    torch.default_generator.manual_seed,
+    random.seed,
+    _seed_numpy,
+]
+#: Seeding takes as long as some augmentations do, so ours get only the stream that they draw from.
+_STREAMS: dict[Augmentation, list[Callable[[int], object]]] = {
+    autoaugment: [torch.default_generator.manual_seed],
+    randaugment: [torch.default_generator.manual_seed],
+    cutout: [random.seed],
+}
 
 
 @contextmanager

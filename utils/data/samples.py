@@ -1,5 +1,6 @@
 """Sets of labelled images, and the batches drawn from them."""
 
+import copy
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sized
@@ -11,10 +12,13 @@ import torch
 from torch import Tensor
 from torch.utils import data
 
+from ..errors import InputError
+from ..registry import is_built_in
 from ..seeding import generator
+from .augmentations import AUGMENTATIONS
 from .image_files import ImageFiles
 from .transform import DRAWS, Transform
-from .workers import obey_only_the_run, start_workers, usable_cores
+from .workers import forks, obey_only_the_run, spare_cores, start_workers, usable_cores
 
 Request = tuple[Tensor, Tensor | None]  # rows, and their draws when augmenting
 
@@ -35,14 +39,26 @@ class RawBatch(NamedTuple):
     draws: Tensor | None
 
 
-class _Decoder(data.Dataset[Any]):
-    def __init__(self, images: ImageFiles) -> None:
-        self.images = images
+@dataclass
+class _Preparer(data.Dataset[Any]):
+    """A worker's part of a batch: decoding its images, augmenting them, or both."""
 
-    def __getitem__(self, request: tuple[np.ndarray, np.ndarray | None]) -> Any:
+    images: np.ndarray | ImageFiles
+    transform: Transform | None
+
+    def __getitem__(self, request: tuple[np.ndarray, np.ndarray | None]) -> Tensor | InputError:
         rows, draws = request
-        regions = None if draws is None else draws[:, 0].tolist()
-        return self.images.decode(rows.tolist(), regions), rows, draws
+        try:
+            if isinstance(self.images, ImageFiles):
+                regions = None if draws is None else draws[:, 0].tolist()
+                pixels = torch.from_numpy(self.images.decode(rows.tolist(), regions))
+            else:
+                pixels = torch.from_numpy(self.images[rows])
+            if self.transform is None or draws is None:
+                return pixels
+            return self.transform.augmented(pixels, torch.from_numpy(draws)).byte()
+        except InputError as error:  # The loader would bury its message in a traceback.
+            return error
 
 
 class Source:
@@ -54,18 +70,16 @@ class Source:
         labels: np.ndarray,
         transform: Transform,
         device: torch.device,
-        workers: int = 0,
+        workers: int | None = 0,
     ) -> None:
         self.images = (
             images if isinstance(images, ImageFiles) else torch.tensor(images, device=device)
         )
         self.labels = torch.tensor(labels, dtype=torch.int64)
         self.transform, self.device = transform.to(device), device
-        self._workers = min(workers, usable_cores())
+        self._host_images, self._workers = images, workers
         self._device_labels = self.labels.to(device)
         streamed = isinstance(self.images, ImageFiles)
-        #: Where `fetch` wants its requests.
-        self.request_device = torch.device("cpu") if streamed else device
         self.evaluation_batch = 512 if device.type == "cuda" and not streamed else 128
         side = images.framing.height if isinstance(images, ImageFiles) else images.shape[1]
         if device.type == "cpu" and side > 128:  # A ViT would take a minute for a batch.
@@ -74,27 +88,50 @@ class Source:
     def select(self, rows: Tensor | np.ndarray) -> "Samples":
         return Samples(self, torch.as_tensor(rows, dtype=torch.int64).cpu())
 
-    def fetch(self, requests: Iterable[Request]) -> Iterator[RawBatch]:
-        if isinstance(self.images, Tensor):
+    def fetch(
+        self, requests: Iterable[Request], transform: Transform | None = None
+    ) -> Iterator[RawBatch]:
+        """Load batches. If `transform` names augmentations, they come augmented and without draws.
+
+        Named augmentations take far longer than a GPU's step, so workers apply them ahead of it.
+        """
+        transform = transform if transform and transform.augmentations else None
+        if isinstance(self.images, Tensor) and not transform:
             for rows, draws in requests:
                 yield RawBatch(self.images.index_select(0, rows), self._device_labels[rows], draws)
             return
         alone = isinstance(requests, Sized) and len(requests) == 1  # Not worth starting workers.
+        asked, served = itertools.tee(requests)
         loader = data.DataLoader(
-            _Decoder(self.images),
+            _Preparer(self._host_images, transform and copy.deepcopy(transform).cpu()),
             batch_size=None,
-            sampler=((r.numpy(), d if d is None else d.numpy()) for r, d in requests),
-            num_workers=0 if alone else self._workers,
+            sampler=((r.cpu().numpy(), d if d is None else d.cpu().numpy()) for r, d in asked),
+            num_workers=0 if alone else self._worker_count(transform),
             worker_init_fn=obey_only_the_run,
             pin_memory=self.device.type == "cuda",
             generator=torch.Generator(),  # or it would draw from the global stream
         )
-        for pixels, rows, draws in start_workers(loader):
+        for pixels, (rows, draws) in zip(start_workers(loader), served, strict=True):
+            if isinstance(pixels, InputError):
+                raise pixels
             yield RawBatch(
                 pixels.to(self.device, non_blocking=True),
                 self._device_labels[rows.to(self.device, non_blocking=True)],
-                None if draws is None else draws.to(self.device, non_blocking=True),
+                None if draws is None or transform else draws.to(self.device, non_blocking=True),
             )
+
+    def requests_on(self, transform: Transform | None = None) -> torch.device:
+        """Say where `fetch` wants its requests."""
+        at_hand = isinstance(self.images, Tensor) and not (transform and transform.augmentations)
+        return self.device if at_hand else torch.device("cpu")
+
+    def _worker_count(self, transform: Transform | None) -> int:
+        added = (AUGMENTATIONS[name] for name in (transform.augmentations if transform else ()))
+        if not forks() and not all(map(is_built_in, added)):
+            return 0  # A worker that starts afresh has not loaded the user's plugins.
+        if self._workers is not None:
+            return min(self._workers, usable_cores())
+        return spare_cores(self.device, decodes=not isinstance(self.images, Tensor))
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,16 +168,17 @@ class Samples:
 
     def batches(self, size: int | None = None) -> Iterator[Batch]:
         """Go through the set in order, without augmentation."""
-        rows = self.rows.to(self.source.request_device).split(size or self.source.evaluation_batch)
+        rows = self.rows.to(self.source.requests_on()).split(size or self.source.evaluation_batch)
         for raw in self.source.fetch((part, None) for part in rows):
             yield Batch(self.source.transform(raw.pixels), raw.labels)
 
     def training_batches(self, size: int) -> Iterator[Batch]:
         """Go through the set once, shuffled and augmented by torch's global random stream."""
         seed = int(torch.randint(2**62, ()))
-        requests = self.requests(size, (seed,), stop=math.ceil(len(self) / size))
-        for raw in self.source.fetch(requests):
-            yield Batch(self.source.transform(raw.pixels, raw.draws), raw.labels)
+        transform, count = self.source.transform, math.ceil(len(self) / size)
+        requests = self.requests(size, (seed,), stop=count, transform=transform)
+        for raw in self.source.fetch(requests, transform):
+            yield Batch(transform(raw.pixels, raw.draws), raw.labels)
 
     def requests(
         self,
@@ -150,6 +188,7 @@ class Samples:
         stop: int | None = None,
         full_batches: bool = False,
         balanced: bool = False,
+        transform: Transform | None = None,
     ) -> Iterator[Request]:
         """Yield the rows and draws of batches `start` to `stop` of endless shuffled passes.
 
@@ -157,6 +196,7 @@ class Samples:
         A `balanced` pass draws as many rows with replacement, every class being equally likely.
         """
         per_pass = max(1, len(self) // size) if full_batches else math.ceil(len(self) / size)
+        device = self.source.requests_on(transform)
 
         def endless() -> Iterator[Request]:
             first_pass, skipped = divmod(start, per_pass)
@@ -164,7 +204,7 @@ class Samples:
                 random = generator(*seed, number)
                 rows = self.rows[self._order(random, balanced)]
                 draws = torch.rand(len(self), DRAWS, generator=random)
-                parts = (part.to(self.source.request_device).split(size) for part in (rows, draws))
+                parts = (part.to(device).split(size) for part in (rows, draws))
                 yield from list(zip(*parts, strict=True))[skipped:per_pass]
                 skipped = 0
 

@@ -87,7 +87,7 @@ class Scenario:
     """The training, test and validation samples of each task."""
 
     def __init__(
-        self, content: ScenarioData, dataset: Dataset, device: torch.device, workers: int = 0
+        self, content: ScenarioData, dataset: Dataset, device: torch.device, workers: int | None = 0
     ) -> None:
         self.content, self.layout = content, content.layout
         framing, padding = self.layout.framing, dataset.crop_padding

@@ -22,8 +22,6 @@ class Transform(nn.Module):
 
     scale: Tensor
     shift: Tensor
-    #: Whether augmenting leaves the device, which rules out a CUDA graph.
-    on_host = False
 
     def __init__(
         self,
@@ -38,7 +36,7 @@ class Transform(nn.Module):
         self.crop_padding, self.flip, self.brightness = crop_padding, flip, brightness
         self.register_buffer("scale", 1 / (255 * torch.tensor(std)))
         self.register_buffer("shift", -torch.tensor(mean) / torch.tensor(std))
-        self._use(augmentation_names(augmentations))
+        self.augmentations = augmentation_names(augmentations)
 
     def with_augmentations(self, names: Sequence[str]) -> "Transform":
         """Return a transform that ends with these augmentations, or this one if it has them all."""
@@ -46,27 +44,27 @@ class Transform(nn.Module):
         if set(added) <= set(self.augmentations):
             return self
         twin = copy.copy(self)
-        twin._use([name for name in self.augmentations if name not in added] + added)
+        twin.augmentations = [name for name in self.augmentations if name not in added] + added
         return twin
 
-    def _use(self, names: list[str]) -> None:
-        self.augmentations = tuple(names)
-        if names:
-            self.on_host = True
-
     def forward(self, pixels: Tensor, draws: Tensor | None = None) -> Tensor:
-        if draws is not None and self.crop_padding:
+        values = pixels.to(self.scale.dtype) if draws is None else self.augmented(pixels, draws)
+        return values.mul_(self.scale).add_(self.shift).permute(0, 3, 1, 2)
+
+    def augmented(self, pixels: Tensor, draws: Tensor) -> Tensor:
+        """Return whole numbers from 0 to 255, as floats, on the pixels' device."""
+        if self.crop_padding:
             pixels = self._crop_and_flip(pixels, draws)
-        elif draws is not None and self.flip:
+        elif self.flip:
             pixels = torch.where(draws[:, 2].view(-1, 1, 1, 1) < 0.5, pixels.flip(2), pixels)
         values = pixels.to(self.scale.dtype)
-        if draws is not None and self.brightness:
+        if self.brightness:
             factor = 1 + self.brightness * (2 * draws[:, 3] - 1)
             # Rounded down and clipped, as an 8-bit image would be.
             values = values.mul_(factor.view(-1, 1, 1, 1)).floor_().clamp_max_(255)
-        if draws is not None and self.augmentations:
+        if self.augmentations:
             values = augment(values.byte(), draws, self.augmentations).to(values.dtype)
-        return values.mul_(self.scale).add_(self.shift).permute(0, 3, 1, 2)
+        return values
 
     def _crop_and_flip(self, pixels: Tensor, draws: Tensor) -> Tensor:
         count, height, width, _ = pixels.shape

@@ -1,4 +1,4 @@
-"""Keeping a data loader's processes alive until the run has saved.
+"""How many processes a data loader gets, and keeping them alive until the run has saved.
 
 Ctrl-C reaches a whole process group, and Slurm signals every process of a job.
 """
@@ -10,21 +10,38 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
+import torch
+
+from ..team import team
+
 Item = TypeVar("Item")
+#: More workers than this only take memory, and on a CPU four decode faster than any network steps.
+_MOST_WORKERS, _DECODERS = 16, 4
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def spare_cores(device: torch.device, decodes: bool) -> int:
+    """Count the cores that workers can have without slowing the training process."""
+    cores = max(1, usable_cores() // team().local_size)
+    spare = cores - (torch.get_num_threads() if device.type == "cpu" else 1)
+    return min(max(spare, min(cores, _DECODERS) * decodes), _MOST_WORKERS)
+
+
+def forks() -> bool:
+    return multiprocessing.get_start_method() == "fork"
+
+
 def _block_signals() -> set[int | signal.Signals]:
-    numbers = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2}
+    numbers = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
     return signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 
 
 def start_workers(loader: Iterable[Item]) -> Iterator[Item]:
     """Start the loader. Forked workers inherit the mask, and are safe from their first moment."""
-    if not hasattr(signal, "sigwaitinfo") or multiprocessing.get_start_method() != "fork":
+    if not hasattr(signal, "sigwaitinfo") or not forks():
         return iter(loader)
     mask = _block_signals()
     try:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from ....utils.files import digest
 from ...config import Config
 from ...config.plugins import loaded_sources
 from .edits import edited_files, file_hash, module_words
@@ -63,6 +64,13 @@ class Stamp:
                     changed.append(name)
         edited = edited_files(self.revisions, words, loaded=False)
         return self._changed_in_toolbox(self.revisions, edited, loaded=False) + changed
+
+    def fingerprint(self) -> str:
+        """Name the code. Runs of one config may be averaged only if they agree in this."""
+        edited = edited_files(self.revisions, (), loaded=False)
+        outdated = self._changed_in_toolbox(self.revisions, edited, loaded=False)
+        raised = {name: number for name, number in self.revisions.items() if number > 1}
+        return digest([[raised, self.edited] if outdated else None, sorted(self.code.values())])
 
     def changed_in(self, current: "Stamp") -> list[str]:
         """Name what differs in the code that this process has loaded."""

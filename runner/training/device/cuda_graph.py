@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Hashable
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,8 @@ from ..step import Step
 TOLERANCE = 0.05
 #: Each graph holds GPU memory, and a rule could name endless variants.
 MAX_GRAPHS = 16
+#: A step that holds more bytes than this keeps a GPU busy anyway, and its graph would double them.
+MAX_HELD = 3 * 2**30
 
 
 class _Captured(NamedTuple):
@@ -52,6 +55,7 @@ class GraphedStep:
         # (pytorch#193402), so rejected ones live as long as the rest.
         self._rejected: list[torch.cuda.CUDAGraph] = []
         self._reported: set[str] = set()
+        self._given_up: str | None = None
         self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
 
     @property
@@ -63,9 +67,30 @@ class GraphedStep:
         return self._step.terms
 
     def __call__(self, raw: RawBatch) -> Tensor:
-        optimizer = self._step.optimizer
-        if self._step.obstacle or not optimizer.replayable:
-            self._explain(self._step.obstacle or "follows a rule that is not marked replayable")
+        try:
+            return self._take(raw)
+        except torch.OutOfMemoryError:
+            if self._given_up or not self._warm:
+                raise
+        # Only here, outside the handler, has the failed step let go of its tensors.
+        self._step.optimizer.zero_grad()
+        self._give_up("has no memory to spare for one")
+        return self._step(raw)
+
+    def _give_up(self, obstacle: str) -> None:
+        self._given_up = obstacle
+        self._graphs.clear()
+        self._free_pool()
+
+    def _free_pool(self) -> None:
+        self._rejected.clear()
+        self._pool = torch.cuda.graph_pool_handle()
+        torch.cuda.empty_cache()
+
+    def _take(self, raw: RawBatch) -> Tensor:
+        optimizer, obstacle = self._step.optimizer, self._given_up or self._step.obstacle
+        if obstacle or not optimizer.replayable:
+            self._explain(obstacle or "follows a rule that is not marked replayable")
             return self._step(raw)
         kind = (len(raw.labels), optimizer.next_kind())
         if captured := self._graphs.get(kind):
@@ -76,6 +101,8 @@ class GraphedStep:
             return self._step(raw)
         if kind in self._warm:
             loss, self._graphs[kind] = self._capture(raw)
+            if not self.in_use:
+                self._free_pool()
             return loss
         loss, obstacle = self._warm_up(raw)
         self._warm.add(kind)
@@ -92,9 +119,16 @@ class GraphedStep:
     def _warm_up(self, raw: RawBatch) -> tuple[Tensor, str | None]:
         random_state = torch.cuda.get_rng_state()
         self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
+        held = [torch.cuda.memory_allocated()]
+        with torch.cuda.stream(self._stream), ExitStack() as hooks:
+            # The peak of the whole step would count cuDNN's trials too.
+            for parameter in filter(lambda p: p.requires_grad, self._step.phase.parameters()):
+                note = parameter.register_hook(lambda _: held.append(torch.cuda.memory_allocated()))
+                hooks.enter_context(note)
             loss = self._step(raw)
         torch.cuda.synchronize()
+        if max(held) - held[0] > MAX_HELD:
+            self._give_up("is too large to gain from one")
         if self._step.optimizer.active_rule.fresh_batches:
             return loss, "draws fresh batches"
         unchanged = torch.equal(random_state, torch.cuda.get_rng_state())
@@ -104,10 +138,12 @@ class GraphedStep:
         step, model = self._step, self._step.phase.model
         weights = [parameter.data for parameter in model.parameters()]
         state = [*weights, *model.buffers(), *step.optimizer.state_tensors()]
-        before, cpu_random = [tensor.clone() for tensor in state], torch.get_rng_state()
-        counted = step.optimizer.tally
+        # Both are made first, so that memory cannot run out between the step and the `try`.
+        before, expected = ([tensor.clone() for tensor in state] for _ in range(2))
+        counted, cpu_random = step.optimizer.tally, torch.get_rng_state()
         (loss, waits), terms = self._watched_step(raw), step.terms
-        expected, tally = [tensor.clone() for tensor in state], step.optimizer.tally
+        copy_all(expected, state)
+        tally = step.optimizer.tally
         work = Tally(*(after - start for after, start in zip(tally, counted, strict=True)))
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         try:

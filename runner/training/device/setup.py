@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .... import __version__
 from ....utils.errors import FladError, InputError
@@ -85,11 +86,24 @@ def configured(
         torch.set_num_threads(threads or torch.get_num_threads())
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
+            if deterministic:  # The fused kernels' backward passes add in no fixed order.
+                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
             # Adam has to be capturable in the eager steps before a graph, too.
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
         stack.enter_context(private_randomness(device))
         yield
+
+
+@contextmanager
+def tuned_for_shapes(recurring: bool) -> Iterator[None]:
+    """Stop cuDNN timing its kernels for every new shape, if shapes do not recur."""
+    before = torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = before and recurring
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
 
 
 @cache
