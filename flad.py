@@ -38,7 +38,8 @@ _PUBLIC = {
         LearnerOptions LearningRate MainOptions MemoryOptions Network Phase PrototypeHead Reservoir
         ReservoirLearner Samples ScaledCosineHead Schedule StandardOptions StepContext Task TaskData
         Temperature Weight batch_gradients by_class by_parameter cosines distillation features_of
-        frozen_copy infer named_sum new_class_cross_entropy note register_learner row_norms""",
+        frozen_copy infer named_sum new_class_cross_entropy note noted register_learner
+        row_norms""",
     "optimizers": "Passes Probe Rule create_optimizer register_optimizer",
     "runner.sweep.launch": "sweep",
     "utils.data": "Dataset Shape Split register_augmentation register_dataset",

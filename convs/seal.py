@@ -10,7 +10,9 @@ from torch import nn
 def marks(model: nn.Module) -> dict[str, int]:
     """Sum each tensor's bits as whole numbers, which gives one answer on any device."""
     tensors = dict(chain(model.named_parameters(), model.named_buffers()))
-    sums = [tensor.detach().float().view(torch.int32).sum() for tensor in tensors.values()]
+    sums = [
+        tensor.detach().to(torch.float32).view(torch.int32).sum() for tensor in tensors.values()
+    ]
     hooked = (n for n, m in model.named_modules() if m._forward_hooks or m._forward_pre_hooks)
     found = dict(zip(tensors, torch.stack(sums).tolist() if sums else (), strict=True))
     return found | {f"a hook on {name}": 0 for name in hooked}

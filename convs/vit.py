@@ -17,13 +17,16 @@ from .pretrained import TimmBackbone
 #: From what a site reads and what it gives, to what it is to give instead.
 Insert = Callable[[Tensor, Tensor], Tensor]
 #: The sites of a block that are no layer of timm's, or whose layer is not called as a whole.
-_STAGES = ("", ".attn", ".attn.keys", ".attn.values", ".feed_forward")
+_STAGES = ("", ".attn", ".attn.queries", ".attn.keys", ".attn.values", ".attn.mix", ".feed_forward")
 _LAYERS = (".norm1", ".attn.qkv", ".attn.proj", ".norm2", ".mlp", ".mlp.fc1", ".mlp.fc2")
 
 
 def is_vit(frozen: FrozenBackbone) -> bool:
     """Say whether it is a ViT of plain blocks, whose feature is its class token."""
-    backbone = getattr(frozen, "outline", None) or frozen.inner
+    return _is_plain_vit(getattr(frozen, "outline", None) or frozen.inner)
+
+
+def _is_plain_vit(backbone: Backbone) -> bool:
     if not isinstance(backbone, TimmBackbone):
         return False
     model, timm = backbone.model, import_extra("timm.models.vision_transformer", "timm")
@@ -48,10 +51,11 @@ class TokenViT(Backbone):
             )
         self.frozen, self.feature_size = frozen, frozen.feature_size
         backbone: Any = getattr(frozen, "outline", None) or frozen.inner
-        self.depth = len(backbone.model.blocks)
+        self.depth, self.heads = len(backbone.model.blocks), backbone.model.blocks[0].attn.num_heads
         blocks = [f"blocks.{number}" for number in range(self.depth)]
-        self._layers = {"norm", *(block + layer for block in blocks for layer in _LAYERS)}
+        self._layers = {"patch_embed", "norm", *(b + layer for b in blocks for layer in _LAYERS)}
         self.sites = {"tokens", *self._layers, *(b + stage for b in blocks for stage in _STAGES)}
+        self.mlp_size: int = backbone.model.blocks[0].mlp.fc1.out_features
         self.inserted = nn.ModuleDict()
         for site, module in inserts.items():
             self.insert(site, module)
@@ -130,6 +134,12 @@ class TokenViT(Backbone):
             return vit.fc_norm(vit.norm(x))
 
 
+def attend(queries: Tensor, keys: Tensor, values: Tensor, heads: int) -> Tensor:
+    """Return softmax(Q·Kᵀ/√d)·V in each head. All are (images, rows, width)."""
+    parts = (rows.unflatten(2, (heads, -1)).transpose(1, 2) for rows in (queries, keys, values))
+    return F.scaled_dot_product_attention(*parts).transpose(1, 2).flatten(2)
+
+
 def _block(
     block: Any, name: str, at: Callable[..., Tensor], x: Tensor, count: int | None
 ) -> Tensor:
@@ -140,15 +150,45 @@ def _block(
         return rows.unflatten(2, (attention.num_heads, -1))
 
     queries, keys, values = attention.qkv(normed).chunk(3, 2)
-    queries = attention.q_norm(heads(queries[:, :count]))
-    keys = heads(at(f"{name}.attn.keys", normed, attention.k_norm(heads(keys)).flatten(2)))
-    values = heads(at(f"{name}.attn.values", normed, values))
-    queries, keys, values = (rows.transpose(1, 2) for rows in (queries, keys, values))
-    mixed = F.scaled_dot_product_attention(queries, keys, values)
-    attended = attention.proj(attention.norm(mixed.transpose(1, 2).flatten(2)))
+    queries = attention.q_norm(heads(queries[:, :count])).flatten(2)
+    queries = at(f"{name}.attn.queries", normed[:, :count], queries)
+    keys = at(f"{name}.attn.keys", normed, attention.k_norm(heads(keys)).flatten(2))
+    values = at(f"{name}.attn.values", normed, values)
+    mix = at(f"{name}.attn.mix", queries, attend(queries, keys, values, attention.num_heads))
+    attended = attention.proj(attention.norm(mix))
     h = x[:, :count] + block.ls1(at(f"{name}.attn", normed[:, :count], attended))
     fed = at(f"{name}.feed_forward", h, h + block.ls2(block.mlp(block.norm2(h))))
     return at(name, x[:, :count], fed)
+
+
+class _AllButLastBlock(nn.Module):
+    def __init__(self, backbone: TimmBackbone) -> None:
+        super().__init__()
+        self.backbone = backbone
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.backbone.model.forward_features(self.backbone.fitted(images))
+
+
+class LastBlock(Backbone):
+    """From all tokens to the class token: a ViT's last block and its final norm."""
+
+    def __init__(self, block: nn.Module, norm: nn.Module, width: int) -> None:
+        super().__init__()
+        self.block, self.norm, self.feature_size = block, norm, width
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.norm(_block(self.block, "", lambda *site: site[-1], tokens, 1))[:, 0]
+
+
+def split_last_block(backbone: Backbone) -> tuple[nn.Module, Backbone]:
+    """Return a plain ViT's trunk and its last block, or else the backbone's own `split`."""
+    if not isinstance(backbone, TimmBackbone) or not _is_plain_vit(backbone):
+        return backbone.split()
+    vit = backbone.model
+    last = LastBlock(vit.blocks[-1], nn.Sequential(vit.norm, vit.fc_norm), backbone.feature_size)
+    vit.blocks, vit.norm, vit.fc_norm = vit.blocks[:-1], nn.Identity(), nn.Identity()
+    return _AllButLastBlock(backbone), last
 
 
 @register_backbone("micro_vit")

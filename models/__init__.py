@@ -21,6 +21,6 @@ from .core.options import (
 )
 from .core.phase import Fit, Phase, Schedule, TaskData
 from .core.reservoir import Reservoir, ReservoirLearner
-from .core.step import StepContext, by_parameter, named_sum, note
+from .core.step import StepContext, by_parameter, named_sum, note, noted
 from .parts.losses import distillation, new_class_cross_entropy, row_norms
 from .parts.prototypes import PrototypeHead, by_class

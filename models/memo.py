@@ -7,31 +7,33 @@ from pydantic import Field
 from torch import nn
 
 from ..convs import Backbone
+from ..convs.vit import LastBlock, split_last_block
 from . import (
     Epochs,
-    ExpandingLearner,
-    MemoryOptions,
     Schedule,
-    StandardOptions,
     Weight,
     register_learner,
 )
-from .parts.reference_keys import without_keys
+from .der import DER
+from .parts.reference_keys import as_in_pilot, without_keys
 
 
 @register_learner("memo")
-class MEMO(ExpandingLearner):
+class MEMO(DER):
     """One shared trunk, and a copy of the last stage for each task (Zhou et al., ICLR 2023).
 
     L = CE(z, y) + α·CE(z_aux, y_aux), followed by weight alignment.
     """
 
-    class Options(StandardOptions, MemoryOptions):
+    class Options(DER.Options):
         train_base: bool = Field(True, description="Keep training the trunk after the first task.")
         train_adaptive: bool = Field(False, description="Keep training the old branches.")
         alpha_aux: Weight = Field(1.0, description="Weight α of the auxiliary loss.")
         scheduler: Literal["steplr", "cosine"] = Field("steplr", description="All tasks' schedule.")
         t_max: Epochs | None = Field(None, description="Later cosines' length; null is `epochs`.")
+        random_branch: bool = Field(
+            False, description="Draw a ViT's first branch anew, as PILOT does."
+        )
 
         def switched_off(self) -> dict[str, str]:
             stepped = ("milestones", "lrate_decay", "init_milestones", "init_lr_decay")
@@ -53,10 +55,15 @@ class MEMO(ExpandingLearner):
 
     @classmethod
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return without_keys(values, "skip")
+        return as_in_pilot(without_keys(super().translate_keys(values), "skip"), random_branch=True)
 
     def divide(self, backbone: Backbone) -> tuple[nn.Module, Backbone]:
-        return backbone.split()
+        trunk, branch = split_last_block(backbone)
+        if self.options.random_branch and isinstance(branch, LastBlock):
+            for layer in branch.block.modules():
+                if isinstance(layer, nn.Linear | nn.LayerNorm):
+                    layer.reset_parameters()
+        return trunk, branch
 
     def policy(self) -> tuple[bool, bool, float]:
         return self.options.train_base, self.options.train_adaptive, self.options.alpha_aux

@@ -24,7 +24,7 @@ from . import (
     row_norms,
 )
 from .core.pretrained import PretrainedLearner, TaskHeads
-from .parts.class_statistics import ClassStatistics
+from .parts.class_statistics import ClassStatistics, recency
 from .parts.reference_keys import as_in_pilot, without_keys
 
 #: Vectors that an epoch of the alignment draws for each class, and also its batch size.
@@ -106,16 +106,8 @@ class SLCA(PretrainedLearner):
 
     def draw(self, data: TaskData) -> tuple[Tensor, Tensor]:
         heads: Any = self.unaligned
-        vectors = []
-        tasks = [task for task, head in enumerate(heads) for _ in head.bias]
-        for label, (task, mean) in enumerate(zip(tasks, self.statistics.means, strict=True)):
-            # A Cholesky factor would fail where rounding has left an eigenvalue below −10⁻⁴.
-            covariance = self.statistics.covariances(slice(label, label + 1))[0]
-            values, axes = torch.linalg.eigh(covariance.double())
-            root = (axes * (values.clamp_min(0) + 1e-4).sqrt() @ axes.T).to(mean)
-            noise = torch.randn(_DRAWS, len(mean)).to(mean)
-            vectors.append((0.9 + 0.1 * (task + 1) / len(heads)) * mean + noise @ root)
-        return torch.cat(vectors), torch.arange(len(tasks)).repeat_interleave(_DRAWS)
+        homes = [task for task, head in enumerate(heads) for _ in head.bias]
+        return self.statistics.draw(_DRAWS, 1e-4, recency(homes))
 
     def alignment_loss(self, batch: Batch) -> Tensor:
         outputs = [head(batch.images) for head in self.network.head]

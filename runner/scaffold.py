@@ -43,6 +43,74 @@ class $title(ExemplarLearner):
         drift = F.mse_loss(output.features, batch.constants)
         return F.cross_entropy(output.logits, batch.labels) + self.options.strength * drift
 ''')
+_PRETRAINED = Template('''"""The $name learner."""
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from flad import (
+    Batch,
+    Network,
+    StandardOptions,
+    TaskData,
+    new_class_cross_entropy,
+    register_learner,
+)
+from flad.convs.vit import TokenViT
+from flad.models.core.pretrained import PretrainedLearner
+
+
+class LoRA(nn.Module):
+    def __init__(self, inputs: int, outputs: int, rank: int) -> None:
+        super().__init__()
+        self.down, self.up = nn.Linear(inputs, rank, False), nn.Linear(rank, outputs, False)
+        self.merged = nn.Buffer(torch.zeros(outputs, inputs))
+        nn.init.zeros_(self.up.weight)
+
+    def forward(self, inputs: Tensor, outputs: Tensor) -> Tensor:
+        return outputs + inputs @ self.merged.T + self.up(self.down(inputs))
+
+    def merge(self) -> None:
+        self.merged += self.up.weight @ self.down.weight
+        self.up.weight.zero_()
+
+
+@register_learner("$name")
+class $title(PretrainedLearner):
+    """Each task learns a low-rank update of attention by CE(z[K:], y − K), and then merges it."""
+
+    class Options(StandardOptions):
+        defaults = {"init_epoch": 5, "epochs": 5, "init_lr": 0.01, "lrate": 0.01}
+
+        rank: int = Field(4, ge=1, description="Rank of each update.")
+
+    def before_task(self) -> None:
+        if self.task.index:
+            self.grow()
+            return
+        vit = TokenViT(self.frozen_backbone())
+        width, rank = vit.feature_size, self.options.rank
+        for block in range(vit.depth):
+            vit.insert(f"blocks.{block}.attn.qkv", LoRA(width, 3 * width, rank))
+        self.network = Network(vit, self.new_head(width))
+
+    def loss(self, batch: Batch) -> Tensor:
+        return new_class_cross_entropy(self.network(batch.images).logits, batch.labels, self.task)
+
+    def after_task(self, data: TaskData) -> None:
+        for module in self.network.modules():
+            if isinstance(module, LoRA):
+                module.merge()
+''')
+#: For each kind of learner: its source, and the keys of a config that runs offline.
+_KINDS: dict[str, tuple[Template, dict[str, Any]]] = {
+    "exemplars": (_LEARNER, {"strength": 1.0}),
+    "pretrained": (
+        _PRETRAINED,
+        {"extends": "exps/pretrained/offline.json", "rank": 4},
+    ),
+}
 _RULE = Template('''"""The $name optimizer."""
 
 from pydantic import Field
@@ -80,12 +148,13 @@ class $title(Rule):
 Written = tuple[Path, Path, str]
 
 
-def new_learner(given: str, output: Path | None = None) -> Written:
+def new_learner(given: str, output: Path | None = None, like: str = "exemplars") -> Written:
     """Write a learner and its config."""
     load_learners()
     name = _free_name(given, LEARNERS)
-    code = _LEARNER.substitute(name=name, title=name.title().replace("_", "") + "Learner")
-    keys = {"model_name": name, "strength": 1.0}
+    template, own_keys = _KINDS[like]
+    code = template.substitute(name=name, title=name.title().replace("_", "") + "Learner")
+    keys = {"model_name": name} | own_keys
     if output is None and Path.cwd().resolve() == PROJECT_ROOT:
         source, settings = Path("models", f"{name}.py"), Path("exps", f"{name}.json")
         _write(source, code, settings, keys)

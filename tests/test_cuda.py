@@ -33,6 +33,7 @@ PRETEND = "pretend_gpu" in sys.modules
 real = pytest.mark.skipif(PRETEND, reason="needs a real GPU")
 #: The pretend GPU is slow, so by default it takes fewer tests, and a few learners of each family.
 FEW = [*sorted({*BASIC} - {"finetune", "joint"}), "derpp", "il2a", "acil", "l2p", "ranpac", "slca"]
+FEW += ["inflora", "mos"]
 EVERY = not PRETEND or bool(os.getenv("FLAD_TEST_EVERY_LEARNER"))
 thorough = pytest.mark.skipif(not EVERY, reason="set FLAD_TEST_EVERY_LEARNER=1")
 

@@ -47,6 +47,7 @@ OPTIONS = {
     "memo": {"convnet_type": "resnet8"},
     "podnet": {"lambda_c_base": 0, "optimizer": {"lr": 0.15}},
     "slca": {"epochs": 200},
+    "cofima": {"epochs": 200},
 }
 KEEPER = """
 import flad, torch

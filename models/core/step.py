@@ -110,6 +110,13 @@ def named_sum(**terms: Tensor) -> Tensor:
 
 
 def note(**outputs: Tensor) -> None:
-    """Hand tensors with one row per image from the loss to `after_step`."""
+    """Hand tensors with one row per image from the loss to the step's later hooks."""
     if notes := _listener.get():
         notes.outputs |= {name: output.detach() for name, output in outputs.items()}
+
+
+def noted() -> dict[str, Tensor]:
+    """Within `direction` or `update`, return what the step's first loss gave to `note`."""
+    if not (notes := _listener.get()):
+        raise InputError("noted works only in a phase's direction and update.")
+    return notes.outputs

@@ -65,8 +65,11 @@ class AdapterLearner(PretrainedLearner):
             raise InputError(f"backbone_type: {values['model_name']} takes adapters only.")
         return without_keys(values, "vpt_type", "prompt_token_num")
 
-    def new_adapters(self, vit: TokenViT) -> AdaptedViT:
-        adapted = AdaptedViT(vit, self.options.ffn_num)
+    def adapted(self, vit: TokenViT) -> Backbone:
+        return AdaptedViT(vit, self.options.ffn_num)
+
+    def new_adapters(self, vit: TokenViT) -> Backbone:
+        adapted = self.adapted(vit)
         classes = self.task.total - self.task.first_taught
         self.tuning = Network(adapted, ScaledCosineHead(vit.feature_size, classes))
         return adapted

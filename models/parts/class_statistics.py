@@ -1,5 +1,6 @@
 """What a learner keeps of a class in place of its images."""
 
+from collections.abc import Sequence
 from typing import Self
 
 import torch
@@ -45,3 +46,23 @@ class ClassStatistics(nn.Module):
         """Return Σ_c with the divisor n − 1. It is zero for a class of one image."""
         divisors = (self.counts[classes] - 1).clamp_min(1)
         return self.scatter[classes] / divisors.view(-1, *[1] * (1 + self.full))
+
+    def draw(self, count: int, ridge: float, scales: Sequence[float] = ()) -> tuple[Tensor, Tensor]:
+        """Return `count` vectors of each class from N(s_c·μ_c, Σ_c + ridge·I), and their labels."""
+        vectors = []
+        for label, mean in enumerate(self.means):
+            covariance = self.covariances(slice(label, label + 1))[0]
+            noise = torch.randn(count, len(mean)).to(mean)
+            if self.full:
+                # A Cholesky factor would fail where rounding has left an eigenvalue below −ridge.
+                values, axes = torch.linalg.eigh(covariance.double())
+                noise = noise @ (axes * (values.clamp_min(0) + ridge).sqrt() @ axes.T).to(mean)
+            else:
+                noise = noise * (covariance + ridge).sqrt()
+            vectors.append((scales[label] if scales else 1) * mean + noise)
+        return torch.cat(vectors), torch.arange(len(self.means)).repeat_interleave(count)
+
+
+def recency(homes: Sequence[int]) -> list[float]:
+    """Return s_c, which rises from 0.9 to 1 with the task that brought class c."""
+    return [0.9 + 0.1 * (home + 1) / (max(homes) + 1) for home in homes]

@@ -34,6 +34,7 @@ FLAGS = {
     "--device": _value("DEVICE", "auto (default), cpu or cuda:N"),
     "--plugin": _repeated("FILE", "load a Python file of your own"),
     "--trust-plugins": _switch("run the plugins that a run folder holds"),
+    "--like": {"choices": ["exemplars", "pretrained"], "help": "the kind of learner to start from"},
     "--overwrite": _switch(
         "replace files that this command did not write, and records that disagree"
     ),

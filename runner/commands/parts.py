@@ -3,19 +3,26 @@
 import json
 import sys
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+from ...utils.errors import InputError
 from ...utils.files import Paths, user_path
 from .flags import command
 from .printing import print_table
 
 
-@command("kind name --output", output={"help": "default: here, or models/ and exps/ in a checkout"})
-def new(kind: str, name: str, output: str | None = None) -> None:
+@command(
+    "kind name --output --like",
+    output={"help": "default: here, or models/ and exps/ in a checkout"},
+)
+def new(kind: str, name: str, output: str | None = None, like: str | None = None) -> None:
     """Write a small working learner or optimizer, and its config."""
     from ..scaffold import new_learner, new_optimizer
 
-    write = new_learner if kind == "learner" else new_optimizer
+    if like and kind != "learner":
+        raise InputError("--like chooses a kind of learner, and an optimizer has none.")
+    write = partial(new_learner, like=like or "exemplars") if kind == "learner" else new_optimizer
     source, settings, target = write(name, user_path(output) if output else None)
     program = "python main.py" if sys.argv[0].endswith("main.py") else "flad"
     print(f"Wrote {source} and {settings}. Next:")

@@ -52,6 +52,8 @@ def _in_other_toolboxes(key: str, name: str) -> str:
     ours = re.sub(r"^adam_", "aper_", re.sub(r"^slca_.*", "slca", name.lower()))
     if key == "model_name" and ours != name.lower() and ours in LEARNERS:
         return f"model_name: {name!r} is called {ours!r} here."
+    if key == "model_name" and ours == "duct":
+        return "model_name: DUCT is not implemented. It does not run in PILOT either."
     if key == "convnet_type" and (weights := pilots_backbone(name)):
         return (
             f"convnet_type: {name!r} is a name of PILOT's. Write {weights!r}, or give it as "

@@ -121,7 +121,7 @@ class Group:
         kept = max(counts.values(), default=0)
         if budget.isdigit() and kept <= int(budget):
             return budget
-        return f"{budget} ({kept} kept)" if kept else budget
+        return f"{kept} kept" if budget == "0" else f"{budget} ({kept} kept)" if kept else budget
 
     @property
     def gaps(self) -> str:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -51,6 +52,7 @@ class Step:
         self.terms: dict[str, Tensor] = {}
         self._parameters, self._before = phase.parameters(), torch.zeros(0)
         self._batch: Batch | None = None
+        self._notes: Callable[[], Notes] = Notes
         if phase.direction or phase.gradient_masks or clip_norm or phase.update:
             optimizer.base.register_step_pre_hook(self._before_base)
         if phase.update:
@@ -69,9 +71,10 @@ class Step:
     def __call__(self, raw: RawBatch) -> Tensor:
         with self._kernels(raw), self._privately():
             passes = self._passes(raw)
+            self._notes = cache(passes.notes)
             self._batch = passes.whole() if self.phase.direction or self.phase.update else None
             loss = self.optimizer.step(passes)
-        notes = passes.notes()
+        notes, self._notes = self._notes(), Notes
         self.terms = notes.terms
         if isinstance(raw, HookedBatch):
             raw.context.outputs = notes.outputs
@@ -129,12 +132,16 @@ class Step:
         # CUDA graphs cannot capture autocast's cache.
         return torch.autocast(beside.device.type, torch.bfloat16, cache_enabled=False)
 
+    def _noted(self) -> AbstractContextManager[None]:
+        return taking_notes(Notes(outputs=dict(self._notes().outputs)))
+
     @torch.no_grad()
     def _before_base(self, *_: object) -> None:
         if self.phase.direction and self._batch:
             parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
-            found = joined(parts)
-            for parameter, part in by_parameter(self.phase.direction(found, self._batch)).items():
+            with self._noted():
+                found = self.phase.direction(joined(parts), self._batch)
+            for parameter, part in by_parameter(found).items():
                 # A parameter that nothing reaches is spared weight decay, as in a plain step.
                 if parameter.grad is not None or part.any():
                     parameter.grad = torch.empty_like(parameter).copy_(part)
@@ -149,7 +156,8 @@ class Step:
     @torch.no_grad()
     def _after_base(self, *_: object) -> None:
         assert self.phase.update and self._batch
-        change = self.phase.update(joined(self._parameters) - self._before, self._batch)
+        with self._noted():
+            change = self.phase.update(joined(self._parameters) - self._before, self._batch)
         copy_all(self._parameters, list(by_parameter(self._before + change).values()))
 
 
