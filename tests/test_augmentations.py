@@ -84,6 +84,20 @@ def test_the_policies_are_torchvisions_after_crop_flip_and_brightness(name, thei
         assert np.array_equal(theirs(Image.fromarray(image)), found)
 
 
+@pytest.mark.parametrize("channels", [3, 1])
+def test_autoaugments_own_tables_of_tones_equal_pillows_on_dull_and_flat_images(channels):
+    theirs = transforms.AutoAugment(transforms.AutoAugmentPolicy.CIFAR10, fill=128)
+    draw = np.random.default_rng(0)
+    for seed in range(600):
+        low, span, side = draw.integers(200), draw.choice([1, 2, 56]), draw.choice([8, 32])
+        values = draw.integers(low, low + span, (side, 40, channels), np.uint8)
+        image, found = Image.fromarray(values.squeeze()), []
+        for policy in (AUGMENTATIONS["autoaugment"], theirs):
+            torch.manual_seed(seed)
+            found.append(policy(image))
+        assert np.array_equal(*found), seed
+
+
 def test_cutout_blackens_16_pixels_a_side_around_any_pixel():
     white = torch.full((600, 32, 32, 1), 255, dtype=torch.uint8)
     holes = augmented(["cutout"], white, torch.rand(600, DRAWS))[..., 0] == 0

@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from types import ModuleType
 
 import numpy as np
 import torch
@@ -20,19 +21,25 @@ Augmentation = Callable[[Image.Image], Image.Image]
 
 AUGMENTATIONS: Registry[Augmentation] = Registry("augmentations")
 register_augmentation = AUGMENTATIONS.register
-_GREY = 128
+
+
+@cache
+def _policies() -> ModuleType:
+    from . import policies  # torchvision takes seconds to load, and most runs can do without.
+
+    return policies
 
 
 @register_augmentation("autoaugment")
 def autoaugment(image: Image.Image) -> Image.Image:
     """One of the 25 pairs of operations in AutoAugment's CIFAR-10 policy (Cubuk et al., 2019)."""
-    return _from_torchvision()["autoaugment"](image)
+    return _policies().cifar_policy(image)
 
 
 @register_augmentation("randaugment")
 def randaugment(image: Image.Image) -> Image.Image:
     """Two of RandAugment's 14 operations, at magnitude 9 of 30 (Cubuk et al., 2020)."""
-    return _from_torchvision()["randaugment"](image)
+    return _policies().two_random_operations(image)
 
 
 @register_augmentation("cutout")
@@ -43,20 +50,6 @@ def cutout(image: Image.Image) -> Image.Image:
     reach = min(image.size) // 4
     image.paste(0, (x - reach, y - reach, x + reach, y + reach))
     return image
-
-
-@cache
-def _from_torchvision() -> dict[str, Augmentation]:
-    from torchvision import transforms  # It takes seconds to load, and most runs can do without.
-
-    policy = transforms.AutoAugmentPolicy.CIFAR10
-    policies = {
-        "autoaugment": transforms.AutoAugment(policy, fill=_GREY),
-        "randaugment": transforms.RandAugment(fill=_GREY),
-    }
-    for each in policies.values():  # Most of a call would go into rebuilding this table.
-        each._augmentation_space = cache(each._augmentation_space)
-    return {name: each.forward for name, each in policies.items()}
 
 
 def augmentation_names(names: Iterable[str]) -> list[str]:
@@ -74,23 +67,29 @@ def augment(pixels: Tensor, draws: Tensor, names: Sequence[str]) -> Tensor:
     Each draws from a stream named by itself and the image's `draws`. So an image's result depends
     neither on the rest of its batch, nor on how much another augmentation has drawn.
     """
-    batch = pixels.cpu().numpy().copy()
+    batch = pixels.cpu().numpy()
+    size, mode = batch.shape[2:0:-1], ("L", "LA", "RGB", "RGBA")[batch.shape[3] - 1]
+    streams = {name: _STREAMS.get(AUGMENTATIONS[name], _ALL_STREAMS) for name in names}
+    results = bytearray()
     with _private_streams():
-        for values, drawn in zip(batch, draws.tolist(), strict=True):
-            plane = values[..., 0] if values.shape[2] == 1 else values
-            image = Image.fromarray(plane)
+        for values, drawn in zip(batch, map(str, draws.tolist()), strict=True):
+            image = Image.frombytes(mode, size, values.tobytes())
             for name in names:
-                seed = derive_seed("augmentation", name, str(drawn))
-                for seed_stream in _STREAMS.get(AUGMENTATIONS[name], _ALL_STREAMS):
+                seed = derive_seed("augmentation", name, drawn)
+                for seed_stream in streams[name]:
                     seed_stream(seed)
                 image = _applied(name, image)
-            plane[:] = np.asarray(image)
-    return torch.from_numpy(batch).to(pixels.device)
+            results += image.tobytes()
+    return torch.from_numpy(np.frombuffer(results, np.uint8).reshape(batch.shape)).to(pixels.device)
 
 
 def _applied(name: str, image: Image.Image) -> Image.Image:
     result = AUGMENTATIONS[name](image)
-    if result is not image and (found := _description(result)) != _description(image):
+    if not isinstance(result, Image.Image) or (result.size, result.mode) != (
+        image.size,
+        image.mode,
+    ):
+        found = _description(result)
         raise InputError(f"augmentations: {name} must return {_description(image)}, not {found}.")
     return result
 

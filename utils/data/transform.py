@@ -75,5 +75,6 @@ class Transform(nn.Module):
         if self.flip:
             columns = torch.where(draws[:, 2:3] < 0.5, columns.flip(1), columns)
         padded = F.pad(pixels, (0, 0, padding, padding, padding, padding))
-        images = torch.arange(count, device=device)
-        return padded[images[:, None, None], rows[:, :, None], columns[:, None, :]]
+        images = torch.arange(count, device=device)[:, None, None]
+        places = (images * padded.shape[1] + rows[:, :, None]) * padded.shape[2] + columns[:, None]
+        return padded.flatten(0, 2).index_select(0, places.flatten()).view(pixels.shape)
