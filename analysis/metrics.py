@@ -43,6 +43,23 @@ def balanced_accuracy(correct: Tensor, labels: Tensor) -> float:
     return round(float(100 * statistics.mean(shares)), 2)
 
 
+def within_task(scores: Tensor, labels: Tensor, classes: Sequence[int]) -> Tensor:
+    """Return whether each label has the top score among the classes of its own task."""
+    own = labels.new_tensor(classes)
+    return own[scores[:, own].argmax(1)] == labels
+
+
+def mean_of_tasks(accuracies: Sequence[float | None]) -> float:
+    """Return the mean over the tasks that have test images, whatever their sizes."""
+    return round(statistics.fmean(each for each in accuracies if each is not None), 2)
+
+
+def forward_transfer(before: Sequence[float], untrained: Sequence[float]) -> float | None:
+    """Mean over all tasks but the first of a[j − 1][j] − b[j] (Lopez-Paz and Ranzato, 2017)."""
+    gains = [ahead - chance for ahead, chance in zip(before, untrained, strict=True)]
+    return round(statistics.fmean(gains), 4) if gains else None
+
+
 def classifier_note(results: Mapping[str, Any]) -> str:
     """Return advice if a run's two classifiers end far apart, or else an empty line."""
     for key, kind in (("acc", ""), ("balanced_acc", " in class-balanced accuracy")):

@@ -21,3 +21,15 @@ class MLP(Backbone):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.layers(images)
+
+
+@register_backbone("xavier_mlp")
+class XavierMLP(MLP):
+    """`mlp` with weights U(±√(6/(inputs + outputs))) and zero biases, as in the DER++ paper."""
+
+    def __init__(self, spec: BackboneSpec) -> None:
+        super().__init__(spec)
+        for layer in self.layers:
+            if isinstance(layer, nn.Linear):
+                nn.init.xavier_uniform_(layer.weight)
+                nn.init.zeros_(layer.bias)

@@ -100,6 +100,7 @@ class BEEF(ExemplarLearner):
         freeze_statistics: bool = Field(False, description="Run frozen backbones in eval mode.")
 
     cflat_phases = ("expansion",)
+    needs_new_classes = "it fuses heads that each know the classes of one task"
 
     @classmethod
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:

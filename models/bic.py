@@ -62,6 +62,7 @@ class BiC(ExemplarLearner):
         )
 
     distils = True
+    needs_new_classes = "it corrects the new classes' logits against the old ones"
 
     def new_head(self, features: int) -> nn.Module:
         return CorrectedHead(features, self.task.total)

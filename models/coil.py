@@ -67,6 +67,7 @@ class COIL(ExemplarLearner):
 
     default_backbone = "cosine_resnet32"
     distils = True
+    needs_new_classes = "it transports weights between old classes and new ones"
 
     @classmethod
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:

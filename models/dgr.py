@@ -58,6 +58,7 @@ class DGR(ExemplarLearner):
     default_backbone = PretrainedLearner.default_backbone
     trial_keys = PretrainedLearner.trial_keys | {"init_epoch": 200, "epochs": 200}
     distils = True
+    needs_new_classes = "it balances the new classes' gradients against the old ones'"
 
     @classmethod
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:

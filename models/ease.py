@@ -111,6 +111,8 @@ class EASE(AdapterLearner):
                 reasons["recalc_sim"] = "use_diagonal or use_old_data leaves nothing to mix"
             return reasons
 
+    needs_new_classes = "it scores a class under the adapters of the task that brought it"
+
     vit: TokenViT
 
     @classmethod

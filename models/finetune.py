@@ -12,7 +12,5 @@ class Finetune(Learner):
     class Options(StandardOptions):
         defaults = {"epochs": 80, "milestones": [40, 70]}
 
-    domain_incremental = True
-
     def loss(self, batch: Batch) -> Tensor:
         return new_class_cross_entropy(self.network(batch.images).logits, batch.labels, self.task)

@@ -140,6 +140,9 @@ class FOSTER(ExemplarLearner):
     def other_networks(self) -> dict[str, nn.Module]:
         return {"student": self.student if self.task.index else self.network}
 
+    def kept_backbones(self) -> list[nn.Module]:
+        return [(self.student if self.task.index else self.network).backbone]
+
     def _head_mask(self) -> Tensor:
         mask = torch.ones_like(self.network.head.weight)
         mask[self.task.known :, : self.teacher.backbone.feature_size] = 0

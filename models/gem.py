@@ -43,6 +43,7 @@ class GEM(ExemplarLearner):
 
     L = CE(z[K:], y − K) on the new images. The direction is projected until it opposes no g_j, the
     gradient of the cross-entropy over old task j's own logits on all of that task's exemplars.
+    Domains share all logits.
     """
 
     class Options(StandardOptions, MemoryOptions):
@@ -51,11 +52,13 @@ class GEM(ExemplarLearner):
     def before_task(self) -> None:
         super().before_task()
         if self.task.index == 0:
-            #: Each old task's first class, and the first after it.
+            #: Each old task's first list of exemplars, and the first after it.
             self.old_tasks: list[tuple[int, int]] = []
+            self.lists = 0
         first = self.old_tasks[-1][1] if self.old_tasks else 0
-        if first < self.task.known:
-            self.old_tasks.append((first, self.task.known))
+        if first < self.lists:
+            self.old_tasks.append((first, self.lists))
+        self.lists = self.lists + len(self.task.labels) if self.task.domain else self.task.total
 
     def phases(self) -> list[Phase]:
         if self.task.index == 0:
@@ -84,6 +87,8 @@ class GEM(ExemplarLearner):
         def old_loss(first: int, stop: int) -> Tensor:
             old = step.augmented(torch.cat(self.exemplars[first:stop]), fixed=True)
             logits = self.network(old.images).logits
+            if self.task.domain:
+                return F.cross_entropy(logits, old.labels)
             return F.cross_entropy(logits[:, first:stop], old.labels - first)
 
         return torch.stack([step.gradient(partial(old_loss, *task)) for task in self.old_tasks])

@@ -26,7 +26,6 @@ class ICaRL(ExemplarLearner):
         T: Temperature = 2.0
 
     distils = True
-    domain_incremental = True
 
     def loss(self, batch: Batch) -> Tensor:
         logits = self.network(batch.images).logits

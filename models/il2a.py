@@ -54,6 +54,7 @@ class IL2A(PrototypeLearner):
     default_backbone = "resnet18"
     trial_keys = {"lambda_fkd": 0.1}
     full_covariances = True
+    needs_new_classes = "its made-up classes are mixtures of new ones"
 
     def before_task(self) -> None:
         super().before_task()

@@ -15,7 +15,6 @@ class Joint(Learner):
     class Options(StandardOptions):
         grow_batch: bool = Field(False, description="The k-th task has k times `batch_size`.")
 
-    domain_incremental = True
     listed_under = "all earlier images"
 
     @property

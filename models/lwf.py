@@ -28,7 +28,6 @@ class LwF(Learner):
         lamda: Weight = Field(3.0, description="Weight λ of distillation.")
 
     distils = True
-    domain_incremental = True
 
     def loss(self, batch: Batch) -> Tensor:
         logits = self.network(batch.images).logits

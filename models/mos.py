@@ -58,6 +58,7 @@ class MOS(PretrainedLearner):
 
     trial_keys = PretrainedLearner.trial_keys | {"ffn_num": 4, "tuned_epoch": 200}
     cflat_phases = ("initial", "main")
+    needs_new_classes = "it picks an image's adapters by the task that brought its class"
 
     network: Retrieval
     #: The working adapters, under the network's head.

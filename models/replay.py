@@ -10,5 +10,3 @@ class Replay(ExemplarLearner):
     class Options(StandardOptions, MemoryOptions):
         defaults = {"epochs": 70, "milestones": [30, 50]}
         cflat_defaults = {"epochs": 170, "milestones": [80, 120, 150]}
-
-    domain_incremental = True

@@ -48,7 +48,7 @@ class RMM(ExemplarLearner):
     median keep m·(1 − c), and the others m·(1 + c).
     """
 
-    domain_incremental = False
+    needs_new_classes = "its budget trades images of new classes for exemplars of old ones"
     trial_keys = {"m_rate_list": [0.25], "c_rate_list": [0.25]}
 
     @classmethod

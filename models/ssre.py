@@ -30,6 +30,7 @@ class SSRE(PrototypeLearner):
         )
 
     default_backbone = "resnet18_rep"
+    needs_new_classes = "an image that resembles an old class does not learn its label"
     trial_keys = {"convnet_type": "resnet8_rep", "init_batch_size": 16, "lambda_fkd": 0.01}
     trial_keys |= {"strongly_augmented_tasks": []}
 

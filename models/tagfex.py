@@ -121,6 +121,9 @@ class TagFex(ExpandingLearner):
                 module.reset_running_stats()
         self.old_agnostic, self.old_projector = map(frozen_copy, (self.agnostic, self.projector))
 
+    def kept_backbones(self) -> list[nn.Module]:
+        return [self.network.backbone, self.agnostic]
+
     def feature_parts(self) -> list[Backbone]:
         return self._parts()[1]
 

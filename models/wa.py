@@ -36,6 +36,7 @@ class WA(ExemplarLearner):
         )
 
     distils = True
+    needs_new_classes = "it scales the new classes' weights to those of the old ones"
 
     def loss(self, batch: Batch) -> Tensor:
         logits = self.network(batch.images).logits

@@ -114,7 +114,8 @@ class RuleOptimizer(torch.optim.Optimizer):
         self._habits.before_step(parameters, hasattr(self, "found_inf"), alone)
         self._require_no_rule_options()
         closure = self._habits.checked(closure)
-        self.zero_grad(set_to_none=True)
+        for parameter in parameters:
+            parameter.grad = None
         if self.peers:
             with self.peers.stepping():
                 loss = self._follow_rule([closure] if callable(closure) else closure)

@@ -37,7 +37,7 @@ def extend(
     config, path = parent.config, parent.folder.path.resolve()
     if not parent.folder.finished:
         raise InputError(f"{path} is unfinished. Finish it before extending it.")
-    if config.dataset.domains() is not None:
+    if config.dataset.has_domains:
         raise InputError("Only a class-incremental run can be extended.")
     kept = without(config.values(), *type(config.dataset).model_fields, *TaskOptions.model_fields)
     augmentation = config.dataset.model_dump(include={*default_values(Dataset), "copies", "layout"})

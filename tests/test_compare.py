@@ -73,7 +73,7 @@ def table(found, title):
 
 def test_the_bundled_table_is_whole_and_every_row_can_be_compared():
     rows = figures.bundled()
-    assert len(rows) == 234 + 120 and sum(bool(row.curve) for row in rows) == 122
+    assert len(rows) == 255 + 120 and sum(bool(row.curve) for row in rows) == 122
     for row in rows:
         if len(row.curve) == row.tasks:
             assert row.aaa == pytest.approx(fmean(row.curve), abs=0.2), row

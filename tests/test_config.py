@@ -98,7 +98,10 @@ def test_files_in_the_references_style_are_accepted(learner, keys):
         ({"model_name": "memo", "convnet_type": "mlp"}, ["memo with mlp"]),
         ({"model_name": "podnet", "convnet_type": "mlp"}, ["podnet with mlp"]),
         ({"model_name": "der", "freeze_backbone": True}, ["freeze_backbone"]),
-        ({"model_name": "wa", "dataset": "rotated_mnist"}, ["needs new classes", "replay"]),
+        (
+            {"model_name": "wa", "dataset": "rotated_mnist"},
+            ["needs new classes", "because it scales", "replay"],
+        ),
         ({"track_flatness": {"parameters": ["haed.*"]}}, ["matches nothing"]),
     ],
 )

@@ -90,6 +90,9 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+_sorted_json = json.JSONEncoder(sort_keys=True).encode
+
+
 def digest(content: Any) -> str:
     """Return a short hash of JSON data, whatever the order of its keys."""
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+    return hashlib.sha256(_sorted_json(content).encode()).hexdigest()[:16]

@@ -10,19 +10,23 @@ from torch import nn
 from .seeding import private_randomness
 
 
-@contextmanager
-def kept_modes(model: nn.Module) -> Iterator[None]:
-    """Restore, on leaving, each submodule's mode and the gradient flags."""
-    modes = [(module, module.training) for module in model.modules()]
-    flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
-    try:
-        yield
-    finally:
-        for module, training in modes:
+class kept_modes:
+    """Restores, on each leaving, the submodules' modes and gradient flags from when it was made."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modes = [(module, module.training) for module in model.modules()]
+        self._flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        for module, training in self._modes:
             if module.training != training:
                 module.training = training
-        for parameter, flag in flags:
-            parameter.requires_grad_(flag)
+        for parameter, flag in self._flags:
+            if parameter.requires_grad != flag:
+                parameter.requires_grad_(flag)
 
 
 @contextmanager

@@ -25,8 +25,8 @@ class Learner(nn.Module):
     #: The learner's config keys.
     Options: ClassVar[type[LearnerOptions]] = StandardOptions
     default_backbone: ClassVar[str] = "resnet32"
-    #: Whether it can learn a domain-incremental data set, whose later tasks bring no new class.
-    domain_incremental: ClassVar[bool] = False
+    #: Why it cannot learn a sequence of domains, if that is so. It ends "… because".
+    needs_new_classes: ClassVar[str] = ""
     #: Whether `before_task` keeps the previous network as `teacher`.
     distils: ClassVar[bool] = False
     #: The phases in which the C-Flat repository leaves plain SGD.
@@ -124,6 +124,10 @@ class Learner(nn.Module):
     def other_networks(self) -> dict[str, nn.Module]:
         """Networks to evaluate beside `network`; results call them NAME_top1."""
         return {}
+
+    def kept_backbones(self) -> list[nn.Module]:
+        """Return the backbones that a later task would need. `memory_bytes` pays for them."""
+        return [self.network.backbone]
 
     def feature_parts(self) -> list[Backbone]:
         """Backbones whose joined outputs are the network's features, if some stop changing.

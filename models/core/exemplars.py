@@ -122,15 +122,15 @@ class ExemplarLearner(Learner):
         candidates = data.new + self.memory(data)
         features = infer(self.network, candidates)[1]
         positions = torch.arange(len(candidates))
-        first = self.task.domain * self.task.total
         taught = torch.isin(candidates.labels, data.new.labels)
-        taught[len(data.new) :][: sum(map(len, self.exemplars[:first]))] = False  # other domains
+        if self.task.domain:  # The lists of other domains stay as they are.
+            taught[len(data.new) :] = False
         pool = positions[taught]
         orders = self._choose(candidates[pool], features[pool], max(lengths, default=quota))
         limits = lengths or [quota] * len(orders)
         chosen = [pool[order[:limit]] for order, limit in zip(orders, limits, strict=True)]
         for picked in (candidates[order] for order in chosen):
-            place = first + int(picked.labels[0])
+            place = len(self.exemplars) if self.task.domain else int(picked.labels[0])
             self.exemplars[place : place + 1] = [picked.rows]
         kept = torch.cat([*chosen, positions[~taught]])
         self.class_means = class_means(candidates[kept], features[kept])

@@ -22,6 +22,10 @@ class LearnerOptions(Options):
 
     batch_size: int = Field(128, ge=1, description="Images per training step.")
 
+    def memory_keys(self, images: int) -> dict[str, Any]:
+        """Return the keys that let the learner keep this many images, if it keeps any."""
+        return {}
+
 
 def rate_keys(options: type[LearnerOptions]) -> list[str]:
     return [key for key, field in options.model_fields.items() if IS_RATE in field.metadata]
@@ -84,6 +88,9 @@ class MemoryOptions(LearnerOptions):
     exemplar_selection: Literal["herding", "random"] = Field(
         "herding", description="How each class's exemplars are chosen."
     )
+
+    def memory_keys(self, images: int) -> dict[str, Any]:
+        return {"memory_size": images, "fixed_memory": False}
 
     def quota(self, classes: int) -> int:
         return self.memory_per_class if self.fixed_memory else self.memory_size // classes

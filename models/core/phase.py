@@ -54,6 +54,10 @@ class Schedule:
         """Return `factor`, times (e + 1)/(w + 1) in the w epochs of warm-up."""
         return self.factor(epoch) * min(1, (epoch + 1) / (self.warmup + 1))
 
+    def position(self, epoch: float) -> float:
+        """Return the epoch whose rate and ρ hold at this point."""
+        return epoch
+
     def scaled(self, factor: float) -> "Schedule":
         def scale(count: int) -> int:
             return max(1, scale_half_up(count, factor))
@@ -77,6 +81,23 @@ class Schedule:
 
 
 @dataclass(frozen=True)
+class SinglePass(Schedule):
+    """One epoch, in whose steps all of the `usual` schedule goes by."""
+
+    usual: Schedule = field(kw_only=True)
+
+    @classmethod
+    def of(cls, usual: Schedule) -> "SinglePass":
+        return cls(1, usual.lr, usual.weight_decay, usual.batch_size, by_step=True, usual=usual)
+
+    def position(self, epoch: float) -> float:
+        return epoch * self.usual.epochs
+
+    def factor(self, epoch: float) -> float:
+        return self.usual.warmed_factor(self.position(epoch))
+
+
+@dataclass(frozen=True)
 class TaskData:
     """The training images that a learner may use."""
 
@@ -87,7 +108,7 @@ class TaskData:
     def select(self, rows: Tensor) -> Samples:
         """Return the samples whose `rows` a learner kept."""
         samples = self.new.source.select(rows)
-        if (samples.labels < 0).any():
+        if samples.source.has_gaps and (samples.labels < 0).any():
             raise InputError(
                 "The learner asks for training images that the earlier run did not store. "
                 "Return their rows from its kept_rows()."

@@ -43,21 +43,21 @@ class Reservoir(nn.Module):
 
     def offer(self, rows: Tensor, **stored: Tensor) -> None:
         """Offer number n takes slot n if there is one, or else slot j, drawn from 0 to n."""
-        numbers = int(self.offers) + torch.arange(len(rows))
-        drawn = (torch.rand(len(rows), dtype=torch.float64) * (numbers + 1)).long()
-        slots = torch.where(numbers < len(self.rows), numbers, drawn).tolist()
+        size, draws = len(self.rows), torch.rand(len(rows), dtype=torch.float64).tolist()
+        numbered = enumerate(draws, int(self.offers))
+        slots = (number if number < size else int(u * (number + 1)) for number, u in numbered)
         # Of two images that draw one slot, the later stays.
-        taken = {slot: image for image, slot in enumerate(slots) if slot < len(self.rows)}
-        for name in ("rows", *self._names):
+        taken = {slot: image for image, slot in enumerate(slots) if slot < size}
+        for name in ("rows", *self._names) if taken else ():
             kept, given = self.get_buffer(name), rows if name == "rows" else stored[name]
             kept[list(taken)] = given[list(taken.values())].to(kept)
-        self.offers += len(rows)
+        self.offers.add_(len(draws))
 
     def draw(self, step: StepContext, count: int) -> Batch | None:
         """Return up to `count` different entries, augmented anew, with their data as constants."""
-        if not self.filled:
+        if not (filled := self.filled):
             return None
-        slots = torch.randperm(self.filled)[:count]
+        slots = torch.randperm(filled)[:count]
         stored = {name: self.get_buffer(name)[slots] for name in self._names}
         return step.augmented(self.rows[slots])._replace(constants=stored)
 
@@ -72,13 +72,15 @@ class ReservoirLearner(Learner):
     class Options(MainOptions):
         defaults = {"batch_size": 32, "epochs": 50, "milestones": [35, 45], "weight_decay": 0.0}
 
-        buffer_size: int = Field(500, ge=1, description="Images in the reservoir.")
+        buffer_size: int = Field(500, ge=0, description="Images that are kept for replay.")
         minibatch_size: int | None = Field(
             None, ge=1, description="Images in a replayed batch; null is `batch_size`."
         )
 
+        def memory_keys(self, images: int) -> dict[str, Any]:
+            return {"buffer_size": images}
+
     default_backbone = "resnet18"
-    domain_incremental = True
     listed_under = "exemplars"
     optimizer_defaults: ClassVar[dict[str, Any]] = {"momentum": 0.0}
     #: How many replayed batches a step takes, for time estimates.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from ...analysis.metrics import mean_of_tasks
 from ..config.labels import memory_budget, proper
 from ..published.figures import CLASSIFIERS, Published
 from ..published.matching import Match, counterparts
@@ -102,9 +103,11 @@ def compare_group(group: Group, rows: Sequence[Published]) -> list[Comparison]:
     begun = {run.seeds: figures for run in group.runs if (figures := run.figures())}
     if not begun:
         return []
-    some, setting = next(iter(begun.values())), group.setting(begun)
+    setting = group.setting(begun)
     # A head's figure is never set beside a nearest mean's.
-    scored = (row for row in rows if some.get(_key(row)))
+    scored = (
+        row for row in rows if all(None not in (f.get(_key(row)) or [None]) for f in begun.values())
+    )
     return [
         Comparison(group, match, _curves(begun, match.row), setting.classes)
         for match in counterparts(setting, scored)
@@ -115,9 +118,15 @@ def _key(row: Published) -> str:
     return f"{CLASSIFIERS[row.classifier or 'head']}top1"
 
 
+def _curve(figures: dict[str, Any], row: Published) -> list[float]:
+    if row.averaged == "tasks":
+        return [*map(mean_of_tasks, figures[_key(row).replace("top1", "accuracy_matrix")])]
+    return figures[_key(row)]
+
+
 def _curves(begun: dict[Seeds, dict[str, Any]], row: Published) -> dict[Seeds, list[float]]:
     """Take the runs with the source's class order if there are any, and of those the furthest."""
     chosen = [seeds for seeds in begun if seeds[0] == row.seed] or list(begun)
-    curves = {seeds: begun[seeds][_key(row)] for seeds in chosen}
+    curves = {seeds: _curve(begun[seeds], row) for seeds in chosen}
     furthest = max(map(len, curves.values()))
     return {seeds: curve for seeds, curve in curves.items() if len(curve) == furthest}

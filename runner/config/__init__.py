@@ -42,7 +42,7 @@ BACKBONE_KEYS = (
     "timm_normalize",
     "freeze_backbone",
 )
-OBSERVER_KEYS = ("eval_every", "step_eval", "track_flatness", "snapshot_every")
+OBSERVER_KEYS = ("eval_every", "step_eval", "track_flatness", "snapshot_every", "anytime_every")
 SPLIT_KEYS = ("init_cls", "increment", "task_sizes")
 
 
@@ -200,8 +200,10 @@ def resolve(given: Mapping[str, Any]) -> Config:
     idle = part(learner.Options).switched_off()
     values = with_rate_defaults(values, learner, settings, choice(), idle)
     dataset, options, optimizer = part(dataset_type), part(learner.Options), choice()
-    if dataset.domains() is not None:
+    if dataset.has_domains:
         _check_domain_incremental(settings, learner, split)
+    if settings.single_pass:
+        _check_single_pass(settings, optimizer)
     notes += idle_keys(settings, split, dataset, options, optimizer)
     return Config(settings, machine, dataset, split, learner, options, optimizer, tuple(notes))
 
@@ -235,11 +237,21 @@ def _expand_shorthands(values: Values) -> list[str]:
 def _check_domain_incremental(
     settings: Settings, learner: type[Learner], split: TaskOptions
 ) -> None:
-    if not learner.domain_incremental:
-        able = ", ".join(name for name, other in LEARNERS.items() if other.domain_incremental)
+    if learner.needs_new_classes:
         raise InputError(
-            f"model_name: {settings.model_name} needs new classes in every task, which "
-            f"{settings.dataset} does not bring. These learners can: {able}."
+            f"model_name: {settings.model_name} needs new classes in every task, because "
+            f"{learner.needs_new_classes}. The tasks of {settings.dataset} are domains. Most other "
+            "learners can learn those, such as replay or icarl."
         )
     for key in changed_values(split).keys() & SPLIT_KEYS:
         raise InputError(f"{key}: every task of {settings.dataset} has all the classes.")
+
+
+def _check_single_pass(settings: Settings, optimizer: OptimizerChoice) -> None:
+    conflicts = {
+        "steps gives a phase another length": settings.steps,
+        "the balanced sampler shows some images twice": settings.sampler == "balanced",
+        f"{optimizer.options.name} reads further batches": optimizer.rule.fresh_batches,
+    }
+    for conflict in filter(conflicts.get, conflicts):
+        raise InputError(f"single_pass: each image comes once, but {conflict}.")

@@ -30,11 +30,12 @@ def idle_keys(
     optimizer: OptimizerChoice,
 ) -> list[str]:
     """Return a warning for each. None names the idle value, so that a sweep can give it once."""
+    no_memory = {} if options.memory_keys(0) else {"memory_bytes": "the learner keeps no images"}
     groups: list[tuple[str, BaseModel, Reasons]] = [
-        ("", settings, _of_other_backbones(settings) | _of_weights(settings)),
+        ("", settings, _of_other_backbones(settings) | _of_weights(settings) | no_memory),
         ("", split, {}),
         ("", dataset, {}),
-        ("", options, _of_memory(options) | _of_schedules(options, optimizer.options)),
+        ("", options, _of_memory(options, settings) | _of_schedules(options, optimizer.options)),
         ("optimizer.", optimizer.rule, {}),
     ]
     return [warning for group in groups for warning in _warnings(*group, settings.recipe)]
@@ -52,7 +53,9 @@ def _warnings(prefix: str, group: BaseModel, reasons: Reasons, recipe: str) -> I
             yield from _warnings(f"{prefix}{key}.", inner, {}, recipe)
 
 
-def _of_memory(options: LearnerOptions) -> Reasons:
+def _of_memory(options: LearnerOptions, settings: Settings) -> Reasons:
+    if settings.memory_bytes and (keys := options.memory_keys(0)):
+        return dict.fromkeys([*keys, "memory_per_class"], "memory_bytes sets the budget")
     if not isinstance(options, MemoryOptions):
         return {}
     if options.fixed_memory:

@@ -13,7 +13,7 @@ from ...utils.files import PROJECT_ROOT
 from . import without
 from .settings import Machine
 
-MEMORY_KEYS = ("memory_size", "memory_per_class", "fixed_memory")
+MEMORY_KEYS = ("memory_size", "memory_per_class", "fixed_memory", "memory_bytes")
 
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,6 +74,8 @@ def setting_name(key: str, value: Any) -> str:
 
 def memory_budget(values: Mapping[str, Any]) -> str:
     """Write how many images a config stores, as "2000" or "20/class"."""
+    if values.get("memory_bytes") and values.keys() & {"memory_size", "minibatch_size"}:
+        return f"{values['memory_bytes'] / 2**20:.6g} MiB"
     if values.get("fixed_memory"):
         return f"{values['memory_per_class']}/class"
     reservoir = values.get("buffer_size", 0) if "minibatch_size" in values else 0

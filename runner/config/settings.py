@@ -68,9 +68,20 @@ class Settings(Options):
         True, description="Normalise images as a timm backbone expects; false gives it 0 to 1."
     )
     freeze_backbone: bool = Field(False, description="Train the head alone.")
+    memory_bytes: PositiveInt | None = Field(
+        None, description="A budget for backbones and exemplars together, in place of their number."
+    )
     epoch_scale: float = Field(1.0, gt=0, le=1000, description="Scale every phase and milestone.")
     steps: Steps | dict[str, Steps] | None = Field(
         None, description="Length in steps of every phase, or of phases by name."
+    )
+    single_pass: bool = Field(
+        False, description="Show each image once, with every schedule spread over those steps."
+    )
+    anytime_every: PositiveInt | None = Field(
+        None,
+        description="Images between the tests of a single pass; null is 1,000, or a tenth of the "
+        "first task if that is less.",
     )
     label_smoothing: float = Field(
         0.0, ge=0, lt=1, description="Share of each label that is spread over all classes."
@@ -95,6 +106,11 @@ class Settings(Options):
     step_eval: StepEvaluation | None = Field(None, description="Measure the stability gap.")
     track_flatness: TrackingOptions | None = Field(None, description="Measure flatness meanwhile.")
     snapshot_every: PositiveInt | None = Field(None, description="Keep the weights every n epochs.")
+
+    def switched_off(self) -> dict[str, str]:
+        if self.single_pass:
+            return {"epoch_scale": "single_pass is true"}
+        return {"anytime_every": "single_pass is false"}
 
     @field_validator("prefix")
     @classmethod

@@ -11,7 +11,7 @@ from ...utils.errors import letters
 from ...utils.spreadsheet import Number, read_rows
 
 #: Each classifier, and the prefix of its figures in the results.
-CLASSIFIERS = {"head": "", "nearest-mean": "nme_", "svm": "svm_"}
+CLASSIFIERS = {"head": "", "nearest-mean": "nme_", "svm": "svm_", "task-aware": "task_aware_"}
 TABLE_1 = "FLAD paper, Table 1"
 
 
@@ -29,7 +29,7 @@ class Published(BaseModel, frozen=True):
     method: str = Field(validation_alias=AliasChoices("method", "learner"))
     optimizer: str = ""
     classifier: Annotated[
-        Literal["head", "nearest-mean", "svm"] | None, BeforeValidator(_classifier)
+        Literal["head", "nearest-mean", "svm", "task-aware"] | None, BeforeValidator(_classifier)
     ] = None
     dataset: str
     init_cls: int | None = Field(None, ge=0)
@@ -43,6 +43,8 @@ class Published(BaseModel, frozen=True):
     acc: Percent | None = None
     acc_std: Percent | None = None
     curve: Annotated[tuple[Percent, ...], BeforeValidator(str.split)] = ()
+    #: Whether an accuracy pools all test images, or is the mean of the tasks' accuracies.
+    averaged: Literal["images", "tasks"] = "images"
     #: Without a deviation: by how many points a repeat may differ after a task.
     tolerance: Percent = 2.0
     #: KEY=VALUE for what is not at its default. A bar separates readings of an unclear source.

@@ -123,6 +123,8 @@ def _split(setting: Setting, row: Published) -> Findings:
         return f"{sizes[0]} + {later}" if later != "classes" else f"{list(sizes)} classes"
 
     sizes = [b - a for a, b in zip([0, *setting.classes], setting.classes, strict=False)]
+    if getattr(DATASETS.get(setting.values["dataset"]), "has_domains", False):
+        return iter(())  # Its own keys give the tasks.
     if row.increment is None:
         return _stated("the split", describe(sizes), "")
     tasks = row.tasks or len(sizes)

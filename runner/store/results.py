@@ -11,7 +11,10 @@ from .migrate import rule_steps
 from .progress import Progress
 
 #: An earlier release did not measure these, so a run that it began has them for later tasks.
-_LATER_FIGURES = ("balanced_top1", "class_accuracy", "kept_images")
+_LATER_FIGURES = (
+    *("balanced_top1", "class_accuracy", "kept_images", "sizes"),
+    *("task_aware_top1", "task_aware_accuracy_matrix", "all_domains_top1"),
+)
 
 
 def _rounded(value: float | None) -> float | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...utils.data import DATASETS
-from ...utils.data.scenario import fingerprint, read_content
+from ...utils.data.scenario import content_fingerprint, read_content
 from ...utils.errors import InputError
 from ...utils.files import Paths, digest, user_path, user_paths
 from ...utils.logs import log, warn_of_input
@@ -208,8 +208,7 @@ def current_data(config: dict[str, Any], root: Path, known: dict[str, str | None
     if key not in known:
         try:
             dataset = parse(kind, values)
-            _, train, test = read_content(dataset, root)
-            known[key] = fingerprint(dataset.class_names(root), train, test)
+            known[key] = content_fingerprint(dataset.class_names(root), read_content(dataset, root))
         except InputError:
             known[key] = None
     return known[key]

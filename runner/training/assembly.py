@@ -28,12 +28,14 @@ from .extension import inherited_state, save_memory
 from .loop import train
 from .observers import Observer, View
 from .observers.accuracy import EpochAccuracy, StepAccuracy
+from .observers.anytime import Anytime, answers_throughout
 from .observers.briefing import Briefing
 from .observers.console import Console
 from .observers.flatness import Flatness, Snapshots
 from .observers.health import Health
 from .observers.loggers import LOGGERS
 from .observers.published import PublishedCurves
+from .observers.transfer import FixedTestSet, Transfer
 from .plan import PlannedPhase, new_learner, plan_warnings
 from .sharing import Sharing, shared_phases
 from .signals import STOP_SIGNALS, StopRequest
@@ -193,6 +195,11 @@ def _rounding(environment: dict[str, Any]) -> list[Any]:
 def _observers(run: RunContext, folder: RunFolder | None, quiet: bool) -> list[Observer]:
     config, view = run.config, run.view
     settings, observers = config.settings, list[Observer]()
+    if config.dataset.has_domains:
+        fixed = config.dataset.has_fixed_test_set
+        observers.append(FixedTestSet() if fixed else Transfer(run.features))
+    if settings.single_pass and answers_throughout(run.plan):
+        observers.append(Anytime(settings.anytime_every, run.plan, view))
     if settings.eval_every:
         observers.append(EpochAccuracy(settings.eval_every))
     if settings.step_eval:

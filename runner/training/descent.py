@@ -117,6 +117,7 @@ class Descent:
         run, current, phase = self._run, self._current, self._phase
         total = torch.tensor(current.loss_sum, dtype=torch.float64, device=run.device)
         terms = {name: total.new_tensor(value) for name, value in current.term_sums.items()}
+        modes = kept_modes(phase.model)
         started, first, sharp = run.clocks(), current.step, self._plan.sharp_steps
         while current.step < end:
             if watching := [o for o in run.observers if o.wants_step(run.view)]:
@@ -134,7 +135,7 @@ class Descent:
                 terms[name].add_(term.reshape(()), alpha=images)
             if phase.after_step and isinstance(raw, HookedBatch):
                 run.seed("after step", current.step)
-                with torch.no_grad(), kept_modes(phase.model):
+                with torch.no_grad(), modes:
                     phase.after_step(raw.context)
             current.loss_count += images
             run.progress.move_to(current.step + 1)
@@ -147,13 +148,14 @@ class Descent:
             run.save(self._optimizer)
 
     def _follow_schedule(self, epoch: float) -> None:
-        factor = self._phase.schedule.warmed_factor(epoch)
+        schedule = self._phase.schedule
+        factor = schedule.warmed_factor(epoch)
         for group in self._optimizer.param_groups:
             if isinstance(group["lr"], Tensor):
                 group["lr"].fill_(group["initial_lr"] * factor)
             else:
                 group["lr"] = group["initial_lr"] * factor
-        self._optimizer.scale_rho(self._run.config.optimizer.rho_factor(epoch))
+        self._optimizer.scale_rho(self._run.config.optimizer.rho_factor(schedule.position(epoch)))
 
     def _finish_epoch(self, epoch: int) -> None:
         run, phase, current = self._run, self._run.trainee.copies(self._phase)[-1], self._current

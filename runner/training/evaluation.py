@@ -6,10 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...analysis.metrics import balanced_accuracy, class_accuracy, hits, percent, percent_of_any
+from ...analysis.metrics import (
+    balanced_accuracy,
+    class_accuracy,
+    hits,
+    mean_of_tasks,
+    percent,
+    percent_of_any,
+    within_task,
+)
 from ...models.core.base import Learner
 from ...models.core.network import Network, infer, unit_rows
-from ...utils.data import Samples
+from ...utils.data import Samples, Task
 from ...utils.data.scenario import Scenario, union
 from ...utils.errors import FladError, InputError
 from .feature_cache import FeatureCache
@@ -89,11 +97,29 @@ def evaluate(
     return record
 
 
+def task_aware(
+    tasks: list[Task], tests: list[Samples], scores: Mapping[str, Tensor]
+) -> dict[str, Any]:
+    """Test each task among its own classes, and average over the tasks as Mammoth and FACIL do."""
+    record: dict[str, Any] = {}
+    for prefix, values in scores.items():
+        parts = zip(values.split([*map(len, tests)]), tests, tasks, strict=False)
+        row = [
+            percent_of_any(within_task(own, test.labels.to(own.device), task.labels))
+            for own, test, task in parts
+        ]
+        record[f"{prefix}task_aware_top1"] = mean_of_tasks(row)
+        record[f"{prefix}task_aware_accuracy_matrix"] = row
+    return record
+
+
 def task_record(learner: Learner, scenario: Scenario, cache: FeatureCache) -> dict[str, Any]:
     """Return all that is measured at the end of the learner's task."""
     seen = learner.task.index + 1
     logits, features = cache.infer(learner, tests := scenario.test[:seen])
-    record = evaluate(learner, tests, scores_from(learner, logits, features), features)
+    record = evaluate(learner, tests, scores := scores_from(learner, logits, features), features)
+    if not scenario.has_domains:
+        record |= task_aware(scenario.layout.tasks, tests, scores)
     if scenario.validation:
         logits, _ = cache.infer(learner, held_out := scenario.validation[:seen])
         record["val_top1"] = percent(hits(logits, union(held_out).labels.to(logits.device)))

@@ -44,7 +44,7 @@ def save_memory(
     rows = [row for part in lists for row in part.tolist()]
     kept = [torch.as_tensor(each.kept_rows()).flatten().tolist() for each in learners]
     rows += sorted({row for own in kept for row in own} - {*rows})
-    own = config.dataset.users_own
+    own = config.dataset.users_own and not config.dataset.has_domains  # Those are never extended.
     Memory(
         data.train[np.array(rows, np.int64)],
         [len(part) for part in lists],

@@ -161,8 +161,8 @@ class Feed:
 
     def _load(self, rows: Tensor, random: torch.Generator | None) -> Batch:
         source = self.data.select(rows).source
-        draws = torch.rand(len(rows), DRAWS, generator=random)
-        (raw,) = source.fetch([(rows.to(source.requests_on()), draws.to(source.requests_on()))])
+        draws, place = torch.rand(len(rows), DRAWS, generator=random), source.requests_on()
+        (raw,) = source.fetch([(rows.to(place), draws.to(place))])
         return Batch(self._image_transform(raw.pixels, raw.draws), raw.labels)
 
 
@@ -190,13 +190,15 @@ def _as_part(raw: RawBatch, request: Request) -> BatchPart:
     return batch
 
 
-def begin(phase: Phase, transform: Transform, raw: RawBatch) -> Batch:
+def begin(
+    phase: Phase, transform: Transform, raw: RawBatch, modes: kept_modes | None = None
+) -> Batch:
     """Augment the batch, and run the phase's `before_step` on it."""
     batch = Batch(transform(raw.pixels, raw.draws), raw.labels)
     if isinstance(raw, HookedBatch):
         raw.context.batch = batch
         if phase.before_step:
-            with kept_modes(phase.model):
+            with modes or kept_modes(phase.model):
                 batch = batch._replace(constants=phase.before_step(raw.context))
             raw.context.batch = batch
     return batch

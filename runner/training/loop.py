@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from ...analysis.sizes import sizes
 from ...models.core.phase import Fit, Phase, TaskData
 from ...models.core.state import structure
 from ...utils.data.scenario import union
@@ -27,9 +28,10 @@ def train(run: RunContext, shared: Unshared) -> None:
         if not progress.within_task:
             run.seed("grow")
             trainee.begin(task)
+            run.notify(lambda observer: observer.task_started(run.view))
         data = TaskData(scenario.train[task.index], union(scenario.train[: task.index + 1]))
         modules = structure(run.learner)
-        for phase in trainee.phases()[progress.phase :]:
+        for phase in (phases := trainee.phases())[progress.phase :]:
             if isinstance(phase, Fit):
                 record = shared.once(run, None, data.new.rows, partial(_fit, run, phase, data))
             else:
@@ -43,7 +45,9 @@ def train(run: RunContext, shared: Unshared) -> None:
                 f"{type(run.learner).__name__} changed its modules outside before_task, "
                 "so its checkpoints could not be opened."
             )
-        progress.tasks.append(task_record(trainee.tested, scenario, run.features))
+        record = task_record(trainee.tested, scenario, run.features)
+        size = sizes(run.learner, phases, record["kept_images"], scenario.layout.framing)
+        progress.tasks.append(record | {"sizes": size})
         run.notify(lambda observer: observer.task_finished(run.view, progress.tasks[-1]))
         progress.task, progress.phase, progress.task_steps = task.index + 1, 0, 0
         run.save()

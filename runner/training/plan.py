@@ -1,10 +1,10 @@
 """The phases of a run, worked out before any image is read."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 from ...analysis.learners import matching_parameters, own_phase
+from ...analysis.sizes import affordable_images, image_bytes
 from ...convs import Backbone, LinearHead
 from ...models.core.base import Learner
 from ...models.core.network import Network
-from ...models.core.phase import Fit, Phase, Schedule
+from ...models.core.phase import Fit, Phase, Schedule, SinglePass
 from ...models.core.state import begin_task
 from ...optimizers import Passes
 from ...utils.data import Task
@@ -56,6 +57,8 @@ class PlannedPhase:
     batch_statistics: bool = False
     #: Whether feature vectors stand in for its images.
     on_features: bool = False
+    #: Whether those are drawn anew for each epoch, so that none comes twice.
+    redraws: bool = False
     trains_backbone: bool = False
     #: Whether it trains a network that is not the one that predicts.
     aside: bool = False
@@ -127,12 +130,21 @@ class Outline:
 
 
 def new_learner(
-    config: Config, framing: Framing, layout: Layout | None = None, pretrained: bool = True
+    config: Config,
+    framing: Framing,
+    layout: Layout | None = None,
+    pretrained: bool = True,
+    tasks: Sequence[Task] = (),
 ) -> Learner:
     """Create the learner. Without `pretrained`, it fetches no weights until it is restored."""
     mean, std = (layout.mean, layout.std) if layout else ([0.0], [1.0])
-    source = backbone_source(config.settings, framing, mean, std, pretrained)
-    return config.learner(config.options, source)
+    source = partial(backbone_source, config.settings, framing, mean, std)
+    options, tasks = config.options, layout.tasks if layout else tasks
+    if (budget := config.settings.memory_bytes) and tasks and options.memory_keys(0):
+        most = options.model_copy(update=options.memory_keys(budget // image_bytes(framing)))
+        images = affordable_images(budget, config.learner(most, source(False)), tasks, framing)
+        options = options.model_copy(update=options.memory_keys(images))
+    return config.learner(options, source(pretrained))
 
 
 def earlier_layout(config: Config) -> Layout:
@@ -167,8 +179,11 @@ def outline(config: Config, data_dir: Path) -> Outline:
         parent = earlier_layout(config)
         tasks = extended_tasks(config, parent, data_dir)
         first, framing = len(parent.tasks), parent.framing
+    elif config.dataset.has_domains:
+        names, domains = config.dataset.class_names(data_dir), config.dataset.domains(data_dir)
+        tasks, first = split.by_domain(names, domains)[0], 0
     else:
-        tasks, first = split.tasks(shape.classes, config.dataset.domains()), 0
+        tasks, first = split.tasks(shape.classes), 0
     for key in ("mean", "std"):
         if len(getattr(config.dataset, key) or [0]) not in (1, framing.channels):
             raise InputError(
@@ -181,7 +196,7 @@ def outline(config: Config, data_dir: Path) -> Outline:
 def rehearse(config: Config, sketch: Outline) -> Iterator[tuple[Learner, Phase | Fit, int]]:
     """Grow an untrained learner through all tasks, yielding each phase and its image count."""
     with _rehearsing(config, 0):
-        learner = new_learner(config, sketch.framing, pretrained=False)
+        learner = new_learner(config, sketch.framing, pretrained=False, tasks=sketch.tasks)
     for task in sketch.tasks:
         with _rehearsing(config, task.index):
             begin_task(learner, task, CPU)
@@ -254,6 +269,7 @@ def _with_steps(planned: PlannedPhase, learner: Learner, phase: Phase, first: bo
         whole_batch=phase.whole_batch,
         batch_statistics=_has_batch_statistics(learner, phase),
         on_features=bool(phase.features),
+        redraws=phase.redraw,
         trains_backbone=_trains_backbone(phase),
         aside=not shown,
     )
@@ -271,7 +287,7 @@ def _has_batch_statistics(learner: Learner, phase: Phase) -> bool:
 
 
 def schedule_phases(config: Config, declared: list[PlannedPhase]) -> list[PlannedPhase]:
-    """Apply `steps`, `epoch_scale` and the optimizer's settings."""
+    """Apply `steps`, `epoch_scale`, `single_pass` and the optimizer's settings."""
     steps, apply_to = config.settings.steps, config.optimizer.options.apply_to
     names = {phase.name for phase in declared if not phase.fit}
     # A run of one task, or an extension, does not meet all of its learner's phases.
@@ -296,7 +312,11 @@ def schedule_phases(config: Config, declared: list[PlannedPhase]) -> list[Planne
             )
         count = steps.get(phase.name) if isinstance(steps, dict) else steps
         schedule = replace(phase.schedule, steps=count or phase.schedule.steps)
-        schedule = config.optimizer.adjust(schedule).scaled(config.settings.epoch_scale)
+        schedule = config.optimizer.adjust(schedule)
+        if config.settings.single_pass and not phase.redraws:
+            schedule = SinglePass.of(schedule)
+        elif not config.settings.single_pass:
+            schedule = schedule.scaled(config.settings.epoch_scale)
         window = config.optimizer.window(phase.task, phase.name)
         planned.append(replace(phase, schedule=schedule, window=window))
     return planned
@@ -316,6 +336,11 @@ def plan_warnings(config: Config, plan: list[PlannedPhase]) -> list[str]:
     for phase in trained:
         if phase.schedule.warmup >= phase.schedule.epochs:
             warnings.append(f"optimizer.warmup_epochs takes up the whole of phase {phase.name}.")
+    passes = [phase for phase in trained if isinstance(phase.schedule, SinglePass)]
+    for first, second in pairwise(passes):
+        if first.task == second.task:
+            names = f"phases {first.name} and {second.name}"
+            warnings.append(f"single_pass: the {names} make one pass each, so images can return.")
     for phase in applied if 0 < options.transition < 1 else ():
         if len(phase.sharp_steps) == phase.steps:
             warnings.append(

@@ -19,6 +19,7 @@ from ...utils.data import Batch
 from ...utils.data.samples import RawBatch
 from ...utils.data.transform import Transform
 from ...utils.logs import log
+from ...utils.modes import kept_modes
 from ...utils.team import ALONE, working_in
 from .feed import HookedBatch, begin, whole_size
 from .team.shares import Shares
@@ -52,6 +53,8 @@ class Step:
         self.terms: dict[str, Tensor] = {}
         self._parameters, self._before = phase.parameters(), torch.zeros(0)
         self._batch: Batch | None = None
+        #: Undoes a hook's changes of mode. Finding the modules anew would outlast a small step.
+        self.modes: kept_modes | None = kept_modes(phase.model)
         self._notes: Callable[[], Notes] = Notes
         if phase.direction or phase.gradient_masks or clip_norm or phase.update:
             optimizer.base.register_step_pre_hook(self._before_base)
@@ -71,7 +74,7 @@ class Step:
     def __call__(self, raw: RawBatch) -> Tensor:
         with self._kernels(raw), self._privately():
             passes = self._passes(raw)
-            self._notes = cache(passes.notes)
+            self._notes = cache(passes.notes) if self._split else passes.notes
             self._batch = passes.whole() if self.phase.direction or self.phase.update else None
             loss = self.optimizer.step(passes)
         notes, self._notes = self._notes(), Notes
@@ -83,7 +86,7 @@ class Step:
     def for_phase(self, phase: Phase) -> "Step":
         """Return a like step on another model, for forward passes."""
         twin = copy.copy(self)
-        twin.phase = phase
+        twin.phase, twin.modes = phase, None
         return twin
 
     def forward(self, raw: RawBatch) -> None:
@@ -98,9 +101,11 @@ class Step:
 
     def begin(self, raw: RawBatch) -> Batch:
         with torch.no_grad(), self._autocast(raw.labels):
-            return begin(self.phase, self._transform, raw)
+            return begin(self.phase, self._transform, raw, self.modes)
 
     def prepare(self, batch: Batch) -> Batch:
+        if not self.phase.constants:
+            return batch
         with torch.no_grad(), self._autocast(batch.labels):
             return self.phase.prepare(batch)
 

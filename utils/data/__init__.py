@@ -3,5 +3,15 @@
 from .augmentations import AUGMENTATIONS, register_augmentation
 from .dataset import DATASETS, Dataset, Shape, Split, register_dataset
 from .samples import Batch, Samples
-from .sets import arrays, cifar, domains, folder, imagenet, mnist, pilot
+from .sets import (
+    arrays,
+    cifar,
+    domains,
+    folder,
+    imagenet,
+    mnist,
+    moved_pixels,
+    pilot,
+    published_domains,
+)
 from .tasks import Task, TaskOptions

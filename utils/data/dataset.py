@@ -1,5 +1,6 @@
 """What a data set declares, and the table of data sets."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal, NamedTuple
 
@@ -38,6 +39,15 @@ class Content(NamedTuple):
     framing: Framing
     train: Split
     test: Split
+    #: The domain of each training image and of each test image, if domains have their own images.
+    origins: tuple[np.ndarray, np.ndarray] | None = None
+
+
+class Domain(NamedTuple):
+    """One task of a domain-incremental data set, and the numbers of the classes that it teaches."""
+
+    name: str
+    classes: Collection[int]
 
 
 def _known_augmentations(names: list[str]) -> list[str]:
@@ -52,6 +62,8 @@ class Dataset(Options):
 
     #: Whether the images are the user's, so that a later `extend` may not find them again.
     users_own: ClassVar[bool] = False
+    #: Whether its tasks are `domains`, in place of groups of classes.
+    has_domains: ClassVar[bool] = False
 
     mean: list[float] | None = Field(
         None, description="Channel means on a 0 to 1 scale; null computes them."
@@ -93,12 +105,16 @@ class Dataset(Options):
     def download(self, root: Path) -> None:
         """Fetch whatever `load` would miss."""
 
-    def domains(self) -> int | None:
-        """The number of tasks of a domain-incremental data set; None for class-incremental."""
-        return None
+    def domains(self, root: Path) -> list[Domain]:
+        raise NotImplementedError
+
+    @property
+    def has_fixed_test_set(self) -> bool:
+        """Whether it tests on domains that no task teaches."""
+        return False
 
     def in_domain(self, images: np.ndarray, domain: int) -> np.ndarray:
-        """Return the images as task `domain` shows them."""
+        """Return the images as task `domain` shows them, where all domains share their images."""
         raise NotImplementedError
 
 

@@ -76,6 +76,8 @@ class Source:
             images if isinstance(images, ImageFiles) else torch.tensor(images, device=device)
         )
         self.labels = torch.tensor(labels, dtype=torch.int64)
+        #: Whether some rows have no image, as in an extension.
+        self.has_gaps = bool((labels < 0).any())
         self.transform, self.device = transform.to(device), device
         self._host_images, self._workers = images, workers
         self._device_labels = self.labels.to(device)
@@ -98,7 +100,8 @@ class Source:
         transform = transform if transform and transform.augmentations else None
         if isinstance(self.images, Tensor) and not transform:
             for rows, draws in requests:
-                yield RawBatch(self.images.index_select(0, rows), self._device_labels[rows], draws)
+                labels = self._device_labels.index_select(0, rows)
+                yield RawBatch(self.images.index_select(0, rows), labels, draws)
             return
         alone = isinstance(requests, Sized) and len(requests) == 1  # Not worth starting workers.
         asked, served = itertools.tee(requests)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from .tasks import Task, TaskOptions, held_out, thinned, with_noisy_labels
 from .transform import Transform
 
 STATISTICS_IMAGES = 5000
+Origins = np.ndarray | None  # the domain of each image
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class ScenarioData:
     validation: Assigned | None
     fingerprint: str
     #: What results.json should say of these images.
-    facts: Mapping[str, int] = field(default_factory=dict)
+    facts: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Scenario:
@@ -89,7 +91,7 @@ class Scenario:
     def __init__(
         self, content: ScenarioData, dataset: Dataset, device: torch.device, workers: int | None = 0
     ) -> None:
-        self.content, self.layout = content, content.layout
+        self.content, self.layout, self.has_domains = content, content.layout, dataset.has_domains
         framing, padding = self.layout.framing, dataset.crop_padding
         self.transform = Transform(
             self.layout.mean,
@@ -114,8 +116,9 @@ def union(parts: list[Samples]) -> Samples:
 
 def read_content(dataset: Dataset, root: Path) -> Content:
     """Load both splits, and check that they are what the data set declared."""
-    (framing, train, test), shape = dataset.read(root), dataset.shape(root)
-    return Content(framing, _checked(train, shape, "train"), _checked(test, shape, "test"))
+    content, shape = dataset.read(root), dataset.shape(root)
+    train, test = _checked(content.train, shape, "train"), _checked(content.test, shape, "test")
+    return content._replace(train=train, test=test)
 
 
 def _checked(split: Split, shape: Shape, part: Part) -> Split:
@@ -141,6 +144,11 @@ def fingerprint(names: list[str], *splits: Split) -> str:
     return digest([names, checksums, [split.labels.tolist() for split in splits]])
 
 
+def content_fingerprint(names: list[str], content: Content) -> str:
+    images = fingerprint(names, content.train, content.test)
+    return digest([images, *(o.tolist() for o in content.origins)]) if content.origins else images
+
+
 def load_scenario(
     dataset: Dataset, options: TaskOptions, seed: int, root: Path, continued: bool = False
 ) -> ScenarioData:
@@ -149,13 +157,18 @@ def load_scenario(
     In a `continued` run, none of these tasks is the first.
     """
     dataset.download(root)
-    names = dataset.class_names(root)
-    tasks = options.tasks(len(names), dataset.domains())
-    order = options.order(names, seed, shuffled=dataset.domains() is None)
-    framing, train, test = read_content(dataset, root)
+    names, facts = dataset.class_names(root), dict[str, Any]()
+    if dataset.has_domains:
+        tasks, order = options.by_domain(names, domains := dataset.domains(root))
+        facts["domain_names"] = [domain.name for domain in domains]
+    else:
+        tasks, order = options.tasks(len(names)), options.order(names, seed)
+    content = read_content(dataset, root)
+    train, (origins, test_origins) = content.train, content.origins or (None, None)
     mean, std = _normalisation(dataset, train)
-    layout = Layout(tasks, order, [names[c] for c in order], framing, mean, std)
-    kept = _first_of_each_class(train, layout, options.train_per_class)
+    layout = Layout(tasks, order, [names[c] for c in order], content.framing, mean, std)
+    assign = partial(_assign, dataset, train, origins, layout)
+    kept = _first_of_each_class(train, origins, layout, options.train_per_class)
     if options.label_noise:
         kept = with_noisy_labels(kept, options.label_noise, seed)
     # After the noise, which would flood the rare classes with wrong images of the common ones.
@@ -167,11 +180,11 @@ def load_scenario(
         if any(marks.all() or not marks.any() for marks in held):
             raise InputError("val_fraction: every class needs at least two training images.")
         pairs = list(zip(kept, held, strict=True))
-        validation = _assign(dataset, train, [rows[marks] for rows, marks in pairs], layout)
+        validation = assign([rows[marks] for rows, marks in pairs])
         kept = [rows[~marks] for rows, marks in pairs]
-    parts = _assign(dataset, train, kept, layout), assign_test(dataset, options, test, layout)
-    facts = {"test_images_in_training": _shared_images(*parts)} if dataset.users_own else {}
-    return ScenarioData(layout, *parts, validation, fingerprint(names, train, test), facts)
+    parts = assign(kept), assign_test(dataset, options, content.test, layout, test_origins)
+    facts |= {"test_images_in_training": _shared_images(*parts)} if dataset.users_own else {}
+    return ScenarioData(layout, *parts, validation, content_fingerprint(names, content), facts)
 
 
 def _shared_images(train: Assigned, test: Assigned) -> int:
@@ -192,27 +205,42 @@ def _long_tailed_or_few_shot(
     return thinned(classes, limits, seed)
 
 
-def assign_test(dataset: Dataset, options: TaskOptions, test: Split, layout: Layout) -> Assigned:
-    rows = _first_of_each_class(test, layout, options.test_per_class)
-    return _assign(dataset, test, rows, layout)
+def assign_test(
+    dataset: Dataset, options: TaskOptions, test: Split, layout: Layout, origins: Origins = None
+) -> Assigned:
+    rows = _first_of_each_class(test, origins, layout, options.test_per_class)
+    return _assign(dataset, test, origins, layout, rows)
 
 
-def _first_of_each_class(split: Split, layout: Layout, limit: int | None) -> list[np.ndarray]:
-    rows = [np.flatnonzero(split.labels == number)[:limit] for number in layout.class_order]
+def _first_of_each_class(
+    split: Split, origins: Origins, layout: Layout, limit: int | None
+) -> list[np.ndarray]:
+    """Return each class's rows. The limit counts in each domain."""
+
+    def first(rows: np.ndarray) -> np.ndarray:
+        if origins is None or not len(rows):
+            return rows[:limit]
+        return np.concatenate([rows[origins[rows] == d][:limit] for d in np.unique(origins[rows])])
+
+    rows = [first(np.flatnonzero(split.labels == number)) for number in layout.class_order]
     if missing := [name for name, r in zip(layout.class_names, rows, strict=True) if not len(r)]:
         raise InputError(f"These classes lack training or test images: {', '.join(missing)}.")
     return rows
 
 
-def _assign(dataset: Dataset, split: Split, rows: list[np.ndarray], layout: Layout) -> Assigned:
-    images, tasks = split.images[np.concatenate(rows)], layout.tasks
+def _assign(
+    dataset: Dataset, split: Split, origins: Origins, layout: Layout, rows: list[np.ndarray]
+) -> Assigned:
+    images, tasks = split.images[chosen := np.concatenate(rows)], layout.tasks
     if layout.framing.averaged and isinstance(images, np.ndarray):
         images = layout.framing.apply_to_pixels(images)
     labels = np.repeat(np.arange(len(rows)), [len(class_rows) for class_rows in rows])
-    if dataset.domains() is None:
-        return Assigned(images, labels, np.searchsorted([t.total for t in tasks], labels, "right"))
-    if isinstance(images, ImageFiles):
-        raise InputError("A domain-incremental data set must fit in memory.")
+    arrivals = np.searchsorted([task.total for task in tasks], labels, "right")
+    if not dataset.has_domains:
+        return Assigned(images, labels, arrivals)
+    if origins is not None:  # No image is asked for before its class has come.
+        return Assigned(images, labels, np.maximum(arrivals, origins[chosen]))
+    assert isinstance(images, np.ndarray)
     domains = ((dataset.in_domain(images, task.index), task.index) for task in tasks)
     return join([Assigned(shown, labels, labels * 0 + index) for shown, index in domains])
 

@@ -12,6 +12,7 @@ from pydantic import Field, PositiveInt, field_validator
 
 from ..errors import InputError, suggestion
 from ..options import Options
+from .dataset import Domain
 from .listing import plain_name
 
 
@@ -56,7 +57,9 @@ class Task:
 
     @property
     def old_share(self) -> float:
-        """The share of the classes that this task brings no images of: K/C in the formulas."""
+        """The share of the classes or domains that it has no images of: K/C in the formulas."""
+        if self.domain:
+            return self.domain / (self.domain + 1)
         return (self.known - self.revisited) / self.total
 
 
@@ -105,12 +108,8 @@ class TaskOptions(Options):
             idle["imbalance_order"] = "imbalance_factor is 1"
         return idle
 
-    def tasks(self, available: int, domains: int | None = None) -> list[Task]:
+    def tasks(self, available: int) -> list[Task]:
         count = self._class_count(available)
-        if domains is not None:
-            if self.shots:
-                raise InputError("shots: it limits later tasks' classes, and these bring none.")
-            return [replace(t, domain=t.index) for t in _tasks_ending_at([count] * domains)]
         if self.task_sizes is not None:
             if sum(self.task_sizes) != count:
                 raise InputError(
@@ -139,6 +138,26 @@ class TaskOptions(Options):
         else:
             order = list(range(len(names)))
         return order[:count]
+
+    def by_domain(
+        self, names: Sequence[str], domains: Sequence[Domain]
+    ) -> tuple[list[Task], list[int]]:
+        """Return a task for each domain, and the class order: each comes with its first domain."""
+        if self.shots:
+            raise InputError("shots: it limits later tasks' classes, and these bring none.")
+        chosen, labels = self.order(names, 0, shuffled=False), dict[int, int]()
+        taught, totals = [], []
+        for domain in domains:
+            if not (own := [number for number in chosen if number in domain.classes]):
+                raise InputError(f"The domain {domain.name} has none of the chosen classes.")
+            taught.append(sorted(labels.setdefault(number, len(labels)) for number in own))
+            totals.append(len(labels))
+        if untaught := [names[number] for number in chosen if number not in labels]:
+            raise InputError(f"No domain has training images of {_quoted(untaught)}.")
+        pairs = zip(_tasks_ending_at(totals), taught, strict=True)
+        return [replace(t, labels=tuple(own), names=(), domain=t.index) for t, own in pairs], [
+            *labels
+        ]
 
     def require_one_reading(self, names: Sequence[str]) -> None:
         """Refuse numbers in `class_order` that are also in other classes' names: 2, 02, class_2."""
@@ -182,8 +201,9 @@ class TaskOptions(Options):
         counts = [task.new + task.revisited for task in tasks[first:]]
         limits = self.image_limits(usual, sum(counts), 0 if first else counts[0], seed)
         parts = np.split(limits.clip(max=usual), np.cumsum(counts)[:-1])
-        # A task that brings no class shows those of the first task again.
-        totals = [(part if len(part) else parts[0]).sum() for part in parts]
+        # A later domain shows the classes of the first task again.
+        pairs = zip(tasks[first:], parts, strict=True)
+        totals = [(parts[0] if task.domain else part).sum() for task, part in pairs]
         earlier = [usual * len(task.labels) for task in tasks[:first]]
         return [max(1, round(total * (1 - self.val_fraction))) for total in earlier + totals]
 

@@ -16,9 +16,10 @@ HASHES = Path(__file__).with_name("hashes.json")
 #: The first pattern that a file matches gives the name under which it counts, if any.
 _COUNTS_UNDER = {
     "runner/store/checkpoints.py runner/store/progress.py runner/store/results.py": "core",
-    "runner/run.py analysis/metrics.py": "core",
+    "runner/run.py analysis/metrics.py analysis/sizes.py": "core",
     "runner/training/extension.py runner/store/memory.py": "continues",
     "runner/training/observers/accuracy.py analysis/stability.py": "step_eval",
+    "runner/training/observers/anytime.py runner/training/observers/transfer.py": "core",
     "analysis/figures.py analysis/health.py analysis/plots.py runner/config/*keys.py": None,
     "runner/training/observers/flatness.py analysis/*": "track_flatness",
     "runner/training/observers/* runner/config/labels.py": None,

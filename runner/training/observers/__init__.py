@@ -24,6 +24,9 @@ class View:
 
 
 class Observer:
+    def task_started(self, view: View) -> None:
+        """The learner has grown for the task, and has not yet trained on it."""
+
     def phase_started(self, view: View, phase: Phase, plan: PlannedPhase) -> None:
         """Also called when a run resumes within the phase."""
 

@@ -71,8 +71,9 @@ class StepAccuracy(Observer):
         for tested in range(task + 1 if options.tasks == "seen" else 1):
             name: list[int | str] = [self._seed, "curve", tested, *draw]
             samples = view.scenario.test[tested].subset(options.samples, *name)
-            top1 = accuracy(view.learner.network, samples)
-            view.records("curves").append((step, task, tested, top1, final))
+            if samples:
+                top1 = accuracy(view.learner.network, samples)
+                view.records("curves").append((step, task, tested, top1, final))
 
 
 def read_curves(path: Path) -> list[Point]:

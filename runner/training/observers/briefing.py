@@ -33,6 +33,8 @@ class Briefing(Observer):
             sizes += f", which the backbone takes at {side}×{side} (timm_input_size)"
         log.info("Images: %s", sizes)
         tasks = view.scenario.layout.tasks
+        if domains := view.scenario.content.facts.get("domain_names"):
+            log.info("Domains: %s", ", ".join(domains))
         shown = " | ".join(_classes(task, _SHOWN) for task in tasks[:_SHOWN])
         log.info(f"Classes of the {len(tasks)} task(s): {shown}{' | …' * (len(tasks) > _SHOWN)}")
         log.info("Memory: %s", view.learner.describe_memory())

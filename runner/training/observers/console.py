@@ -66,6 +66,8 @@ class Console(Observer):
         shown = {key: record[key] for key in keys if record[key] is not None}
         figures = ", ".join(f"{key} {value:.2f}" for key, value in shown.items())
         log.info("Task %d: %s", view.learner.task.index, figures)
+        sizes = (f"{key} {size:,}" for key, size in record["sizes"].items() if size is not None)
+        log.info("Sizes after task %d: %s", view.learner.task.index, ", ".join(sizes))
 
     def close(self) -> None:
         self._bar.close()

@@ -55,7 +55,7 @@ class Arrays(OwnData):
         return framing if usual or not framing.stretch else found_range(framing, low, high)
 
     def shape(self, root: Path) -> Shape:
-        names, (framing, train, _) = self._content
+        names, (framing, train, *_) = self._content
         return Shape(len(names), framing.channels, framing.height, framing.width, len(train.labels))
 
     def class_names(self, root: Path) -> list[str]:

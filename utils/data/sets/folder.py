@@ -1,9 +1,10 @@
 """Data sets with one folder of images per class."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
@@ -12,7 +13,7 @@ from ...errors import InputError
 from ...logs import warn_of_input
 from ..dataset import Content, Dataset, Part, Resizable, Shape, Split, register_dataset
 from ..decoding import Decoded, read_images
-from ..image_files import Framing
+from ..image_files import Framing, ImageFiles
 from ..listing import some
 from .layouts import list_classes, list_splits, require_plain_classes
 from .lists import Listing, listed_splits
@@ -136,21 +137,32 @@ class Folder(OwnData):
     def read(self, root: Path) -> Content:
         parts = [_flat(classes) for classes in self._listing.values()]
         paths = [path for files, _ in parts for path in files]
-        labels, framing = np.concatenate([part for _, part in parts]), self.framing(root)
+        labels = np.concatenate([part for _, part in parts])
+
+        def tested(images: np.ndarray | ImageFiles) -> np.ndarray:
+            if self.has_test_split:
+                return np.arange(len(paths)) >= len(parts[0][0])
+            return self.drawn_split(images, labels, self.class_names(root))
+
+        return self.decode(root, paths, labels, tested)[0]
+
+    def decode(
+        self, root: Path, paths: list[str], labels: np.ndarray, split: Callable[[Any], np.ndarray]
+    ) -> tuple[Content, np.ndarray]:
+        """Read the files. `split` gets their images and marks those to test on, as returned."""
+        framing = self.framing(root)
         small = len(paths) * 3 * self.image_size**2 <= MAX_BYTES_IN_MEMORY
         in_memory = small if self.stream == "auto" else not self.stream
         decoded = read_images(paths, framing, in_memory, root / "cache")
-        if self.has_test_split:
-            tested = np.arange(len(paths)) >= len(parts[0][0])
-        else:
-            tested = self.drawn_split(decoded.images, labels, self.class_names(root))
+        tested = split(decoded.images)
         if self.pixel_range == "auto":
             if not np.isnan(extremes := decoded.extremes[~tested]).all():
                 framing = found_range(framing, np.nanmin(extremes), np.nanmax(extremes))
                 decoded = read_images(paths, framing, in_memory, root / "cache")
             _require_contrast(paths, decoded)
         rows = np.flatnonzero(~tested), np.flatnonzero(tested)
-        return Content(framing, *(Split(decoded.part(own), labels[own]) for own in rows))
+        train, test = (Split(decoded.part(own), labels[own]) for own in rows)
+        return Content(framing, train, test), tested
 
 
 def _require_contrast(paths: list[str], decoded: Decoded) -> None:

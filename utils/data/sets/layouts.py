@@ -35,7 +35,7 @@ def list_classes(
         _require_no_other_layout(folder)
     classes: dict[str, list[str]] = {}
     with announced(skipped) as skipped:
-        for path in _subfolders(folder, skipped):
+        for path in subfolders(folder, skipped):
             if (name := plain_name(path.name)) in classes:
                 warn_of_input(f"{folder} has {name!r} in two Unicode spellings, as one class.")
             classes.setdefault(name, []).extend(find_images(path, skipped=skipped))
@@ -61,7 +61,7 @@ def require_plain_classes(names: Iterable[str], known: Iterable[str] = ()) -> No
             )
 
 
-def list_splits(folder: Path) -> Listing | None:
+def list_splits(folder: Path, complete: bool = True) -> Listing | None:
     """List train/ with test/ or val/, or return None if the folder is not laid out that way."""
     found = _split_folders(folder)
     if found is None:
@@ -81,16 +81,16 @@ def list_splits(folder: Path) -> Listing | None:
             "test": list_classes(test, skipped),
         }
         used = [path.relative_to(folder).parts[0] for path in (train, test)]
-        if others := [str(p) for p in _subfolders(folder, skipped) if p.name not in used]:
+        if others := [str(p) for p in subfolders(folder, skipped) if p.name not in used]:
             skipped[f"folders beside {used[0]}/ (training) and {used[1]}/ (testing)"] = others
-    if lonely := sorted(listing["train"].keys() ^ listing["test"].keys()):
+    if complete and (lonely := sorted(listing["train"].keys() ^ listing["test"].keys())):
         raise InputError(
             f"These classes are in only one of {train} and {test}: {some(lonely, 20)}."
         )
     return listing
 
 
-def _subfolders(folder: Path, skipped: Skipped | None = None) -> list[Path]:
+def subfolders(folder: Path, skipped: Skipped | None = None) -> list[Path]:
     folders = []
     for entry in visible_entries(folder, skipped):
         if is_folder(entry):
@@ -101,7 +101,7 @@ def _subfolders(folder: Path, skipped: Skipped | None = None) -> list[Path]:
 
 
 def _names(folder: Path) -> set[str]:
-    return {plain_name(path.name) for path in _subfolders(folder)}
+    return {plain_name(path.name) for path in subfolders(folder)}
 
 
 def _split_name(name: str) -> tuple[str, str]:
@@ -112,7 +112,7 @@ def _split_name(name: str) -> tuple[str, str]:
 
 def _split_folders(folder: Path) -> tuple[Path, list[Path]] | None:
     """Return the training folder, and the folders that could go with it for testing."""
-    named = {path: _split_name(path.name) for path in _subfolders(folder)}
+    named = {path: _split_name(path.name) for path in subfolders(folder)}
 
     def called(words: tuple[str, ...]) -> list[Path]:
         paths = [path for path, (word, _) in named.items() if word in words]
@@ -128,14 +128,14 @@ def _split_folders(folder: Path) -> tuple[Path, list[Path]] | None:
 
 def _unwrapped(split: Path) -> Path:
     """Step into train/train/, which unzipping often makes."""
-    inner = _subfolders(split)
+    inner = subfolders(split)
     doubled = len(inner) == 1 and inner[0].name.lower() == split.name.lower()
     return inner[0] if doubled and _names(inner[0]) else split
 
 
 def _require_no_other_layout(folder: Path) -> None:
     """Refuse subfolders that are about to become the classes, and look like something else."""
-    outer = {path: _split_name(path.name) for path in _subfolders(folder)}
+    outer = {path: _split_name(path.name) for path in subfolders(folder)}
     names = some(path.name for path in outer)
     kinds: dict[str, set[bool]] = {}
     for word, rest in outer.values():

@@ -18,11 +18,11 @@ _LINE = re.compile(rf'"?(.+?(?:{_SUFFIX}))"?(?:[\s,;]+"?(.*?)"?)?', re.IGNORECAS
 _IGNORE = 'To go by the folders alone, set "layout": "folders".'
 
 
-def listed_splits(folder: Path) -> Listing | None:
+def listed_splits(folder: Path, complete: bool = True) -> Listing | None:
     """Read train.txt with test.txt or val.txt, or CUB-200's lists, if the folder has them."""
     if (folder / "train_test_split.txt").is_file() and (folder / "images.txt").is_file():
         tell_of_input(f"Taking the split of {folder} from its train_test_split.txt.")
-        return _by_class(folder, _as_in_cub(folder))
+        return _by_class(folder, _as_in_cub(folder), complete)
     files: dict[str, Path] = {}
     for entry in visible_entries(folder):
         if (found := _LIST.fullmatch(entry.name.lower())) and _names_images(Path(entry.path)):
@@ -36,7 +36,13 @@ def listed_splits(folder: Path) -> Listing | None:
         )
     train, test = files["train"], files.get("test") or files["val"]
     tell_of_input(f"Taking the split of {folder} from its {train.name} and {test.name}.")
-    return _by_class(folder, {"train": list(_entries(train)), "test": list(_entries(test))})
+    return read_lists(train, test, complete)
+
+
+def read_lists(train: Path, test: Path, complete: bool = True) -> Listing:
+    """Unless it must be `complete`, a class may be in only one of the lists."""
+    parts: dict[Part, Entries] = {"train": list(_entries(train)), "test": list(_entries(test))}
+    return _by_class(train.parent, parts, complete)
 
 
 def _lines(path: Path) -> list[tuple[int, str]]:
@@ -51,6 +57,8 @@ def _names_images(path: Path) -> bool:
 
 def _entries(path: Path) -> Iterator[tuple[Path, str]]:
     folder, lines = path.parent, _lines(path)
+    if not lines:
+        raise InputError(f"{path} lists no image.")
     homes = [folder, folder / "images", folder / path.stem, folder.parent]
     for number, line in lines[not _LINE.fullmatch(lines[0][1]) :]:
         if not (found := _LINE.fullmatch(line)):
@@ -75,7 +83,7 @@ def _as_in_cub(folder: Path) -> dict[Part, Entries]:
     return parts
 
 
-def _by_class(folder: Path, parts: dict[Part, Entries]) -> Listing:
+def _by_class(folder: Path, parts: dict[Part, Entries], complete: bool) -> Listing:
     """A class is named by its label, or by its folder where the labels only number the folders."""
     entries = [entry for part in parts.values() for entry in part]
     pairs = {(label, image.parent.name) for image, label in entries}
@@ -90,6 +98,6 @@ def _by_class(folder: Path, parts: dict[Part, Entries]) -> Listing:
             name = image.parent.name if numbered or not label else label
             classes.setdefault(plain_name(name), []).append(str(image))
         listing[part] = {name: sorted(classes[name]) for name in sorted(classes)}
-    if lonely := sorted(listing["train"].keys() ^ listing["test"].keys()):
+    if complete and (lonely := sorted(listing["train"].keys() ^ listing["test"].keys())):
         raise InputError(f"These classes are in only one list of {folder}: {some(lonely, 20)}.")
     return listing
