@@ -7,19 +7,22 @@ import numpy as np
 
 from ..utils.plotting import literal, new_figure, prepare_panel
 from .health import dead_tasks
+from .metrics import Spread, SpreadKind
 from .stability import Point
 
 ZOOM_STEPS = 150
 
 
-def draw_band(panel: Any, x: Any, runs: Any, label: str, **style: Any) -> None:
-    """Draw the mean of several runs, with a band of one standard error."""
+def draw_band(
+    panel: Any, x: Any, runs: Any, label: str, kind: SpreadKind = "error", **style: Any
+) -> None:
+    """Draw the mean of several runs, in a band of their spread."""
     values = np.asarray(runs, float)
     mean = values.mean(0)
     (line,) = panel.plot(x, mean, label=literal(label), **style)
     if len(values) > 1:
-        error = values.std(0, ddof=1) / np.sqrt(len(values))
-        panel.fill_between(x, mean - error, mean + error, color=line.get_color(), alpha=0.2, lw=0)
+        width = values.std(0, ddof=1) * Spread(0, 1, len(values)).width(kind)
+        panel.fill_between(x, mean - width, mean + width, color=line.get_color(), alpha=0.2, lw=0)
 
 
 def accuracy_figure(results: Mapping[str, Any], title: str) -> Any:

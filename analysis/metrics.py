@@ -3,12 +3,18 @@
 import statistics
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
 #: A task without test images has None.
 Matrix = Sequence[Sequence[Any]]
+SpreadKind = Literal["deviation", "error", "interval"]
+SPREAD_WORDS = {
+    "deviation": "sample deviation",
+    "error": "standard error",
+    "interval": "half of Student's 95% interval",
+}
 #: From this many points on, the choice between the head and the nearest mean is worth a remark.
 _NOTABLE_GAP = 10
 
@@ -117,6 +123,15 @@ class Spread(NamedTuple):
         half = float(stats.t.ppf(0.975, self.n - 1)) * self.standard_error
         return self.mean - half, self.mean + half
 
+    def width(self, kind: SpreadKind) -> float | None:
+        """Return what follows the ±, and how far a band or a bar reaches."""
+        if kind == "interval":
+            return None if (ends := self.interval()) is None else ends[1] - self.mean
+        return self.deviation if kind == "deviation" else self.standard_error
+
+    def text(self, kind: SpreadKind = "deviation", style: str = ".2f") -> str:
+        spread = "" if (width := self.width(kind)) is None else f" ± {width:{style}}"
+        return f"{self.mean:{style}}{spread} (n={self.n})"
+
     def __str__(self) -> str:
-        spread = "" if self.deviation is None else f" ± {self.deviation:.2f}"
-        return f"{self.mean:.2f}{spread} (n={self.n})"
+        return self.text()

@@ -15,6 +15,7 @@ class Joint(Learner):
     class Options(StandardOptions):
         grow_batch: bool = Field(False, description="The k-th task has k times `batch_size`.")
 
+    upper_bound = True
     listed_under = "all earlier images"
 
     @property

@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -38,14 +38,17 @@ def prepare_panel(panel: Any) -> None:
 
 
 @contextmanager
-def paper_style() -> Iterator[None]:
-    """Give the figures made here the type sizes of print, whatever the user's style."""
+def paper_style(changes: Mapping[str, Any] = {}) -> Iterator[None]:
+    """Give the figures made here the type sizes of print, whatever a notebook's own style."""
     from matplotlib import style
 
-    sizes = {"font.size": 7, "axes.titlesize": 8, "axes.labelsize": 8, "legend.fontsize": 7}
+    sizes = {"font.size": 7, "axes.titlesize": "large", "axes.labelsize": "large"}
+    grid = {"axes.grid": True, "grid.alpha": 0.25, "axes.prop_cycle": f"cycler(color={COLOURS})"}
+    # TeX would run the user's names as code.
+    own = {**changes, "text.usetex": False}
     lines = {"lines.linewidth": 1.1, "lines.markersize": 3.5, "axes.linewidth": 0.6}
     frame = {"axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False}
-    with style.context(["default", sizes | lines | frame]), warnings.catch_warnings():
+    with style.context(["default", sizes | lines | frame | grid | own]), warnings.catch_warnings():
         # Measuring a text warns too. `figure_bytes` deals with it.
         warnings.filterwarnings("ignore", _MISSING_LETTER)
         yield

@@ -4,25 +4,37 @@ import csv
 import io
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ValidationError
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError
 
-from .errors import InputError, suggestion
+from .errors import InputError, letters, suggestion
 from .files import read_text
 from .options import Model
 
+#: How a paper's table marks a figure that it lacks.
+_NOTHING = ("-", "–", "—", "n/a")
 
-def _number(cell: Any) -> Any:
-    return cell.replace(",", ".").removesuffix("%").strip() if isinstance(cell, str) else cell
+
+def _number(cell: str) -> str:
+    return cell.replace(",", ".").replace("−", "-").removesuffix("%").strip()
+
+
+def _count(cell: str) -> str:
+    return re.sub(r"\D", "", cell) if re.fullmatch(r"[1-9]\d{0,2}([,. ]\d{3})+", cell) else cell
 
 
 #: A figure below 1,000, so that a comma in it can only be a decimal one.
-Number = Annotated[float, BeforeValidator(_number)]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
+#: A whole number, so that a comma, point or space in it can only group its thousands.
+Count = Annotated[int, Field(ge=0), BeforeValidator(_count)]
 
 
 def read_rows(path: Path, model: type[Model]) -> list[Model]:
-    """Return each line as a `model`, whose fields the first line names. Empty cells are unset."""
+    """Return each line as a `model`, whose fields the first line names. Empty cells are unset.
+
+    Where the model has a field NAME_std, the cell NAME may hold both, as in 59.3 ± 0.4.
+    """
     text = read_text(path).lstrip("\r\n")
     delimiter = max(",;\t", key=text.partition("\n")[0].count)
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
@@ -39,14 +51,14 @@ def read_rows(path: Path, model: type[Model]) -> list[Model]:
 
 def _columns(path: Path, titles: list[str], model: type[BaseModel]) -> list[str]:
     known = {
-        str(spelling): name
+        letters(str(spelling)): name
         for name, field in model.model_fields.items()
         for alias in [field.validation_alias]
         for spelling in (alias.choices if isinstance(alias, AliasChoices) else [name])
     }
     columns = []
     for title in titles:
-        spelling = re.sub(r"[\s-]+", "_", title.lower())
+        spelling = letters(re.sub(r"\(%\)|[%↑↓]", "", title))
         if title and spelling not in known:
             hint = suggestion(title, known) or f"Choose from: {', '.join(model.model_fields)}."
             raise InputError(f"{path}: its first line names the unknown column {title!r}. {hint}")
@@ -61,6 +73,11 @@ def _row(place: str, columns: list[str], cells: list[str], model: type[Model]) -
     values = {named.get(number, ""): cell for number, cell in enumerate(cells) if cell}
     if "" in values:
         raise InputError(f"{place}: {values['']!r} is in no named column.")
+    values = {column: cell for column, cell in values.items() if cell.lower() not in _NOTHING}
+    for column in [column for column in values if f"{column}_std" in model.model_fields]:
+        values[column], *deviation = re.split(r"\s*(?:±|\+/?-)\s*", values[column], maxsplit=1)
+        if deviation and values.setdefault(f"{column}_std", *deviation) != deviation[0]:
+            raise InputError(f"{place}: {column} has two different deviations.")
     try:
         return model.model_validate(values)
     except ValidationError as error:

@@ -35,6 +35,10 @@ class Learner(nn.Module):
     optimizer_defaults: ClassVar[dict[str, Any]] = {}
     #: Keys that make it small enough for `check`, which trains on 8×8 digits.
     trial_keys: ClassVar[dict[str, Any]] = {}
+    #: Its name in reports, if that is not the registered one.
+    title: ClassVar[str] = ""
+    #: Whether reports set it apart, as what no continual learner can be expected to reach.
+    upper_bound: ClassVar[bool] = False
     #: What it needs, by which `list` groups the learners.
     listed_under: ClassVar[str] = "no exemplars"
 

@@ -6,6 +6,7 @@ from typing import Any
 import flad
 
 from ...utils.config_files import parse_value
+from ...utils.errors import InputError
 from .flags import STORED, command
 from .printing import print_table, printable
 
@@ -13,10 +14,21 @@ _BESIDE = {"help": "where to write (default: the first folder)"}
 
 
 @command(
-    "sources --rows --baseline --output --formats --save --data-dir --overwrite", output=_BESIDE
+    "sources --rows --baseline --columns --quote --spread --name --order --stress --style --set "
+    "--output --formats --save --data-dir --overwrite",
+    output=_BESIDE,
+    set={"help": "any other key of a report, such as font=serif or colours.Replay=red"},
 )
-def report(**keys: Any) -> None:
+def report(overrides: Any = (), name: Any = (), **keys: Any) -> None:
     """Write tables and figures of runs."""
+    for key, value in overrides:
+        group, _, inner = key.partition(".")  # A row's name may hold further dots.
+        keys[group] = {**keys.get(group, {}), inner: value} if inner else value
+    for text in name:
+        old, equals, new = text.rpartition("=")
+        if not equals:
+            raise InputError(f"--name takes OLD=NEW, not {text!r}.")
+        keys["names"] = {**keys.get("names", {}), old: new}
     for path in flad.report(**keys):
         print(f"Wrote {path}")
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...utils.files import Paths, user_path, user_paths
-from ..published.figures import Published, bundled, read_published
+from ..published.figures import Published, bundled
 from ..report import home
 from ..report.formats import Table, markdown
 from ..report.groups import group_runs
 from ..report.output import Output
+from ..report.quotes import read_quotes
 from ..report.sources import read_sources
 from ..store.runs import Run
 from .curves import curve_drawings
@@ -39,7 +40,7 @@ def compare(
 
     `sources` are folders, files of records and sweep files. `published` names tables of your own.
     """
-    rows = [*bundled(), *(row for path in user_paths(published) for row in read_published(path))]
+    rows = [*bundled(), *(row for path in user_paths(published) for row in read_quotes(path))]
     paths = user_paths(sources) or [Path("runs")]
     found = ledger(read_sources(paths, user_path(data_dir))[0], rows)
     title, usual = home(paths)

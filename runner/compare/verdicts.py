@@ -10,10 +10,10 @@ from ..config.labels import memory_budget, proper
 from ..published.figures import CLASSIFIERS, Published
 from ..published.matching import Match, counterparts
 from ..report.groups import Group
+from ..store.runs import Repeat
 
 WITHIN, OUTSIDE = "within the published spread", "outside the published spread"
 NOT_COMPARABLE = "not comparable"
-Seeds = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Comparison:
     group: Group
     match: Match
     #: Our accuracy after each task, for each run. All are finished, or else none is.
-    curves: dict[Seeds, list[float]]
+    curves: dict[Repeat, list[float]]
     #: The number of classes after each task, with the tasks that are still to come.
     classes: Sequence[int]
 
@@ -46,7 +46,7 @@ class Comparison:
     def finished(self) -> bool:
         return len(self.curve) == len(self.classes)
 
-    def by_seed(self, figure: str) -> dict[Seeds, float]:
+    def by_seed(self, figure: str) -> dict[Repeat, float]:
         curves = self.curves if self.finished else {}
         return {seeds: fmean(c) if figure == "aaa" else c[-1] for seeds, c in curves.items()}
 
@@ -100,7 +100,7 @@ def run_name(group: Group) -> str:
 
 
 def compare_group(group: Group, rows: Sequence[Published]) -> list[Comparison]:
-    begun = {run.seeds: figures for run in group.runs if (figures := run.figures())}
+    begun = {run.repeat: figures for run in group.runs if (figures := run.figures())}
     if not begun:
         return []
     setting = group.setting(begun)
@@ -124,7 +124,7 @@ def _curve(figures: dict[str, Any], row: Published) -> list[float]:
     return figures[_key(row)]
 
 
-def _curves(begun: dict[Seeds, dict[str, Any]], row: Published) -> dict[Seeds, list[float]]:
+def _curves(begun: dict[Repeat, dict[str, Any]], row: Published) -> dict[Repeat, list[float]]:
     """Take the runs with the source's class order if there are any, and of those the furthest."""
     chosen = [seeds for seeds in begun if seeds[0] == row.seed] or list(begun)
     curves = {seeds: _curve(begun[seeds], row) for seeds in chosen}

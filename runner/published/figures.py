@@ -1,14 +1,16 @@
 """The table of published figures, and users' own tables in its form."""
 
+import re
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, create_model, model_validator
 
 from ...utils.config_files import Values, merge, parse_assignments
 from ...utils.errors import letters
-from ...utils.spreadsheet import Number, read_rows
+from ...utils.spreadsheet import Count, Number, read_rows
 
 #: Each classifier, and the prefix of its figures in the results.
 CLASSIFIERS = {"head": "", "nearest-mean": "nme_", "svm": "svm_", "task-aware": "task_aware_"}
@@ -26,12 +28,14 @@ Percent = Annotated[Number, Field(ge=0, le=100)]
 class Published(BaseModel, frozen=True):
     """One source's result in one setting. What it does not state is None or empty."""
 
-    method: str = Field(validation_alias=AliasChoices("method", "learner"))
+    method: str = Field(validation_alias=AliasChoices("method", "learner", "model"))
     optimizer: str = ""
     classifier: Annotated[
         Literal["head", "nearest-mean", "svm", "task-aware"] | None, BeforeValidator(_classifier)
     ] = None
-    dataset: str
+    dataset: str = ""
+    #: A report's name for the benchmark, in place of the data set and the split.
+    benchmark: str = ""
     init_cls: int | None = Field(None, ge=0)
     increment: int | None = Field(None, ge=1)
     tasks: int | None = Field(None, ge=1, le=100_000)
@@ -52,19 +56,28 @@ class Published(BaseModel, frozen=True):
     unstated: Annotated[tuple[str, ...], BeforeValidator(str.split)] = ()
     #: What sets it apart from every run of this toolbox, as the end of "... because".
     differs: str = ""
-    source: str
+    source: str = Field(validation_alias=AliasChoices("source", "paper", "reference"))
     url: str = ""
     note: str = ""
 
     @model_validator(mode="after")
     def _has_figures(self) -> "Published":
         figures = [figure for figure in (self.aaa, self.acc, *self.curve) if figure is not None]
-        if not figures:
+        if not figures and not self.model_fields_set - Published.model_fields.keys():
             raise ValueError("it needs aaa, acc or a curve")
-        if max(figures) <= 1:
+        if max(figures, default=100) <= 1:
             raise ValueError("accuracies must be in percent, as 59.3, and not from 0 to 1")
         self.readings()
         return self
+
+    @model_validator(mode="before")
+    @classmethod
+    def _reads_its_benchmark(cls, values: dict[str, Any]) -> dict[str, Any]:
+        found = re.fullmatch(r"(.*?),? ?B(\d+)[ -]?Inc(\d+)", values.get("benchmark", ""), re.I)
+        if not found:
+            return values
+        split = {"dataset": found[1], "init_cls": found[2], "increment": found[3]}
+        return split | values | {"benchmark": ""}
 
     def readings(self) -> list[Values]:
         texts = self.settings.split("|")
@@ -77,8 +90,17 @@ class Published(BaseModel, frozen=True):
         return usual if deviation is None else deviation
 
 
-def read_published(path: Path) -> list[Published]:
-    return read_rows(path, Published)
+def read_published(path: Path, metrics: Mapping[str, tuple[str, bool]] = {}) -> list[Published]:
+    """`metrics` names further columns, each with its title and whether it holds counts."""
+    fields: dict[str, Any] = {}
+    for key, (title, whole) in metrics.items():
+        for end in ("", "_std") if key not in Published.model_fields else ():
+            spellings = AliasChoices(key + end, title + end)
+            fields[key + end] = (
+                (Count if whole else Number) | None,
+                Field(None, validation_alias=spellings),
+            )
+    return read_rows(path, create_model("Published", __base__=Published, **fields))
 
 
 @cache

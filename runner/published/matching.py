@@ -64,8 +64,10 @@ def counterparts(setting: Setting, rows: Iterable[Published]) -> list[Match]:
     matches = [
         min(_matches(setting, row), key=lambda match: len(match.departures))
         for row in rows
-        if _names(row.method, "model_name", values["model_name"])
-        and _names(row.dataset, "dataset", values["dataset"])
+        if is_named(row.method, "model_name", values["model_name"])
+        and is_named(
+            row.dataset or row.benchmark or values["dataset"], "dataset", values["dataset"]
+        )
     ]
 
     def distance(match: Match) -> tuple[int, bool]:
@@ -75,7 +77,7 @@ def counterparts(setting: Setting, rows: Iterable[Published]) -> list[Match]:
     return [match for match in matches if distance(match) == least]
 
 
-def _names(text: str, key: str, name: str) -> bool:
+def is_named(text: str, key: str, name: str) -> bool:
     return letters(text) in (letters(name), letters(proper(key, name)))
 
 
@@ -94,6 +96,8 @@ def _matches(setting: Setting, row: Published) -> Iterator[Match]:
         findings.append((True, "precision is bf16 here"))
     if values["plugins"] and row in bundled():
         findings.append((True, "it loads plugins here"))
+    if not (row.dataset or row.benchmark):
+        findings.append((False, f"the data set ({values['dataset']} here)"))
     if not row.classifier:
         findings.append((False, "the classifier (the head here)"))
     if "training" in row.unstated or not row.settings:
@@ -140,7 +144,7 @@ def _class_order(setting: Setting, row: Published) -> Findings:
 
 def _backbone(ours: str, theirs: str) -> Findings:
     (model, _, tag), (their_model, _, their_tag) = ours.partition("."), theirs.partition(".")
-    if not _names(their_model, "convnet_type", model):
+    if not is_named(their_model, "convnet_type", model):
         yield from _stated("the backbone", ours, theirs)
     elif model.startswith("timm:"):
         yield from _stated("the weights' tag", tag or "timm's default", their_tag)
@@ -177,7 +181,9 @@ def _reference(
     """
     load_learners()
     stated = row.readings()[reading]
-    rule = next((name for name in RULES if _names(row.optimizer, "optimizer", name)), row.optimizer)
+    rule = next(
+        (name for name in RULES if is_named(row.optimizer, "optimizer", name)), row.optimizer
+    )
     if learner not in LEARNERS or dataset not in DATASETS or (rule and rule not in RULES):
         general = flatten(_resolved(row, {"model_name": "finetune", "dataset": "digits"}).values())
         own = LEARNERS["finetune"].Options.model_fields.keys() | DATASETS["digits"].model_fields

@@ -1,10 +1,11 @@
-"""The figure of accuracy along one axis of a sweep. Bars are one standard error."""
+"""The figure of accuracy along one axis of a sweep."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from ...analysis.metrics import SpreadKind
 from ...utils.plotting import literal
 from ..config.labels import as_text, axis_name
 from .columns import FIGURES
@@ -14,20 +15,20 @@ from .groups import Group, group_runs, partition
 from .sources import Study
 
 
-def axis_drawings(studies: list[Study]) -> Iterator[Drawing]:
+def axis_drawings(studies: list[Study], kind: SpreadKind = "deviation") -> Iterator[Drawing]:
     """Accuracy along the axis of each sweep's `plot`, or else of its `select`."""
     for study in studies:
         x = study.plot.x if study.plot else study.select.over[-1] if study.select else None
         # Runs that an earlier form of the file left may have other axes.
         runs = [run for run in study.runs if run.labels.keys() == study.runs[0].labels.keys()]
-        if x and x in runs[0].labels and any(run.results for run in runs):
+        if x and x in runs[0].labels and x != "class_order" and any(run.results for run in runs):
             what = "Validation accuracy" if study.select else "Accuracy"
             start = f"{study.name}: " * (len(studies) > 1)
-            draw = partial(_along_axis, replace(study, runs=runs), x)
+            draw = partial(_along_axis, replace(study, runs=runs), x, kind)
             yield Drawing(f"{start}{what} against {axis_name(x)}", draw)
 
 
-def _along_axis(study: Study, x: str) -> Any:
+def _along_axis(study: Study, x: str, kind: SpreadKind) -> Any:
     groups = group_runs(study.runs)
     numeric = all(type(group.runs[0].labels[x]) in (int, float) for group in groups)
     groups.sort(key=lambda group: (group.runs[0].labels[x] if numeric else 0, group.position))
@@ -52,7 +53,7 @@ def _along_axis(study: Study, x: str) -> Any:
                 shift = min(0.08, 0.6 / len(names)) * (names.index(name) - (len(names) - 1) / 2)
                 look = style(names.index(name)) | ({} if numeric else {"ls": ""})
                 spots = {places.index(tick(group)) + shift: group for group in line}
-                _draw_spots(panel, spots, f"val_{key}" if study.select else key, name, look)
+                _draw_spots(panel, spots, f"val_{key}" if study.select else key, name, look, kind)
             slanted = max(map(len, places)) * len(places) > (44 if columns < 3 else 28)
             turn = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
             panel.set_xticks(range(len(places)), [wrapped(place, 16) for place in places], **turn)
@@ -68,9 +69,11 @@ def _along_axis(study: Study, x: str) -> Any:
     return figure
 
 
-def _draw_spots(panel: Any, spots: dict[float, Group], key: str, name: str, look: Any) -> None:
+def _draw_spots(
+    panel: Any, spots: dict[float, Group], key: str, name: str, look: Any, kind: SpreadKind
+) -> None:
     points = [(x, spread) for x in sorted(spots) if (spread := spots[x].spread(key))]
-    means, errors = [s.mean for _, s in points], [s.standard_error or 0 for _, s in points]
+    means, errors = [s.mean for _, s in points], [s.width(kind) or 0 for _, s in points]
     panel.errorbar([x for x, _ in points], means, errors, capsize=2, label=wrapped(name), **look)
     for x, spread in points:
         if marks := spots[x].marks:

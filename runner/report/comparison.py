@@ -9,9 +9,11 @@ from ...utils.config_files import parse_value
 from ...utils.errors import InputError, suggestion
 from ..config import BACKBONE_KEYS, SEED_KEYS
 from ..config.labels import as_text, listed_place, proper
-from ..sweep.definition import ReportOptions
+from ..sweep.report_options import ReportOptions
+from .arrangement import arranged
+from .benchmarks import benchmark_keys, benchmark_names
 from .facets import Facets, Kind
-from .groups import Group, Place, benchmark_keys, benchmark_names, partition
+from .groups import Group, Place, partition
 
 _KINDS = {"learner": Kind.LEARNER, "optimizer": Kind.OPTIMIZER, "backbone": Kind.BACKBONE}
 _KINDS["model_name"] = Kind.LEARNER
@@ -30,9 +32,12 @@ def compare(
     """
     options = options or ReportOptions.model_validate({})
     names: dict[str, None] = {}
+    renamed = {new: old for old, new in options.names.items()}
+    if options.baseline in renamed:
+        options = options.model_copy(update={"baseline": renamed[str(options.baseline)]})
     for layout in _layouts(groups, contexts, options.row_axes, usual):
         if options.baseline is None or layout.matching(groups, options.baseline):
-            return layout.apply(options)
+            return arranged(layout.apply(options), options, layout.matching)
         names |= dict.fromkeys(layout.names.values())
     raise InputError(
         f"baseline: no row is called {as_text(options.baseline)!r}. "
@@ -88,8 +93,8 @@ def _axes(facets: Facets, word: str) -> list[str]:
     if word in facets.axes:
         return [word]
     known = {key for group in facets.groups for key in group.values} - {*SEED_KEYS}
-    if word in SEED_KEYS:
-        raise InputError("rows: seeds are averaged. Each seed's results are in report-runs.csv.")
+    if word in (*SEED_KEYS, "class_order"):
+        raise InputError("rows: seeds and class orders are averaged. report-runs.csv has each run.")
     if word not in known:
         hint = suggestion(word, [*facets.axes, *_KINDS, *known])
         hint = hint or f"Try {', '.join(dict.fromkeys([*facets.axes, *_KEYS]))}."
@@ -156,8 +161,8 @@ class _Layout:
 
         groups = self._facets.groups
         if self._facets.axes and all(group.planned for group in groups):
-            return sorted(groups, key=lambda group: group.position)
-        return sorted(groups, key=usual)
+            return sorted(groups, key=lambda group: (group.upper_bound, group.position))
+        return sorted(groups, key=lambda group: (group.upper_bound, usual(group)))
 
     def matching(self, groups: list[Group], wanted: Any) -> list[Group]:
         """Return the groups whose row has this name or, failing that, this value."""

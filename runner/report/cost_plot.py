@@ -1,4 +1,4 @@
-"""The figures of accuracy against cost. Bars are one standard error."""
+"""The figures of accuracy against cost."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,7 +8,7 @@ from ...analysis.metrics import Spread
 from ...utils.plotting import PAGE
 from . import drawing
 from .columns import COLUMNS, on
-from .drawing import Drawing, by_block, full_name, style, wrapped
+from .drawing import Drawing, by_block, full_name, row_style, wrapped
 from .groups import Figure, Group, machines, partition
 from .layout import figure_title
 
@@ -44,7 +44,7 @@ def cost_figure(
     """One point for each group, from the runs for which `read` gives a cost."""
     costs = {group: spread.mean for group in groups if (spread := group.spread(read))}
     groups = [group for group, spent in costs.items() if spent > 0]
-    blocks, names = by_block(groups), list(dict.fromkeys(group.place.name for group in groups))
+    blocks, options = by_block(groups), groups[0].place.options
     apart = drawing.stand_apart(groups)
     labelled = not apart and len(groups) <= _PAGE_LABELS
     parts = blocks if apart else {drawing.heading(groups): groups}
@@ -60,14 +60,14 @@ def cost_figure(
             score, seeds = group.by_seed(group.shown(figure)), group.by_seed(read)
             spread = Spread.of([score[seed] for seed in seeds])
             points.append((costs[group] / (costs[base] if base else 1), spread.mean))
-            look = style(names.index(group.place.name)) | {"ls": "", "elinewidth": 0.6}
+            look = row_style(group) | {"ls": "", "elinewidth": 0.6}
             label = group.place.name if apart else "" if labelled else full_name(group, groups)
-            panel.errorbar(*points[-1], spread.standard_error, label=wrapped(label), **look)
+            panel.errorbar(*points[-1], spread.width(options.spread), label=wrapped(label), **look)
             if group is base:
                 panel.axhline(spread.mean, color="0.5", lw=0.6, ls="--", zorder=0)
         scale = f" (× {base.place.name})" if base else f" ({unit})" if unit else ""
         panel.set(xlabel=wrapped(title + scale), ylabel=f"{figure_title(members[0], figure)} (%)")
-        drawing.set_title(panel, block, members if apart else [])
+        drawing.set_title(panel, block, members if apart else [], apart or options.titles)
         _cost_axis(panel, [x for x, _ in points])
         if labelled:
             panel.margins(0.12, 0.08)
@@ -83,18 +83,19 @@ def _joined_figure(
     """One line for each row, through its blocks."""
     costs = {g: spread.mean for g in groups if (spread := g.spread(read)) and spread.mean > 0}
     drawn, (panel,) = drawing.grid(1, 2.8)
-    for number, (name, line) in enumerate(partition(costs, lambda g: g.place.name).items()):
+    options = groups[0].place.options
+    for name, line in partition(costs, lambda g: g.place.name).items():
         line.sort(key=costs.__getitem__)
         scores = [
             Spread.of([g.by_seed(g.shown(figure))[seed] for seed in g.by_seed(read)]) for g in line
         ]
-        means, errors = [s.mean for s in scores], [s.standard_error or 0 for s in scores]
+        means, errors = [s.mean for s in scores], [s.width(options.spread) or 0 for s in scores]
         panel.errorbar(
-            [costs[g] for g in line], means, errors, label=wrapped(name), **style(number)
+            [costs[g] for g in line], means, errors, label=wrapped(name), **row_style(line[0])
         )
     across = f"{title} ({unit})" if unit else title
     panel.set(xlabel=across, ylabel=f"{figure_title(groups[0], figure)} (%)")
-    drawing.set_title(panel, drawing.heading(groups), [*costs])
+    drawing.set_title(panel, drawing.heading(groups), [*costs], options.titles)
     _cost_axis(panel, [*costs.values()])
     drawing.add_legend(drawn)
     return drawn

@@ -3,7 +3,7 @@
 import math
 import re
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,9 +21,11 @@ class Drawing(NamedTuple):
 
     caption: str
     make: Callable[[], Any]
+    #: Matplotlib's settings, where the user has changed them.
+    settings: Mapping[str, Any] = {}
 
     def draw(self) -> Any:
-        with paper_style():
+        with paper_style(self.settings):
             return self.make()
 
 
@@ -31,20 +33,26 @@ def by_column(groups: list[Group]) -> dict[str, list[Group]]:
     return partition((group for group in groups if group.finished), lambda g: g.place.column)
 
 
-def full_name(group: Group, groups: list[Group]) -> str:
+def full_name(group: Group, groups: list[Group], marked: bool = True) -> str:
     several = len({other.place.block for other in groups}) > 1
-    return group.marked(", ".join(filter(None, [group.place.block * several, group.place.name])))
+    name = ", ".join(filter(None, [group.place.block * several, group.place.name]))
+    name += " (upper bound)" * group.upper_bound
+    return group.marked(name) if marked else name
 
 
 def by_block(groups: list[Group]) -> dict[str, list[Group]]:
     return partition(groups, lambda group: group.place.block)
 
 
-def set_title(panel: Any, block: str, members: list[Group]) -> None:
+def set_title(panel: Any, title: str, members: list[Group], shown: bool = True) -> None:
     """Where panels share a legend, each also says which of its own rows are dead or stale."""
-    panel.set_title(wrapped(block, 30 if members else 44))
+    figure = panel.figure
+    room = (figure.get_figwidth() / panel.get_gridspec().ncols - 0.55) * figure.dpi
+    for letters in range(90, 6, -4):
+        if panel.set_title(wrapped(title, letters) * shown).get_window_extent().width <= room:
+            break
     marks = "\n".join(wrapped(g.marked(g.place.name)) for g in members if g.marks)
-    panel.text(0.02, 0.02, marks, transform=panel.transAxes, fontsize=5.5, in_layout=False)
+    panel.text(0.02, 0.02, marks, transform=panel.transAxes, fontsize="small", in_layout=False)
 
 
 def heading(groups: list[Group]) -> str:
@@ -61,20 +69,39 @@ def stand_apart(groups: list[Group]) -> bool:
 
 def grid(count: int, height: float = 2.3, columns: int | None = None) -> tuple[Any, list[Any]]:
     """Return `count` panels: in one column of a paper, or else across its page."""
+    from matplotlib import rcParams
+
     columns = columns or (2 if count == 4 else min(3, count))
     rows = math.ceil(count / columns)
     figure, panels = new_figure(rows, columns)
     figure.set_size_inches(COLUMN if columns == 1 else PAGE, height * (rows * 0.85 + 0.15))
+    for panel in panels:
+        panel.grid(alpha=rcParams["grid.alpha"])
+        panel.grid(rcParams["axes.grid"])
     for panel in panels[count:]:
         panel.remove()
     return figure, panels[:count]
 
 
-def style(number: int, dashes: int | None = None) -> dict[str, str]:
+def style(number: int, dashes: int | None = None) -> dict[str, Any]:
     """Tell lines apart by colour and by marker, so that they also differ in grey."""
-    turn = number // len(COLOURS) if dashes is None else dashes
-    colour, marker = COLOURS[number % len(COLOURS)], _MARKERS[number % len(_MARKERS)]
+    from matplotlib import rcParams
+
+    colours = rcParams["axes.prop_cycle"].by_key().get("color", COLOURS)
+    turn = number // len(colours) if dashes is None else dashes
+    colour, marker = colours[number % len(colours)], _MARKERS[number % len(_MARKERS)]
     return {"color": colour, "marker": marker, "ls": _DASHES[turn % len(_DASHES)]}
+
+
+def row_style(group: Group, number: int | None = None, dashes: int | None = None) -> dict[str, Any]:
+    from matplotlib import rcParams
+
+    look = style(group.place.number if number is None else number, dashes)
+    if group.upper_bound and not all(peer.upper_bound for peer in group.place.peers):
+        look |= {"color": "0.45", "ls": "--", "marker": "_"}
+    if group.place.stressed:
+        look |= {"lw": 1.8 * rcParams["lines.linewidth"], "zorder": 3}
+    return look | ({"color": group.place.colour} if group.place.colour else {})
 
 
 def wrapped(text: str, width: int = 44) -> str:
@@ -115,7 +142,7 @@ def label_points(panel: Any, points: Sequence[tuple[float, float]], texts: Seque
     crowding = [np.exp(-np.hypot(*(spots - spot).T) / 15).sum() for spot in spots]
     for index in np.argsort(crowding)[::-1]:
         note = panel.annotate(texts[index], points[index], (0, 0), textcoords="offset points")
-        note.set(fontsize=6.5, ha="center", va="center")
+        note.set(fontsize=0.93 * note.get_fontsize(), ha="center", va="center")
         note.set(bbox={"color": "white", "alpha": 0.7, "pad": 0, "lw": 0})
         half = note.get_window_extent().size * scale / 2 + (1, 0.3)
         anchors = spots[index] + ways * reach[:, None]

@@ -11,7 +11,8 @@ from ...utils.files import digest
 from ..config import BACKBONE_KEYS, labels, without
 from ..config.labels import as_text, axis_name, flatten, proper, setting_name, varying
 from ..sweep.definition import describe
-from .groups import INCIDENTAL, WHEN_KEYS, Group, benchmark_keys, partition
+from .benchmarks import benchmark_keys
+from .groups import INCIDENTAL, WHEN_KEYS, Group, partition
 
 _VARIANT = " (our variant)"
 
@@ -68,6 +69,10 @@ class Facets:
             self._read_configs()
         self._separate_the_rest(bool(self.axes and contexts))
         self._separate_data()
+        for group, own in self.of.items():
+            for axis, facet in own.items():
+                if self.kinds[axis] == Kind.LEARNER and facet.value == group.learner:
+                    own[axis] = facet._replace(text=group.title)
 
     def add_key(self, key: str, groups: Iterable[Group] | None = None) -> None:
         """Make a config key an axis, for the groups that have it."""

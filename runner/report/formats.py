@@ -6,7 +6,7 @@ import html
 import io
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .escaping import inert, latex_text, markdown_text
@@ -33,6 +33,8 @@ class Table(NamedTuple):
     names: int = 1
     #: A line below the last row, in LaTeX.
     footer: str = ""
+    #: The rows that have a line above them.
+    rules: Collection[int] = ()
 
 
 class Picture(NamedTuple):
@@ -106,12 +108,9 @@ def _tabular(table: Table, columns: str | None = None) -> list[str]:
     lines += [line(table.header), r"\midrule"]
     for number, row in enumerate(table.rows):
         opens = _opens_block(table, number)
-        lines += [r"\addlinespace"] * opens
+        lines += [r"\midrule"] if number in table.rules else [r"\addlinespace"] * opens
         lines.append(line(["", *row[1:]] if table.names == 2 and number and not opens else row))
     lines.append(r"\bottomrule")
-    if table.footer:
-        footer = rf"\footnotesize {latex_text(table.footer)}"
-        lines.append(rf"\multicolumn{{{len(table.header)}}}{{@{{}}l@{{}}}}{{{footer}}}")
     return [*lines, r"\end{tabular}}%"]
 
 
@@ -121,6 +120,10 @@ def fragment(table: Table) -> str:
         *(f"% {latex_text(text)}" for text in (table.title, table.note) if text),
         r"\begingroup\small\setlength{\tabcolsep}{4pt}\providecommand{\resizebox}[3]{#3}%",
         *_tabular(table),
+        *(
+            [rf"\par\smallskip{{\footnotesize {latex_text(table.footer)}\par}}"]
+            * bool(table.footer)
+        ),
         r"\endgroup",
     ]
     return "\n".join(lines) + "\n"
@@ -139,7 +142,8 @@ def latex(title: str, tables: Sequence[Table]) -> str:
         columns, per_page = ("llp{18cm}", 10) if table.title == "Settings" else (None, 28)
         lines.append(rf"\subsection*{{{latex_text(table.title)}}}")
         for start in range(0, len(table.rows), per_page):
-            part = table._replace(rows=table.rows[start : start + per_page])
+            rules = {number - start for number in table.rules} - {0}
+            part = table._replace(rows=table.rows[start : start + per_page], rules=rules, footer="")
             lines += [*_tabular(part, columns), r"\par\medskip"]
         lines.append(rf"{{\small {latex_text(table.note)}\par}}")
     return "\n".join([*lines, r"\end{document}", ""])
@@ -184,7 +188,9 @@ def _html_table(table: Table) -> str:
             else f"<td>{cell}</td>"
             for column, cell in enumerate(_cells(row, html.escape, "<b>%s</b>", "<u>%s</u>"))
         )
-        start = '<tr class="block">' if _opens_block(table, number) else "<tr>"
+        start = (
+            '<tr class="block">' if _opens_block(table, number) or number in table.rules else "<tr>"
+        )
         rows.append(f"{start}{''.join(cells)}</tr>\n")
     return (
         f'<h2>{html.escape(table.title)}</h2>\n<div class="scroll"><table>\n'

@@ -1,57 +1,41 @@
-"""Runs that differ in nothing but their seeds, and how such groups relate."""
+"""Runs that differ in nothing but their seeds and class orders, and how such groups relate."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any
 
 from ...analysis.health import describe_dead
 from ...analysis.metrics import Spread
+from ...models.core.base import LEARNERS
 from ...optimizers import BASES
-from ...utils.data import DATASETS, TaskOptions
 from ...utils.files import digest, without_paths
 from ..config import (
-    BACKBONE_KEYS,
     OBSERVER_KEYS,
     SEED_KEYS,
-    SPLIT_KEYS,
     labels,
     optimizer_choice,
     without,
 )
-from ..config.labels import as_text, assignments, axis_name, flatten, proper, setting_name, varying
+from ..config.labels import as_text, assignments, axis_name, flatten, proper, varying
 from ..config.optimizer_choice import OptimizerOptions
+from ..config.plugins import load_learners
 from ..published.matching import Setting
 from ..store.results import never_ruled
-from ..store.runs import Run, counted
-from ..sweep.definition import Contrast
+from ..store.runs import Repeat, Run, counted
+from ..sweep.report_options import Contrast, ReportOptions
 from . import columns, statistics
+from .benchmarks import benchmark_names, data_keys
+from .statistics import partition as partition
 
-Item = TypeVar("Item")
-Key = TypeVar("Key", bound=Hashable)
 #: The name of a column, or a function that reads a number from the results.
 Figure = str | columns.Reader
 BATCH_DEPENDENT = "batch-dependent"
 #: Keys that leave accuracy as it is.
 INCIDENTAL = ("prefix", *OBSERVER_KEYS)
 WHEN_KEYS = {f"optimizer.{key}" for key in optimizer_choice.WHEN_KEYS}
-_CUTS = {
-    "max_classes": "{} classes",
-    "image_size": "{} pixels",
-    "train_per_class": "{} images a class",
-    "shots": "{} shots",
-    "label_noise": "{:.0%} label noise",
-    "imbalance_factor": "imbalance {:g}",
-}
-
-
-def partition(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    parts: dict[Key, list[Item]] = {}
-    for item in items:
-        parts.setdefault(key(item), []).append(item)
-    return parts
 
 
 @dataclass(eq=False)
@@ -72,6 +56,12 @@ class Place:
     pool: str | None = None
     contrast: Contrast | None = None
     minus: "Group | None" = None
+    #: How the report is to look, and what that means for this row.
+    options: ReportOptions = field(default_factory=lambda: ReportOptions.model_validate({}))
+    stressed: bool = False
+    colour: str | None = None
+    #: Counts the rows' names, so that a row has one colour in all figures.
+    number: int = 0
 
 
 @dataclass(eq=False)
@@ -89,9 +79,13 @@ class Group:
     place: Place = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        self.identity, self.config = self.runs[0].identity, without_paths(self.runs[0].config)
+        self.identity, self.config = self.runs[0].experiment, without_paths(self.runs[0].config)
         self.learner, self.rule = self.config["model_name"], self.config["optimizer"]["name"]
-        self.finished = {run.seeds: run.results for run in self.runs if run.results}
+        self.finished = {run.repeat: run.results for run in self.runs if run.results}
+        stored = next(iter(self.finished.values()), {})
+        self.title = stored.get("title") or proper("model_name", self.learner)
+        known = getattr(LEARNERS.get(self.learner), "upper_bound", False)
+        self.upper_bound = bool(stored.get("upper_bound") or known)
         self.data = next((run.data for run in self.runs if run.data), None)
         self.stale = any(run.state == "stale" for run in self.runs)
         self.dead = sum(bool(describe_dead(results)) for results in self.finished.values())
@@ -105,7 +99,7 @@ class Group:
         self.changed |= {"code": self.code} if self.code else {}
         self.values = flatten(self.config) | self.changed
         #: The keys that say which images the data set has.
-        self.dataset = {k: v for k, v in self.identity.items() if k in {*_data_keys(), "prefix"}}
+        self.dataset = {k: v for k, v in self.identity.items() if k in {*data_keys(), "prefix"}}
         #: The options that the optimizer's name needs beside it.
         self.optimizer_keys: list[str] = []
         #: Where its first run was found, and whether a sweep's file gave that order.
@@ -146,23 +140,27 @@ class Group:
     def marked(self, text: str) -> str:
         return f"{text} [{'; '.join(self.marks)}]" if self.marks else text
 
-    def setting(self, figures: Mapping[tuple[int, int], dict[str, Any]]) -> Setting:
+    def setting(self, figures: Mapping[Repeat, dict[str, Any]]) -> Setting:
         """Describe how the runs were made that have these figures, by their seeds."""
-        some, seeds = next(iter(figures.values())), sorted({seed for seed, _ in figures})
+        some, seeds = next(iter(figures.values())), sorted({repeat[0] for repeat in figures})
         images = some["phases"][0]["images"]
         return Setting(self.config, self.identity, seeds, some["classes_seen"], images)
 
     def shown(self, figure: str) -> str:
         """Return the key of the results that a report shows for an accuracy."""
-        return f"val_{figure}" if self.tuning else figure
+        return f"val_{figure}" if self.tuning and figure not in columns.SIZES else figure
 
-    def by_seed(self, figure: Figure) -> dict[tuple[int, int], float]:
+    def by_seed(self, figure: Figure) -> dict[Repeat, float]:
         read = figure if callable(figure) else partial(columns.value, figure)
         values = {seeds: read(results) for seeds, results in self.finished.items()}
         return {seeds: value for seeds, value in values.items() if value is not None}
 
     def spread(self, figure: Figure) -> Spread | None:
         return statistics.mean(self.by_seed(figure))
+
+    def entry(self, column: str) -> Spread | None:
+        """Return what a table shows in a column. In tuning, that is never a test figure."""
+        return self.spread(partial(columns.number, self.shown(column)))
 
     def unlike(self, other: "Group", compared: Collection[str] = ()) -> dict[str, str]:
         """Say how two groups differ, apart from their learners, their rules and `compared`."""
@@ -198,16 +196,29 @@ class Group:
 
 
 def group_runs(runs: list[Run]) -> list[Group]:
-    by_identity = partition(runs, lambda run: digest(run.identity)).values()
+    load_learners()
+    by_identity = partition(runs, lambda run: digest(run.experiment)).values()
     groups = []
     for same_data in (part for alike in by_identity for part in _by("data", alike)):
         for same_code in (versions := _by("code", same_data)):
-            seeds = partition(same_code, lambda run: run.seeds).values()
+            seeds = partition(same_code, lambda run: run.repeat).values()
             code = next((run.code for run in same_code if run.code), "")[:6]
             groups.append(Group([*map(counted, seeds)], code if versions[1:] else ""))
+    # An axis along which only the order changes is one of repeats, as that of the seeds is.
+    repeats = {axis for group in groups for axis in _order_axes(group.runs)}
     for position, group in enumerate(groups):
-        group.position = position
+        group.position, group.labels = position, without(group.labels, *repeats)
     return name_groups(groups)
+
+
+def _order_axes(runs: list[Run]) -> list[str]:
+    alike = partition(runs, lambda run: frozenset(run.labels)).values()
+    return [
+        axis
+        for some in alike
+        if len({run.repeat[2:] for run in some}) > 1
+        for axis in varying([run.labels for run in some])
+    ]
 
 
 def name_groups(groups: list[Group]) -> list[Group]:
@@ -231,55 +242,6 @@ def _by(fingerprint: str, runs: list[Run]) -> list[list[Run]]:
 
 def machines(groups: Iterable[Group]) -> list[str]:
     return sorted({columns.hardware(r) for group in groups for r in group.finished.values()})
-
-
-def _data_keys() -> set[str]:
-    return {"dataset", "continues"}.union(*(kind.model_fields for kind in DATASETS.values()))
-
-
-def benchmark_keys() -> set[str]:
-    return {*_data_keys(), *TaskOptions.model_fields, *BACKBONE_KEYS}
-
-
-def benchmark_names(
-    groups: list[Group], ignored: Collection[str] = (), spelled: bool = False
-) -> dict[Group, str]:
-    """Name each group's data, tasks and backbone, leaving out the `ignored` keys."""
-    keys, names = benchmark_keys() - {"dataset", *ignored}, dict.fromkeys(groups, "")
-    splits = {"dataset", "max_classes", "class_order", "angles", *SPLIT_KEYS}
-    any_tasks, any_data = splits & {*ignored}, _data_keys() & {*ignored}
-
-    def setting(group: Group) -> dict[str, Any]:
-        return {key: value for key, value in group.changed.items() if key.partition(".")[0] in keys}
-
-    def outline(group: Group) -> tuple[str, str]:
-        dataset, tasks = group.config["dataset"], group.runs[0].tasks
-        return (
-            "" if "dataset" in ignored else proper("dataset", dataset) if spelled else dataset,
-            "" if any_tasks else f"{tasks} task{'s' * (tasks > 1)}",
-        )
-
-    for start, alike in partition(groups, outline).items():
-        differing = varying([setting(group) for group in alike])
-        for same in partition(alike, lambda group: digest(setting(group))).values():
-            copies = set() if any_data else {group.data for group in same if group.data}
-            for group in same:
-                details = [
-                    setting_name(key, value) if spelled else f"{key}={as_text(value)}"
-                    for key in differing
-                    if (value := group.values.get(key, ...)) is not ...
-                ]
-                copy = f"data {group.data[:6]}" if len(copies) > 1 and group.data else ""
-                names[group] = ", ".join(filter(None, [*start, *details, copy])) or "All data"
-                if spelled and (cuts := _cuts(setting(group), {*differing})):
-                    names[group] += f" [{cuts}]"
-    return names
-
-
-def _cuts(setting: Mapping[str, Any], named: Collection[str]) -> str:
-    """Say how a benchmark is less than its data set's name promises."""
-    given = (key for key in _CUTS if setting.get(key) and key not in named)
-    return ", ".join(_CUTS[key].format(setting[key]) for key in given)
 
 
 def _name_rivals(rivals: list[Group]) -> None:

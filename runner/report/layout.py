@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from .columns import COLUMNS
+from .columns import COLUMNS, column_of
 from .formats import Marked, Table, Text
 from .groups import Figure, Group
 
@@ -13,7 +13,7 @@ _UNRESOLVED = re.compile(r", not resolved \([^)]*\)")
 
 
 def figure_title(group: Group, figure: str) -> str:
-    return COLUMNS[group.shown(figure)].title
+    return column_of(group.shown(figure)).title
 
 
 def mean_cell(group: Group, figure: Figure, style: str) -> str:
@@ -23,6 +23,16 @@ def mean_cell(group: Group, figure: Figure, style: str) -> str:
 
 def mean_cells(group: Group, *columns: str) -> dict[str, Text]:
     return {COLUMNS[c].title: mean_cell(group, c, COLUMNS[c].style) for c in columns}
+
+
+def spread_cells(group: Group, *columns: str) -> dict[str, Text]:
+    found = {COLUMNS[key]: group.spread(key) for key in columns}
+    texts = {
+        c.title: s.text(group.place.options.spread, c.style) if s else "" for c, s in found.items()
+    }
+    return {
+        title: text.removesuffix(f" (n={len(group.finished)})") for title, text in texts.items()
+    }
 
 
 def named_table(
@@ -85,7 +95,9 @@ def condensed(table: Table) -> Table:
         return [cell for column, cell in enumerate(line) if column not in repeated]
 
     table = table._replace(header=kept(header), rows=[*map(kept, rows)], spans=kept(table.spans))
-    return table._replace(names=len(kept(range(table.names))), footer=" ".join(remarks))
+    return table._replace(
+        names=len(kept(range(table.names))), footer=" ".join([*remarks, table.footer]).strip()
+    )
 
 
 def _text(cell: Text) -> str:

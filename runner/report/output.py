@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from ...utils.own_files import OwnFiles
 from ...utils.plotting import figure_bytes, paper_style
@@ -20,6 +21,8 @@ class Output(OwnFiles):
     def __init__(self, folder: Path, name: str = "report", overwrite: bool = False) -> None:
         super().__init__(folder, name, overwrite)
         self._name = name
+        #: Matplotlib's figures, by the names of their files.
+        self.figures: dict[str, Any] = {}
 
     def _stem(self, folder: str, title: str) -> str:
         """Name a file after its title, so that a paper's link to it outlasts further runs."""
@@ -41,7 +44,8 @@ class Output(OwnFiles):
         pictures = {}
         for number, drawing in enumerate(drawings if formats else (), 1):
             figure, stem = drawing.draw(), self._stem("figures", drawing.caption)
-            with paper_style():
+            self.figures[stem.partition("/")[2]] = figure
+            with paper_style(drawing.settings):
                 png = figure_bytes(figure, "png", 300)
                 figure.set_layout_engine(None)  # Once is enough for all formats.
                 for kind in formats:

@@ -1,19 +1,19 @@
-"""The curves of a report. Bands are one standard error."""
+"""The curves of a report."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...analysis.figures import draw_band, gap_figure
-from ...utils.plotting import PAGE
+from ...utils.plotting import PAGE, literal
 from ..training.observers.accuracy import read_curves
 from . import drawing
 from .columns import FLATNESS
-from .drawing import Drawing, full_name, style, wrapped
+from .drawing import Drawing, full_name, row_style, wrapped
 from .groups import Group, machines, partition
 
 Curve = Callable[[dict[str, Any]], tuple[list[float], list[float]]]
@@ -37,30 +37,63 @@ def _by_step(results: dict[str, Any]) -> tuple[list[float], list[float]]:
     return [point["step"] for point in points], [point["top1"] for point in points]
 
 
+def _by_images(results: dict[str, Any]) -> tuple[list[float], list[float]]:
+    points = results.get("anytime_accuracy", [])
+    return [point["images"] for point in points], [point["top1"] for point in points]
+
+
 def _tracked(title: str, results: dict[str, Any]) -> tuple[list[float], list[float]]:
     points = [(p["step"], FLATNESS[title](p)) for p in results.get("flatness", [])]
     return [s for s, v in points if v is not None], [v for _, v in points if v is not None]
 
 
+class _Panel(NamedTuple):
+    title: str
+    groups: list[Group]
+    curve: Curve
+    across: str
+    up: str
+
+
+def _main_panel(groups: list[Group]) -> _Panel | None:
+    """Accuracy after each task, against the number of classes where that grows."""
+    first, options = groups[0], groups[0].place.options
+    seen = [results["classes_seen"] for g in groups for results in g.finished.values()]
+    if not any(classes[1:] for classes in seen):
+        return None
+    grows = all(len(set(classes)) == len(classes) for classes in seen)
+    curve = partial(_by_classes if grows else _by_task, first.shown("top1"))
+    across = options.xlabel or ("Number of classes" if grows else "Task")
+    return _Panel(drawing.heading(groups), groups, curve, across, _accuracy_label(first))
+
+
+def _accuracy_label(group: Group) -> str:
+    usual = "Validation accuracy (%)" if group.tuning else "Top-1 accuracy (%)"
+    return group.place.options.ylabel or usual
+
+
 def curve_drawings(groups: list[Group]) -> Iterator[Drawing]:
-    for column, members in drawing.by_column(groups).items():
-        tuning, key = members[0].tuning, members[0].shown("top1")
-        what = "validation accuracy" if tuning else "accuracy"
-        up = "Validation accuracy (%)" if tuning else "Top-1 accuracy (%)"
-        seen = [results["classes_seen"] for g in members for results in g.finished.values()]
-        curves: list[tuple[str, Curve, str, str]] = []
-        if any(len(set(classes)) > 1 for classes in seen):
-            by_classes = partial(_by_classes, key)
-            curves += [(f"{what} against classes", by_classes, "Number of classes", up)]
-        elif any(classes[1:] for classes in seen):
-            curves += [(f"{what} against task", partial(_by_task, key), "Task", up)]
+    benchmarks = drawing.by_column(groups)
+    mains = {column: _main_panel(members) for column, members in benchmarks.items()}
+    tuning = groups[0].tuning
+    what = "validation accuracy" if tuning else "accuracy"
+    if len(together := [panel for panel in mains.values() if panel]) > 1:
+        yield Drawing(f"{what.capitalize()} on each benchmark", partial(_figure, together, True))
+    for column, members in benchmarks.items():
+        up, curves = _accuracy_label(members[0]), list[tuple[str, Curve, str, str]]()
+        if main := mains[column]:
+            unit = "classes" if getattr(main.curve, "func", None) is _by_classes else "task"
+            curves += [(f"{what} against {unit}", main.curve, main.across, up)]
         time = "Training time (s)" + ", on mixed hardware" * (len(machines(members)) > 1)
-        curves += [(f"{what} against training time", partial(_by_time, key), time, up)]
+        by_time = partial(_by_time, members[0].shown("top1"))
+        curves += [(f"{what} against training time", by_time, time, up)]
         curves += [] if tuning else [("accuracy during training", _by_step, "Step", up)]
+        curves += [] if tuning else [("anytime accuracy", _by_images, "Images", up)]
         curves += [(f"{t} during training", partial(_tracked, t), "Step", t) for t in FLATNESS]
-        for caption, curve, across, title in curves:
+        for caption, curve, *labels in curves:
             if drawn := [g for g in members if all(curve(r)[0] for r in g.finished.values())]:
-                yield Drawing(f"{column}: {caption}", partial(_curves, drawn, curve, across, title))
+                panel = _Panel(drawing.heading(drawn), drawn, curve, *labels)
+                yield Drawing(f"{column}: {caption}", partial(_figure, [panel], False))
         watched = [g for g in members if all(path.exists() for path in _curve_files(g))]
         if watched and not tuning:
             yield Drawing(f"{column}: stability gap", partial(_gaps, watched))
@@ -77,28 +110,41 @@ def _gaps(groups: list[Group]) -> Any:
     return figure
 
 
-def _curves(groups: list[Group], curve: Curve, across: str, up: str) -> Any:
-    blocks, names = drawing.by_block(groups), [*dict.fromkeys(g.place.name for g in groups)]
-    apart = drawing.stand_apart(groups)
-    figure, panels = drawing.grid(len(blocks) if apart else 1)
-    for number, (block, members) in enumerate(blocks.items()):
-        panel = panels[number if apart else 0]
-        for group in members:
-            xs, ys = zip(*map(curve, group.finished.values()), strict=True)
+def _figure(parts: list[_Panel], benchmarks: bool) -> Any:
+    """Draw each part as a panel. Alone, one with too many lines gets a panel for each block."""
+    groups = [group for part in parts for group in part.groups]
+    apart = not benchmarks and drawing.stand_apart(groups)
+    if apart:
+        blocks = drawing.by_block(groups).items()
+        parts = [parts[0]._replace(title=block, groups=members) for block, members in blocks]
+    lines = list(dict.fromkeys((group.place.block, group.place.name) for group in groups))
+    blocks_in_one = [] if apart else list(drawing.by_block(groups))
+    figure, panels = drawing.grid(len(parts), 2.0 if len(parts) % 3 == 0 else 2.3)
+    for panel, part in zip(panels, parts, strict=True):
+        for group in part.groups:
+            place, look = group.place, row_style(group)
+            if len(blocks_in_one) > 1:
+                shared = len(lines) > len(blocks_in_one) <= 4
+                dashed = row_style(group, None, blocks_in_one.index(place.block))
+                look = (
+                    dashed if shared else row_style(group, lines.index((place.block, place.name)))
+                )
+            xs, ys = zip(*map(part.curve, group.finished.values()), strict=True)
             common = min(map(len, xs))
-            look = style(row := names.index(group.place.name))
-            if len(blocks) > 1 and not apart:
-                shared = len(names) > 1 and len(blocks) <= 4
-                look = style(row, number) if shared else style(groups.index(group))
             look |= {} if common <= 20 else {"marker": ""}
-            label = full_name(group, members if apart else groups)
             x = np.mean([x[:common] for x in xs], 0)
-            draw_band(panel, x, [y[:common] for y in ys], "", **look)
-            panel.lines[-1].set_label(wrapped(group.place.name if apart else label))
-        if across in ("Number of classes", "Task"):
+            draw_band(panel, x, [y[:common] for y in ys], "", place.options.spread, **look)
+            name = place.name if apart else full_name(group, groups, marked=not parts[1:])
+            panel.lines[-1].set_label(wrapped(name))
+        if getattr(part.curve, "func", None) in (_by_classes, _by_task):
             ticks = sorted({x for line in panel.lines for x in line.get_xdata()})
-            panel.set_xticks(ticks[:: -(-len(ticks) // (6 if apart else 10))])
-        panel.set(xlabel=across, ylabel=up)
-        drawing.set_title(panel, *((block, members) if apart else (drawing.heading(groups), [])))
+            panel.set_xticks(ticks[:: -(-len(ticks) // (6 if parts[1:] else 10))])
+        else:
+            panel.locator_params("x", nbins=4)
+        first = panel.get_subplotspec().is_first_col()
+        panel.set(xlabel=literal(part.across), ylabel=literal(part.up) * first)
+        # Without its title, one of several panels could not be told from the others.
+        titled = groups[0].place.options.titles or bool(parts[1:])
+        drawing.set_title(panel, part.title, part.groups if parts[1:] else [], titled)
     drawing.add_legend(figure)
     return figure

@@ -1,16 +1,18 @@
 """The rows of a report's two CSV files."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from ...analysis.health import describe_dead
 from ...analysis.metrics import Spread
 from . import statistics
-from .columns import FIGURES, FLATNESS, hardware, phase_total
+from .columns import FIGURES, FLATNESS, SIZES, hardware, number, phase_total
 from .groups import Group, machines, partition
 from .published import table1_cell
 
 _WORK = ("seconds", "backward_passes", "hessian_products")
+_MORE = ("task_aware_acc", "anytime_auc", "backward_transfer", "forward_transfer", *SIZES)
 _NO_METRICS = ("format_version", "seed", "train_seed", "class_order", "class_names", "classes_seen")
 
 
@@ -37,7 +39,7 @@ def _spreads(group: Group, *figures: str) -> dict[str, float | None]:
 
 def numbers(groups: list[Group]) -> list[dict[str, Any]]:
     """One row of plain numbers per group, for report.csv. New columns go after `folder`."""
-    rows = []
+    rows, chosen = [], [key for group in groups for key in group.place.options.columns]
     for group in groups:
         row = _names(group) | {"n": len(group.finished), "gaps": group.gaps, "stale": group.stale}
         row |= _spreads(group, "aaa", "acc", "nme_acc", "forgetting")
@@ -52,7 +54,11 @@ def numbers(groups: list[Group]) -> list[dict[str, Any]]:
         row |= _spreads(group, "val_aaa", "val_acc") | _from_baseline(group)
         row |= {key: _mean(group.spread(key)) for key in ("passes", "processor_seconds")}
         row["hardware"] = " and ".join(machines([group]))
-        rows.append(row | {"batch_dependent": group.batch_dependent})
+        row["batch_dependent"] = group.batch_dependent
+        for key in dict.fromkeys([*_MORE, *chosen]):
+            spread = group.spread(partial(number, key))
+            row = row | {key: _mean(spread), f"{key}_std": spread and spread.deviation} | row
+        rows.append(row)
     return rows
 
 
@@ -78,11 +84,15 @@ def long_form(groups: list[Group]) -> list[dict[str, Any]]:
         start |= {"block": group.place.block, "row": group.place.name}
         start |= {"seed": run.seeds[0], "train_seed": run.seeds[1], "state": run.state}
         start["dead"] = bool(results and describe_dead(results))
-        end = {"hardware": results and hardware(results), "folder": run.path.parent.name}
+        end: dict[str, Any] = {
+            "hardware": results and hardware(results),
+            "folder": run.path.parent.name,
+        }
+        end |= {"batch_dependent": group.batch_dependent, "class_order": "".join(run.repeat[2:])}
         for task, metric, value in _metrics(results) if results else [(None, "", None)]:
             classes = results["classes_seen"][task] if results and task is not None else None
             measured = {"task": task, "classes": classes, "metric": metric, "value": value}
-            rows.append(start | measured | end | {"batch_dependent": group.batch_dependent})
+            rows.append(start | measured | end)
     return rows
 
 
@@ -100,12 +110,14 @@ def _metrics(results: dict[str, Any]) -> Iterator[tuple[int | None, str, float]]
     for task, phases in partition(results["phases"], lambda phase: phase["task"]).items():
         work = "steps", *_WORK[1:], "seconds", "processor_seconds"
         found += [(task, key, phase_total(key)({"phases": phases})) for key in work]
+    for task, sizes in enumerate(results.get("sizes", [])):
+        found += [(task, key, size) for key, size in (sizes or {}).items()]
     for entry in results.get("stability", []):
         found += [(entry["task"], f"stability_{k}", v) for k, v in entry.items() if k != "task"]
     for entry in (entry for entry in results.get("flatness", []) if entry["epoch"] is None):
         found += [(entry["task"], title, read(entry)) for title, read in FLATNESS.items()]
     for task, key, value in found:
         entries = enumerate(value) if isinstance(value, list) else [(None, value)]
-        for index, number in entries:
-            if type(number) in (int, float):
-                yield task, key if index is None else f"{key}[{index}]", number
+        for index, entry in entries:
+            if type(entry) in (int, float):
+                yield task, key if index is None else f"{key}[{index}]", entry

@@ -1,13 +1,22 @@
 """The statistics of a report. A figure comes as one value per seed, and the seed is the unit."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import TypeVar
 
 from ...analysis.metrics import Spread
 
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
 Seed = TypeVar("Seed", bound=Hashable)
 MOST_SEEDS = 1000
+
+
+def partition(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    parts: dict[Key, list[Item]] = {}
+    for item in items:
+        parts.setdefault(key(item), []).append(item)
+    return parts
 
 
 def mean(values: Mapping[Seed, float]) -> Spread | None:

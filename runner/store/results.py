@@ -44,6 +44,9 @@ def summarise(config: Config, layout: Layout, progress: Progress) -> dict[str, A
             "backward_transfer": _rounded(backward_transfer(matrix)),
             "seed": config.seed,
             "train_seed": config.train_seed,
+            # Reports load no plugin. A subclass is another method, and inherits no title.
+            "title": vars(config.learner).get("title") or None,
+            "upper_bound": config.learner.upper_bound,
             "recipe": config.settings.recipe,
             "class_order": layout.class_order,
             "class_names": layout.class_names,

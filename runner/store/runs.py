@@ -1,5 +1,6 @@
 """Finding runs in folders and records, from JSON alone: no plugin of theirs is run."""
 
+import json
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -24,6 +25,8 @@ from .records import (
     record_of,
     save_records,
 )
+
+Repeat = tuple[Any, ...]
 
 
 @dataclass
@@ -52,6 +55,18 @@ class Run:
     def seeds(self) -> tuple[int, int]:
         seed, training = self.config["seed"], self.config["train_seed"]
         return seed, seed if training is None else training
+
+    @property
+    def repeat(self) -> Repeat:
+        """What tells it from the runs that it is averaged with: its seeds and any class order."""
+        order = self.identity.get("class_order")
+        return (*self.seeds, json.dumps(order, ensure_ascii=False)) if order else self.seeds
+
+    @property
+    def experiment(self) -> dict[str, Any]:
+        """Its identity, with which classes were chosen but not in which order."""
+        order = self.identity.get("class_order")
+        return self.identity | ({"class_order": sorted(order)} if order else {})
 
     @property
     def name(self) -> str:

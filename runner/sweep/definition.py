@@ -17,6 +17,7 @@ from ...utils.options import Options, parse
 from ..config import SEED_KEYS, Config, load_values, override, resolve, without
 from ..config.settings import Machine
 from ..store.folder import folder_name
+from .report_options import ReportOptions
 
 MAX_RUNS = 100_000
 
@@ -50,27 +51,6 @@ class Selection(Options):
 class Plot(Options):
     x: str
     panels: str | None = None
-
-
-class Contrast(Options):
-    """One row's mean lead over another, as a last column of the accuracy table."""
-
-    row: str
-    minus: str
-    title: str = "Mean difference"
-    note: str = ""
-
-
-class ReportOptions(Options):
-    #: The axes or keys whose values are compared; by default, whatever varies.
-    rows: str | list[str] | None = None
-    baseline: str | int | float | bool | None = None
-    contrast: Contrast | None = None
-
-    @property
-    def row_axes(self) -> list[str]:
-        words = self.rows.split(",") if isinstance(self.rows, str) else self.rows or []
-        return [word.strip() for word in words]
 
 
 class Chosen(Options):

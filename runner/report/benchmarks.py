@@ -1,0 +1,88 @@
+"""Naming the data, tasks and backbone that a group of runs was measured on."""
+
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+from ...utils.data import DATASETS, TaskOptions
+from ...utils.files import digest
+from ..config import BACKBONE_KEYS, SPLIT_KEYS
+from ..config.labels import as_text, proper, setting_name, varying
+from .statistics import partition
+
+if TYPE_CHECKING:
+    from .groups import Group
+
+_CUTS = {
+    "max_classes": "{} classes",
+    "image_size": "{} pixels",
+    "train_per_class": "{} images a class",
+    "test_per_class": "{} test images a class",
+    "shots": "{} shots",
+    "label_noise": "{:.0%} label noise",
+    "imbalance_factor": "imbalance {:g}",
+}
+
+
+def data_keys() -> set[str]:
+    return {"dataset", "continues"}.union(*(kind.model_fields for kind in DATASETS.values()))
+
+
+def benchmark_keys() -> set[str]:
+    return {*data_keys(), *TaskOptions.model_fields, *BACKBONE_KEYS}
+
+
+def benchmark_names(
+    groups: list["Group"], ignored: Collection[str] = (), spelled: bool = False
+) -> dict["Group", str]:
+    """Name each group's data, tasks and backbone, leaving out the `ignored` keys."""
+    keys, names = benchmark_keys() - {"dataset", *ignored}, dict.fromkeys(groups, "")
+    splits = {"dataset", "max_classes", "class_order", "angles", *SPLIT_KEYS}
+    any_tasks, any_data = splits & {*ignored}, data_keys() & {*ignored}
+
+    def setting(group: "Group") -> dict[str, Any]:
+        return {key: value for key, value in group.changed.items() if key.partition(".")[0] in keys}
+
+    def outline(group: "Group") -> tuple[str, str]:
+        dataset, tasks = group.config["dataset"], group.runs[0].tasks
+        return (
+            "" if "dataset" in ignored else proper("dataset", dataset) if spelled else dataset,
+            "" if any_tasks else (spelled and _split(group)) or f"{tasks} task{'s' * (tasks > 1)}",
+        )
+
+    for start, alike in partition(groups, outline).items():
+        differing = varying([setting(group) for group in alike])
+        if any(part.startswith("B") for part in start[1:]):
+            start = (" ".join(filter(None, start)), "")
+        for same in partition(alike, lambda group: digest(setting(group))).values():
+            copies = set() if any_data else {group.data for group in same if group.data}
+            for group in same:
+                details = [
+                    setting_name(key, value) if spelled else f"{key}={as_text(value)}"
+                    for key in differing
+                    if (value := group.values.get(key, ...)) is not ...
+                ]
+                copy = f"data {group.data[:6]}" if len(copies) > 1 and group.data else ""
+                names[group] = ", ".join(filter(None, [*start, *details, copy])) or "All data"
+                if spelled and (cuts := _cuts(setting(group), {*differing})):
+                    names[group] += f" [{cuts}]"
+    return names
+
+
+def _split(group: "Group") -> str:
+    """Name an even split as papers do: B50 Inc10 has 50 classes first, and B0 Inc10 ten."""
+    config, kind = group.config, DATASETS.get(group.config["dataset"])
+    if config.get("task_sizes") or config.get("continues") or getattr(kind, "has_domains", False):
+        return ""
+    return f"B{config['init_cls']} Inc{config['increment']}" * (group.runs[0].tasks > 1)
+
+
+def _cuts(setting: Mapping[str, Any], named: Collection[str]) -> str:
+    """Say how a benchmark is less than its data set's name promises."""
+    given = [key for key in _CUTS if setting.get(key) and key not in named]
+    chosen = len(setting.get("class_order", ())) * {"class_order", "max_classes"}.isdisjoint(
+        {*named, *given}
+    )
+    return ", ".join(
+        [f"{chosen} listed classes"] * bool(chosen)
+        + [_CUTS[key].format(setting[key]) for key in given]
+    )

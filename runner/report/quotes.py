@@ -1,0 +1,86 @@
+"""Figures from other papers, as rows of the main table."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ...utils.errors import InputError, letters
+from ...utils.logs import log
+from ..config.labels import proper
+from ..published.figures import CLASSIFIERS, Published, read_published
+from ..published.matching import is_named
+from .columns import COLUMNS, FIGURES, column_of
+from .groups import Group, partition
+
+
+class Quote(NamedTuple):
+    name: str
+    source: str
+    #: The mean and its deviation, if it has one, by benchmark and column.
+    cells: dict[tuple[str, str], tuple[float, float | None]]
+
+
+def read_quotes(path: Path, chosen: Sequence[str] = ()) -> list[Published]:
+    columns = {key: column_of(key) for key in (*COLUMNS, *chosen) if key.isidentifier()}
+    return read_published(path, {key: (c.title, c.style == ",.0f") for key, c in columns.items()})
+
+
+def quotes(paths: Iterable[Path], groups: list[Group]) -> list[Quote]:
+    """Gather each method's figures from one source, under the benchmarks that they are for."""
+    benchmarks = {group.place.column: group for group in groups}
+    chosen = groups[0].place.options.columns
+    found: dict[tuple[str, str], Quote] = {}
+    for path in paths:
+        for row in read_quotes(path, chosen):
+            name = proper("model_name", row.method)
+            name += f", {proper('optimizer', row.optimizer)}" * bool(row.optimizer)
+            if (benchmark := _benchmark(path, row, benchmarks)) is None:
+                continue
+            cells = found.setdefault((name, row.source), Quote(name, row.source, {})).cells
+            for key, cell in _figures(row, chosen).items():
+                if cells.setdefault((benchmark, key), cell) != cell:
+                    raise InputError(
+                        f"{path} gives {name} from {row.source} two figures for {key} on "
+                        f"{benchmark}. Remove one, or give its method another name."
+                    )
+    namesakes = partition(found.values(), lambda quote: quote.name)
+    return [
+        quote._replace(name=f"{name} (quoted{f', {quote.source}' * (len(same) > 1)})")
+        for name, same in namesakes.items()
+        for quote in same
+    ]
+
+
+def _figures(row: Published, chosen: Sequence[str]) -> dict[str, tuple[float, float | None]]:
+    prefix, cells = CLASSIFIERS[row.classifier or "head"], row.model_dump()
+    keys = {
+        (prefix if key in FIGURES else "") + key: key for key in cells if cells[key] is not None
+    }
+    return {key: (cells[keys[key]], cells.get(f"{keys[key]}_std")) for key in chosen if key in keys}
+
+
+def _benchmark(path: Path, row: Published, benchmarks: dict[str, Group]) -> str | None:
+    def fits(name: str, group: Group) -> bool:
+        config, first = group.config, row.init_cls or row.increment
+        stated = {
+            row.benchmark: letters(row.benchmark) in map(letters, (name, name.partition(" [")[0]))
+            or is_named(row.benchmark, "dataset", config["dataset"]),
+            row.dataset: is_named(row.dataset, "dataset", config["dataset"]),
+        }
+        split = first, row.increment, row.tasks
+        own = config["init_cls"] or config["increment"], config["increment"], group.runs[0].tasks
+        alike = all(theirs in (None, ours) for theirs, ours in zip(split, own, strict=True))
+        return alike and all(agrees for text, agrees in stated.items() if text)
+
+    found, listed = (
+        [name for name in benchmarks if fits(name, benchmarks[name])],
+        "; ".join(benchmarks),
+    )
+    if len(found) > 1:
+        raise InputError(
+            f"{path}: {row.method} could be for several benchmarks. Add a column called "
+            f"benchmark, with one of: {'; '.join(found)}."
+        )
+    if not found:
+        log.warning("%s: leaving out %s, which is for none of: %s.", path, row.method, listed)
+    return found[0] if found else None
