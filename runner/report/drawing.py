@@ -111,7 +111,11 @@ def wrapped(text: str, width: int = 44) -> str:
 
 
 def add_legend(figure: Any) -> None:
-    """Put one legend below all panels, and make the figure taller by its height."""
+    """Put one legend below all panels. The figure grows by its height, and by that of titles."""
+    lines = max(panel.get_title().count("\n") for panel in figure.axes)
+    lines = lines * figure.axes[0].get_gridspec().nrows + 1.5 * len(figure.texts)
+    line = 1.25 * figure.axes[0].title.get_fontsize() / 72
+    figure.set_figheight(figure.get_figheight() + lines * line * figure.get_constrained_layout())
     pairs = (zip(*panel.get_legend_handles_labels(), strict=True) for panel in figure.axes)
     entries = {label: handle for own in pairs for handle, label in own}
     if not entries:

@@ -1,5 +1,6 @@
 """The curves of a report."""
 
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate
@@ -120,6 +121,11 @@ def _figure(parts: list[_Panel], benchmarks: bool) -> Any:
     lines = list(dict.fromkeys((group.place.block, group.place.name) for group in groups))
     blocks_in_one = [] if apart else list(drawing.by_block(groups))
     figure, panels = drawing.grid(len(parts), 2.0 if len(parts) % 3 == 0 else 2.3)
+    ends = {re.sub(r"^[^[:]*", "", part.title) for part in parts}
+    if benchmarks and len(ends) == 1 and (end := ends.pop()):  # What all share is said once.
+        parts = [part._replace(title=part.title.removesuffix(end).strip()) for part in parts]
+        if groups[0].place.options.titles:
+            figure.suptitle(wrapped(end.lstrip(": "), 100))
     for panel, part in zip(panels, parts, strict=True):
         for group in part.groups:
             place, look = group.place, row_style(group)
