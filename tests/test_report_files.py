@@ -38,10 +38,10 @@ def test_names_stay_text_in_every_format():
         text, rows = report(folder, formats=["png", "pdf", "svg"])
     page = (folder / "report.html").read_text(encoding="utf-8")
     assert "<script>" not in page and "&lt;script&gt;" in page and "://" not in page
-    assert page.count('src="data:image/png') == 4 and "\\<script\\>x\\<b\\> \\|" in text
+    assert page.count('src="data:image/png') == 5 and "\\<script\\>x\\<b\\> \\|" in text
     rows += read_csv(folder / "report-runs.csv")
     assert not any(value.startswith("=") for row in rows for value in row.values())
-    stem = folder / "report-figures/digits-3-tasks-accuracy-against-classes"
+    stem = folder / "report-figures/digits-b0-inc2-accuracy-against-classes"
     drawn = " ".join(" ".join(ElementTree.parse(f"{stem}.svg").getroot().itertext()).split())
     assert HOSTILE in drawn and "_\\x07猫" in drawn and "Number of classes" in drawn
     assert b"/Type3" not in Path(f"{stem}.pdf").read_bytes()
@@ -76,10 +76,10 @@ def test_the_document_compiles_and_every_fragment_fits_a_column():
 def test_a_fragment_moves_what_every_row_repeats_to_its_footer():
     fake(tiny(), 50, 60), fake(tiny(optimizer={"name": "sam", "lr": 1, "momentum": 0}), 49, 57)
     report()
-    accuracy = Path("runs/report-tables/accuracy-on-digits-3-tasks.tex").read_text()
+    accuracy = Path("runs/report-tables/accuracy-on-digits-b0-inc2.tex").read_text()
     assert r"SGD & \textbf{65.00 $\pm$ 7.07} & \textbf{55.00 $\pm$ 7.07} \\" in accuracy
     assert "Learner: Replay. n: 2." in accuracy
-    differences = Path("runs/report-tables/digits-3-tasks-differences.tex").read_text()
+    differences = Path("runs/report-tables/digits-b0-inc2-differences.tex").read_text()
     assert r"& $-$2.00 {[}$-$14.71, +10.71{]} $\dagger$ & lr, momentum \\" in differences
     assert r"Minus: SGD. n: 2. $\dagger$: not resolved." in differences
 
@@ -156,9 +156,9 @@ def test_a_tuning_sweep_plots_validation_scores_and_keeps_a_smoke_test_apart():
 
 def test_titles_say_what_was_run_and_file_names_stay_short():
     fake(tiny(image_size=4), 40), fake(tiny("icarl", image_size=4), 60)
-    title = "Digits, 3 tasks [6 classes, 4 pixels, 12 images a class]"
+    title = "Digits B0 Inc2 [6 classes, 4 pixels, 12 images a class, 10 test images a class]"
     assert f"## Accuracy on {title}" in report()[0]
-    assert Path("runs/report-tables/accuracy-on-digits-3-tasks.tex").exists()
+    assert Path("runs/report-tables/accuracy-on-digits-b0-inc2.tex").exists()
     (panel,) = drawings(plots.curve_drawings)[0].draw().axes
     assert panel.get_title().replace("\n", " ") == f"{title}: SGD"
 

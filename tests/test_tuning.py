@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -155,6 +156,8 @@ def test_the_tutorials_commands_lead_to_the_table_that_it_inputs(capsys, monkeyp
     preset = json.loads((ROOT / "exps/tutorial.json").read_text())
     assert json.loads(re.search(r"```json(.*?)```", page, re.DOTALL)[1]).items() < preset.items()
 
+    shutil.copytree(ROOT / "exps", "exps")
+
     def launch(config, *_, **__):
         return Outcome(
             fake_sweep(config, lambda _: {"accuracy": 50, "val": 50, "tasks": 5}), [], {}
@@ -165,4 +168,4 @@ def test_the_tutorials_commands_lead_to_the_table_that_it_inputs(capsys, monkeyp
     for words in map(str.split, re.findall(r"^python main.py (.*)", page, re.MULTILINE)):
         assert cli(capsys, *words, *["--formats", "none"] * (words[0] == "report"))[0] == 0
     table = Path("runs/tutorial-final", re.search(r"\\input{(.*)}", page)[1]).read_text()
-    assert "Replay &" in table and "n: 3." in table
+    assert r"\textbf{ER} &" in table and "n: 3." in table and table.count("(quoted)") == 2

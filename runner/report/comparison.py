@@ -143,7 +143,8 @@ class _Layout:
         enough = len(dict(pairs)) == len(pairs)
         for group, usual in self._columns.items():
             if name := own(group):
-                self._columns[group] = name if enough else f"{name}, {usual}"
+                cuts = "".join(usual.partition(" [")[1:])
+                self._columns[group] = name + cuts if enough else f"{name}, {usual}"
 
     def _ordered(self) -> list[Group]:
         """Keep the order of a sweep's file, and sort the runs that none has ordered."""

@@ -101,6 +101,7 @@ def _with_quotes(table: Table, quotes: Sequence[Quote], places: list[tuple[str, 
     for source, same in partition(quotes, lambda quote: quote.source).items():
         methods = ", ".join(quote.name.partition(" (quoted")[0] for quote in same)
         remarks.append(f"Quoted from {source}: {methods}.")
+    remarks.append("Only our own runs can be bold.")
     rules, footer = {len(above) + number for number in (0, *table.rules)}, " ".join(remarks)
     note = f"{table.note} {footer}{_QUOTED}"
     return table._replace(rows=[*above, *rows], rules=rules, footer=footer, note=note)

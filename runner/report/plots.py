@@ -124,7 +124,7 @@ def _figure(parts: list[_Panel], benchmarks: bool) -> Any:
     ends = {re.sub(r"^[^[:]*", "", part.title) for part in parts}
     if benchmarks and len(ends) == 1 and (end := ends.pop()):  # What all share is said once.
         parts = [part._replace(title=part.title.removesuffix(end).strip()) for part in parts]
-        if groups[0].place.options.titles:
+        if groups[0].place.options.titles and end != ": SGD":
             figure.suptitle(wrapped(end.lstrip(": "), 100))
     for panel, part in zip(panels, parts, strict=True):
         for group in part.groups:
