@@ -17,6 +17,7 @@ import flad
 from flad.models import LEARNERS, Phase, podnet
 from flad.models.core import exemplars
 from flad.runner.config import load_config
+from flad.runner.config.plugins import load_learners
 from flad.runner.training.observers import Observer
 from flad.runner.training.plan import outline, plan_run, rehearse
 from flad.utils.data import DATASETS, Batch
@@ -396,6 +397,9 @@ def test_every_learner_uses_public_names_parts_and_other_learners_alone(file):
             assert not any(alias.name.startswith("_") for alias in node.names)
 
 
+load_learners()
+
+
 @pytest.mark.parametrize("learner", sorted(LEARNERS))
 def test_a_learner_that_is_taught_swapped_labels_gives_swapped_answers(learner):
     """So its accuracy comes from its training labels, and from nothing else."""
@@ -407,6 +411,9 @@ def test_a_learner_that_is_taught_swapped_labels_gives_swapped_answers(learner):
             return flad.Split(images, labels ^ (part == "train"))
 
     keys = {"max_classes": 2, "shuffle": False, "epoch_scale": 0.06, "batch_size": 8}
+    if learner in ("derpp", "er", "er_ace", "agem", "il2a", "pass", "ssiat"):  # These start slowly.
+        keys["epoch_scale"] = 0.25
+        keys |= {"lr": 0.01} if learner in ("il2a", "pass") else {}
     own = LEARNERS[learner].trial_keys
     backbone = {} if "convnet_type" in own else MINI
     right, wrong = (

@@ -102,7 +102,7 @@ def test_one_folder_per_class_mixed_sizes_small_classes_and_a_last_batch_of_one(
     results = train(own("own", class_order=["c", "a", "b"], task_sizes=[2, 1], batch_size=4))
     assert results["class_order"] == [2, 0, 1] and results["phases"][0]["images"] == 9
     listings = [
-        [{image.tobytes() for image in part.images} for part in content[1:]]
+        [{image.tobytes() for image in part.images} for part in (content.train, content.test)]
         for content in (
             DATASETS["folder"](data_path="own", split_seed=s).read(Path()) for s in (0, 0, 1)
         )

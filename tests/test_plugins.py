@@ -120,7 +120,7 @@ def test_a_tiny_vision_transformer_trains_under_flad_frozen_or_not(capsys):
         before, after = (learner_of(results, task).network.backbone.state_dict() for task in (0, 1))
         assert all(torch.equal(before[name], after[name]) for name in before) == frozen
     for change, message in (
-        ({"model_name": "memo"}, "cannot be split"),
+        ({"model_name": "memo", "convnet_type": "mlp"}, "cannot be split"),
         ({"convnet_type": "timm:resnot"}, "no model"),
     ):
         assert message in cli(capsys, "--config", write_config(config | change))[2]

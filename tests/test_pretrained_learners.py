@@ -240,7 +240,8 @@ def test_l2p_follows_the_whole_batchs_vote_in_shares_too_and_queries_once():
 
     with torch.nn.modules.module.register_module_forward_hook(count):
         shared = train(tiny("l2p", accumulate=4, **keys))
-    assert queries[-5:] == [20, 4, 20, 4, 20]  # Two epochs of two steps, and the test.
+    # Two epochs of two steps and the test, before a prediction's operations are counted.
+    assert queries[-7:-2] == [20, 4, 20, 4, 20]
     torch.testing.assert_close(*(learner_of(run).state_dict() for run in (whole, shared)))
     pool = learner_of(whole).pool
     pool.keys.data = torch.eye(12, 48)

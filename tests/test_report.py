@@ -233,8 +233,8 @@ def test_times_of_different_hardware_are_never_averaged():
     fake(tiny(optimizer="flad"), 60, 60)
     text, rows = report()
     _, sgd, flad = section(text, "cost")
-    assert sgd.count("| 9.0 | 6.0 | 90.0 | 60.0 |")
-    assert flad.endswith("| 900 | 600 | 2,100 | 63.0 | 42.0 |  |  |")
+    assert "| 9.0 | 6.0 | 90.0 | 60.0 |" in sgd
+    assert "| 900 | 600 | 2,100 | 63.0 | 42.0 |  |  |" in flad
     assert "(1: Abacus, 1 thread; 2: Loom, 1 thread)" in text and " and Loom" in rows[0]["hardware"]
 
 

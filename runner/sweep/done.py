@@ -50,6 +50,8 @@ def finished(cells: list[Cell], output: Path, data_dir: Path) -> set[Path]:
             continue
         if data := current_data(config.values(), data_dir, fingerprints):
             with suppress(FladError), folder.locked():  # Its own process will say what is wrong.
-                if not (verify(folder, config, data, False) or reopen_if_damaged(folder, True)):
+                # Another sweep may have reopened it before the lock was ours.
+                current = folder.finished and not verify(folder, config, data, False)
+                if current and not reopen_if_damaged(folder, True):
                     found.add(cell.folder)
     return found
