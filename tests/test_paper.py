@@ -111,6 +111,18 @@ def test_quoted_rows_are_marked_and_change_nothing_else(three):
     assert found.published.aaa_std == 0.3 and "the data set (digits here)" in found.match.unstated
 
 
+def test_a_sheet_may_have_a_title_and_other_columns_but_no_misspelled_one(caplog):
+    fake(tiny(), 40)
+    Path("q.csv").write_text("sep=;\nRelated work;;;\n\nMethod;Year;Acc;Source\nA;2019;61,5;x\n")
+    assert flad.report(formats=[], quote="q.csv").table[0]["mean"] == 61.5
+    assert "'Year' is not used" in caplog.text
+    with pytest.raises(InputError, match="unknown column 'Year'"):
+        flad.compare(published="q.csv")
+    Path("q.csv").write_text("Method,Forgeting,Acc,Source\nA,3,61.5,x\n")
+    with pytest.raises(InputError, match=r"'Forgeting'.*forgetting"):
+        report(quote="q.csv")
+
+
 def test_a_quote_goes_to_its_own_benchmark_and_classifier_or_is_refused(caplog):
     fake(tiny(), 40), fake(tiny(init_cls=4, increment=1), 50)
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from itertools import dropwhile
 from pathlib import Path
 from typing import Annotated
 
@@ -10,10 +11,12 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, Validation
 
 from .errors import InputError, letters, suggestion
 from .files import read_text
+from .logs import warn_of_input
 from .options import Model
 
 #: How a paper's table marks a figure that it lacks.
 _NOTHING = ("-", "–", "—", "n/a")
+_UNUSED = "unused column"
 
 
 def _number(cell: str) -> str:
@@ -30,26 +33,30 @@ Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
 Count = Annotated[int, Field(ge=0), BeforeValidator(_count)]
 
 
-def read_rows(path: Path, model: type[Model]) -> list[Model]:
+def read_rows(path: Path, model: type[Model], strict: bool = True) -> list[Model]:
     """Return each line as a `model`, whose fields the first line names. Empty cells are unset.
 
-    Where the model has a field NAME_std, the cell NAME may hold both, as in 59.3 ± 0.4.
+    Where the model has a field NAME_std, the cell NAME may hold both, as in 59.3 ± 0.4. Unless
+    `strict`, a column that resembles no field is left out with a warning.
     """
-    text = read_text(path).lstrip("\r\n")
-    delimiter = max(",;\t", key=text.partition("\n")[0].count)
+    text = read_text(path)
+    # A title may stand above the table. The line of names is the first with several cells.
+    heading = re.search(r"(?im)^(?!sep=).*[^\s,;].*[,;\t].*[^\s,;].*", text)
+    delimiter = max(",;\t", key=(heading[0] if heading else "").count)
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
     try:
         lines = [(reader.line_num, [" ".join(cell.split()) for cell in line]) for line in reader]
     except csv.Error as error:
         raise InputError(f"{path}, line {reader.line_num}: {error}.") from None
     lines = [(number, cells) for number, cells in lines if any(cells)]
+    lines = [*dropwhile(lambda line: sum(map(bool, line[1])) < 2, lines)]
     if len(lines) < 2:
         raise InputError(f"{path} needs a line that names its columns, and a line of figures.")
-    columns = _columns(path, lines[0][1], model)
+    columns = _columns(path, lines[0][1], model, strict)
     return [_row(f"{path}, line {number}", columns, cells, model) for number, cells in lines[1:]]
 
 
-def _columns(path: Path, titles: list[str], model: type[BaseModel]) -> list[str]:
+def _columns(path: Path, titles: list[str], model: type[BaseModel], strict: bool) -> list[str]:
     known = {
         letters(str(spelling)): name
         for name, field in model.model_fields.items()
@@ -60,8 +67,14 @@ def _columns(path: Path, titles: list[str], model: type[BaseModel]) -> list[str]
     for title in titles:
         spelling = letters(re.sub(r"\(%\)|[%↑↓]", "", title))
         if title and spelling not in known:
-            hint = suggestion(title, known) or f"Choose from: {', '.join(model.model_fields)}."
-            raise InputError(f"{path}: its first line names the unknown column {title!r}. {hint}")
+            if (hint := suggestion(title, known.values())) or strict:
+                hint = hint or f"Choose from: {', '.join(model.model_fields)}."
+                raise InputError(
+                    f"{path}: its first line names the unknown column {title!r}. {hint}"
+                )
+            warn_of_input(f"{path}: the column {title!r} is not used.")
+            columns.append(_UNUSED)
+            continue
         if title and known[spelling] in columns:
             raise InputError(f"{path}: the column {known[spelling]} appears twice.")
         columns.append(known.get(spelling, ""))
@@ -73,7 +86,11 @@ def _row(place: str, columns: list[str], cells: list[str], model: type[Model]) -
     values = {named.get(number, ""): cell for number, cell in enumerate(cells) if cell}
     if "" in values:
         raise InputError(f"{place}: {values['']!r} is in no named column.")
-    values = {column: cell for column, cell in values.items() if cell.lower() not in _NOTHING}
+    values = {
+        column: cell
+        for column, cell in values.items()
+        if cell.lower() not in _NOTHING and column != _UNUSED
+    }
     for column in [column for column in values if f"{column}_std" in model.model_fields]:
         values[column], *deviation = re.split(r"\s*(?:±|\+/?-)\s*", values[column], maxsplit=1)
         if deviation and values.setdefault(f"{column}_std", *deviation) != deviation[0]:

@@ -240,8 +240,8 @@ def _check_domain_incremental(
     if learner.needs_new_classes:
         raise InputError(
             f"model_name: {settings.model_name} needs new classes in every task, because "
-            f"{learner.needs_new_classes}. The tasks of {settings.dataset} are domains. Most other "
-            "learners can learn those, such as replay or icarl."
+            f"{learner.needs_new_classes}. The tasks of this data set bring new domains instead. "
+            "Most other learners can learn those, such as replay or icarl."
         )
     for key in changed_values(split).keys() & SPLIT_KEYS:
         raise InputError(f"{key}: every task of {settings.dataset} has all the classes.")

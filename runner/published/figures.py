@@ -90,7 +90,9 @@ class Published(BaseModel, frozen=True):
         return usual if deviation is None else deviation
 
 
-def read_published(path: Path, metrics: Mapping[str, tuple[str, bool]] = {}) -> list[Published]:
+def read_published(
+    path: Path, metrics: Mapping[str, tuple[str, bool]] = {}, strict: bool = True
+) -> list[Published]:
     """`metrics` names further columns, each with its title and whether it holds counts."""
     fields: dict[str, Any] = {}
     for key, (title, whole) in metrics.items():
@@ -100,7 +102,7 @@ def read_published(path: Path, metrics: Mapping[str, tuple[str, bool]] = {}) -> 
                 (Count if whole else Number) | None,
                 Field(None, validation_alias=spellings),
             )
-    return read_rows(path, create_model("Published", __base__=Published, **fields))
+    return read_rows(path, create_model("Published", __base__=Published, **fields), strict)
 
 
 @cache

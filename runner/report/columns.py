@@ -83,6 +83,7 @@ COLUMNS = {
     "task_aware_aaa": Column("Task-aware AAA"),
     "task_aware_acc": Column("Task-aware Acc"),
     "balanced_acc": Column("Balanced Acc"),
+    "all_domains_acc": Column("Acc on all domains"),
     "anytime_auc": Column("Anytime AUC"),
     "forgetting": Column("Forgetting", better=-1),
     "backward_transfer": Column("Backward transfer"),

@@ -21,8 +21,11 @@ class Quote(NamedTuple):
 
 
 def read_quotes(path: Path, chosen: Sequence[str] = ()) -> list[Published]:
+    """A table needs only its `chosen` columns. To `compare`, any other may be a setting."""
     columns = {key: column_of(key) for key in (*COLUMNS, *chosen) if key.isidentifier()}
-    return read_published(path, {key: (c.title, c.style == ",.0f") for key, c in columns.items()})
+    return read_published(
+        path, {key: (c.title, c.style == ",.0f") for key, c in columns.items()}, not chosen
+    )
 
 
 def quotes(paths: Iterable[Path], groups: list[Group]) -> list[Quote]:
