@@ -6,6 +6,7 @@ from functools import cache, partial
 from itertools import compress
 
 from claims import FULL, MINI, RULES, claims, verdict
+from scenario_tables import PERMUTED, SPLIT, published_rows, rule_rows
 from studies import PRESETS, ROOT, gap, groups, pooled_gap, row, study
 
 from flad.analysis.metrics import Spread
@@ -178,6 +179,16 @@ def advice() -> str:
     return table(["On noisy MNIST", "AAA"], rows)
 
 
+def scenarios() -> str:
+    head = ["", "Split", "Split, task-aware", "Permuted"]
+    return progress(SPLIT) + progress(PERMUTED) + table(head, published_rows())
+
+
+def scenario_rules() -> str:
+    head = ["Minus SGD's", "Split: last", "Split: anytime", "Permuted: last", "Permuted: anytime"]
+    return table(head, rule_rows())
+
+
 BLOCKS: dict[str, Callable[[], str]] = {
     "claims": claims_table,
     "advice": advice,
@@ -186,6 +197,8 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "flatness": flatness,
     "mini": mini,
     "ledger": ledger_block,
+    "scenarios": scenarios,
+    "scenario-rules": scenario_rules,
     "methods": partial(methods, SHORT),
     **{short: partial(ablation, short) for short in ABLATIONS},
 }

@@ -29,7 +29,8 @@ def stability_tables(groups: list[Group]) -> list[Table]:
             names: dict[str, Text] = {"n": str(len(finished := group.finished.values()))}
             final, last_rows = dict(names), [r["accuracy_matrix"][-1] for r in finished]
             for task in range(tasks):
-                final[f"Task {task}"] = _with_error(Spread.of([row[task] for row in last_rows]))
+                tested = [row[task] for row in last_rows if row[task] is not None]
+                final[f"Task {task}"] = _with_error(Spread.of(tested) if tested else None)
                 final[f"Published, task {task}"] = _published(row, f"acc{task}")
             worst = {"min-ACC": "min_acc", "WC-ACC": "wc_acc"}
             finals.append(final | {name: _with_error(group.spread(worst[name])) for name in worst})
