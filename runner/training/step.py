@@ -148,7 +148,9 @@ class Step:
                 found = self.phase.direction(joined(parts), self._batch)
             for parameter, part in by_parameter(found).items():
                 # A parameter that nothing reaches is spared weight decay, as in a plain step.
-                if parameter.grad is not None or part.any():
+                if parameter.grad is not None:
+                    parameter.grad.copy_(part)
+                elif part.any():
                     parameter.grad = torch.empty_like(parameter).copy_(part)
         for parameter, mask in self.phase.gradient_masks.items():
             if parameter.grad is not None:
