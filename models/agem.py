@@ -33,12 +33,11 @@ class AGEM(ReservoirLearner):
         return f"{self.options.buffer_size} images shared by all tasks (buffer_size)"
 
     def phases(self) -> list[Phase]:
-        plain = replace(super().phases()[0], before_step=None, after_step=None, relative_cost=1)
+        phase = replace(super().phases()[0], after_step=None)
         if self.task.index == 0:
-            return [plain]
+            return [replace(phase, before_step=None, relative_cost=1)]
         projected = replace(
-            super().phases()[0],
-            after_step=None,
+            phase,
             direction=lambda direction, batch: agreeing(direction, batch.constants),
             update=lambda change, batch: agreeing(change, -batch.constants),
         )

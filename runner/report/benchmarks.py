@@ -42,17 +42,17 @@ def benchmark_names(
     def setting(group: "Group") -> dict[str, Any]:
         return {key: value for key, value in group.changed.items() if key.partition(".")[0] in keys}
 
-    def outline(group: "Group") -> tuple[str, str]:
+    def outline(group: "Group") -> tuple[str, ...]:
         dataset, tasks = group.config["dataset"], group.runs[0].tasks
-        return (
-            "" if "dataset" in ignored else proper("dataset", dataset) if spelled else dataset,
-            "" if any_tasks else (spelled and _split(group)) or f"{tasks} task{'s' * (tasks > 1)}",
-        )
+        name = "" if "dataset" in ignored else proper("dataset", dataset) if spelled else dataset
+        if any_tasks:
+            return (name,)
+        if spelled and (split := _split(group)):
+            return (f"{name} {split}",)
+        return name, f"{tasks} task{'s' * (tasks > 1)}"
 
     for start, alike in partition(groups, outline).items():
         differing = varying([setting(group) for group in alike])
-        if any(part.startswith("B") for part in start[1:]):
-            start = (" ".join(filter(None, start)), "")
         for same in partition(alike, lambda group: digest(setting(group))).values():
             copies = set() if any_data else {group.data for group in same if group.data}
             for group in same:
@@ -79,10 +79,8 @@ def _split(group: "Group") -> str:
 def _cuts(setting: Mapping[str, Any], named: Collection[str]) -> str:
     """Say how a benchmark is less than its data set's name promises."""
     given = [key for key in _CUTS if setting.get(key) and key not in named]
-    chosen = len(setting.get("class_order", ())) * {"class_order", "max_classes"}.isdisjoint(
-        {*named, *given}
-    )
-    return ", ".join(
-        [f"{chosen} listed classes"] * bool(chosen)
-        + [_CUTS[key].format(setting[key]) for key in given]
-    )
+    cuts = [_CUTS[key].format(setting[key]) for key in given]
+    counted = {"class_order", "max_classes"} & {*named, *given}
+    if (listed := setting.get("class_order")) and not counted:
+        cuts.insert(0, f"{len(listed)} listed classes")
+    return ", ".join(cuts)
