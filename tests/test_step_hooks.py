@@ -1,7 +1,9 @@
 """What a learner can reach within a step, and phases without images or without steps."""
 
 import copy
+import gc
 import logging
+import weakref
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +13,7 @@ import pytest
 import torch
 from helpers import MINI, assert_same_run, cli, learner_of, tiny, train, with_stops, write_config
 from torch.nn import functional as F
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import flad
 from flad import ExemplarLearner, Learner, Phase, Schedule, named_sum, note, register_learner
@@ -86,6 +89,26 @@ def test_doubling_the_direction_doubles_the_rate(rule):
 
     doubled = run(learner_with(direction=lambda _: lambda found, batch: 2 * found), 0.05)
     torch.testing.assert_close(doubled, run(learner_with(after=lambda _: None), 0.1))
+
+
+@pytest.mark.parametrize("keys", [{}, {"name": "flad"}, {"clip_norm": 1.0}, {"average_decay": 0.9}])
+@pytest.mark.parametrize("learner", ["replay", "agem"])
+def test_a_finished_phases_optimizer_is_freed_without_the_collector(learner, keys):
+    def count(optimizer, *_):
+        if isinstance(optimizer, torch.optim.SGD):
+            alive.add(optimizer)
+            counts.append(len(alive))
+
+    config = tiny(learner, optimizer={"name": "sgd"} | keys, **SMALL)
+    train(config, "imports")  # A first optimizer is held by the frames of torch's late imports.
+    alive, counts = weakref.WeakSet(), []
+    gc.disable()
+    try:
+        with register_optimizer_step_pre_hook(count):
+            train(config)
+    finally:
+        gc.enable()
+    assert set(counts) == {1}
 
 
 def test_a_gradient_from_the_step_is_laid_out_like_the_direction():

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache
 from typing import Any
 
@@ -56,10 +56,6 @@ class Step:
         #: Undoes a hook's changes of mode. Finding the modules anew would outlast a small step.
         self.modes: kept_modes | None = kept_modes(phase.model)
         self._notes: Callable[[], Notes] = Notes
-        if phase.direction or phase.gradient_masks or clip_norm or phase.update:
-            optimizer.base.register_step_pre_hook(self._before_base)
-        if phase.update:
-            optimizer.base.register_step_post_hook(self._after_base)
 
     @property
     def obstacle(self) -> str | None:
@@ -72,7 +68,7 @@ class Step:
         return next((text for text, present in obstacles.items() if present), None)
 
     def __call__(self, raw: RawBatch) -> Tensor:
-        with self._kernels(raw), self._privately():
+        with self._kernels(raw), self._privately(), self._base_hooks():
             passes = self._passes(raw)
             self._notes = cache(passes.notes) if self._split else passes.notes
             self._batch = passes.whole() if self.phase.direction or self.phase.update else None
@@ -136,6 +132,15 @@ class Step:
             return nullcontext()
         # CUDA graphs cannot capture autocast's cache.
         return torch.autocast(beside.device.type, torch.bfloat16, cache_enabled=False)
+
+    def _base_hooks(self) -> ExitStack:
+        """Hooks that stayed would form a cycle, and keep a finished phase's momentum in memory."""
+        phase, base, hooks = self.phase, self.optimizer.base, ExitStack()
+        if phase.direction or phase.gradient_masks or self._clip_norm or phase.update:
+            hooks.enter_context(base.register_step_pre_hook(self._before_base))
+        if phase.update:
+            hooks.enter_context(base.register_step_post_hook(self._after_base))
+        return hooks
 
     def _noted(self) -> AbstractContextManager[None]:
         return taking_notes(Notes(outputs=dict(self._notes().outputs)))
