@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..utils.plotting import literal, new_figure, prepare_panel
+from ..utils.plotting import PAGE, literal, new_figure
 from .health import dead_tasks
 from .metrics import Spread, SpreadKind
 from .stability import Point
@@ -26,7 +26,7 @@ def draw_band(
 
 
 def accuracy_figure(results: Mapping[str, Any], title: str) -> Any:
-    figure, (overall, by_task) = new_figure(1, 2)
+    figure, (overall, by_task) = new_figure(2, 2.8)
     # Every run draws this. Fixed margins and few ticks are much faster than a fitted layout.
     figure.set_layout_engine(None)
     figure.subplots_adjust(left=0.07, right=0.985, bottom=0.13, top=0.84, wspace=0.18)
@@ -59,12 +59,10 @@ def gap_figure(groups: Mapping[str, Sequence[Sequence[Point]]]) -> Any:
     first = next(iter(curves.values()))[0]
     ends = [point.step for point in first if point.final]
     switches, columns = ends[:-1], min(4, max(1, len(ends) - 1))
-    rows = 1 + -(-len(switches) // columns)
-    figure, panels = new_figure(rows, columns)
-    figure.set_figwidth(max(9.6, figure.get_figwidth()))
-    whole = figure.add_subplot(panels[0].get_gridspec()[0, :])
-    prepare_panel(whole)
-    for unused in panels[:columns] + panels[columns + len(switches) :]:
+    figure, panels = new_figure(columns + len(switches), 2.3, columns)
+    figure.set_figwidth(PAGE)
+    whole, zooms = figure.add_subplot(panels[0].get_gridspec()[0, :]), panels[columns:]
+    for unused in panels[:columns]:
         unused.remove()
     for label, runs in curves.items():
         steps = np.array([point.step for point in runs[0]])
@@ -77,11 +75,11 @@ def gap_figure(groups: Mapping[str, Sequence[Sequence[Point]]]) -> Any:
             ]
         )
         draw_band(whole, steps, values, label, lw=0.9)
-        for switch, end, panel in zip(switches, ends[1:], panels[columns:], strict=False):
+        for switch, end, panel in zip(switches, ends[1:], zooms, strict=True):
             reach = min(ZOOM_STEPS, end - switch)
             near = (steps >= switch - reach // 8) & (steps <= switch + reach)
             draw_band(panel, steps[near], values[:, near], label, lw=1.1)
-    for number, (switch, panel) in enumerate(zip(switches, panels[columns:], strict=False), 1):
+    for number, (switch, panel) in enumerate(zip(switches, zooms, strict=True), 1):
         for target in (whole, panel):
             target.axvline(switch, color="grey", ls="--", lw=0.8)
         panel.set(title=f"Switch {number}", xlabel="Step", ylabel="Accuracy (%)")

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from ..utils.plotting import literal, new_figure
+from ..utils.plotting import COLUMN, literal, new_figure
 
 Labelled = list[tuple[str, dict[str, Any]]]
 
 
 def spectrum_figure(measured: Labelled) -> Any:
     has = [key for key in ("density", "eigenvalues") if key in measured[0][1]]
-    figure, panels = new_figure(1, len(has))
+    figure, panels = new_figure(len(has))
     for key, panel in zip(has, panels, strict=True):
         (_draw_density if key == "density" else _draw_eigenvalues)(panel, measured)
     panels[-1].legend(fontsize="small")
@@ -58,14 +58,16 @@ def plane_figure(measured: Labelled, columns: int, surface: bool) -> Any:
     low = max(min(np.nanmin(grid) for grid in grids), 1e-8)
     high = max(max(np.nanmax(grid) for grid in grids), low * 1.001)
     scale, projection = LogNorm(low, high), {"projection": "3d"} if surface else {}
-    figure, panels = new_figure(math.ceil(len(measured) / columns), columns, **projection)
-    for panel, (label, found), grid in zip(panels, measured, grids, strict=False):
+    figure, panels = new_figure(len(measured), 3.0, columns, **projection)
+    figure.set_figwidth(COLUMN * columns + 0.6)
+    for panel, (label, found), grid in zip(panels, measured, grids, strict=True):
         landscape = found["landscape"]
         x, y = np.meshgrid(*landscape["axes"])
         if surface:
             drawn = panel.plot_surface(x, y, grid, cmap="viridis", norm=scale)
             panel.set(zlim=(0, high))
-            panel.set_box_aspect(None, zoom=0.85)  # or the axis labels are cut off
+            panel.locator_params(nbins=4)
+            panel.set_box_aspect(None, zoom=0.8)  # or the axis labels are cut off
         else:
             levels = np.geomspace(low, high, 21)
             drawn = panel.contourf(x, y, grid.clip(low, high), levels, cmap="viridis", norm=scale)
@@ -74,8 +76,6 @@ def plane_figure(measured: Labelled, columns: int, surface: bool) -> Any:
             panel.plot(0, 0, "*", color="red")
         across, up = landscape["labels"]
         panel.set(title=literal(label), xlabel=across, ylabel=up)
-    for panel in panels[len(measured) :]:
-        panel.remove()
     bar = figure.colorbar(drawn, ax=figure.axes, label="Loss", format="%.3g", shrink=0.8)
     bar.set_ticks(np.geomspace(low, high, 6))
     bar.minorticks_off()

@@ -55,7 +55,7 @@ def sizes(
         "trainable_parameters": sum(parameter.numel() for parameter in trained),
         "exemplar_bytes": kept_images * image_bytes(framing),
         "state_bytes": _state_bytes(learner),
-        "prediction_flops": _prediction_flops(learner, framing),
+        "prediction_flops": prediction_flops(learner, framing),
     }
 
 
@@ -76,7 +76,7 @@ def _tensors(value: Any) -> Iterator[Tensor]:
             yield from _tensors(item)
 
 
-def _prediction_flops(learner: Learner, framing: Framing) -> int | None:
+def prediction_flops(learner: Learner, framing: Framing) -> int | None:
     """Count what one more image adds to a batch, so that work on the weights alone drops out."""
 
     def flops(count: int) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ from ..utils.files import Paths, digest, user_path, user_paths, write_json
 from ..utils.logs import log
 from ..utils.options import parse
 from ..utils.own_files import OwnFiles
-from ..utils.plotting import figure_bytes
+from ..utils.plotting import picture
 from .config.labels import distinguish
 from .load import TrainedRun, load
 from .store.files import FORMAT_VERSION, load_file
@@ -196,13 +197,13 @@ def _write_record(run: TrainedRun, options: AnalysisOptions, entries: list[dict[
 def _draw(measured: Labelled, files: OwnFiles, prefix: str, columns: int) -> None:
     first, figures = measured[0][1], {}
     if first.keys() & {"density", "eigenvalues"}:
-        figures["spectrum"] = spectrum_figure(measured)
+        figures["spectrum"] = partial(spectrum_figure, measured)
     if "landscape" in first and len(first["landscape"]["axes"]) == 1:
-        figures["landscape"] = line_figure(measured)
+        figures["landscape"] = partial(line_figure, measured)
     elif "landscape" in first:
-        figures["landscape"] = plane_figure(measured, columns, surface=False)
-        figures["surface"] = plane_figure(measured, columns, surface=True)
-    paths = [files.add(f"{prefix}{name}.png", figure_bytes(f)) for name, f in figures.items()]
+        figures["landscape"] = partial(plane_figure, measured, columns, surface=False)
+        figures["surface"] = partial(plane_figure, measured, columns, surface=True)
+    paths = [files.add(f"{prefix}{name}.png", picture(f)) for name, f in figures.items()]
     files.write(outdated=rf"{prefix}({'|'.join(_PICTURES)})\.png")
     for path in paths:
         log.info("Wrote %s", path)

@@ -1,6 +1,7 @@
 """Testing a trained run, on its own test images or on any labelled folder."""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from ..utils.data.sets.lists import listed_splits
 from ..utils.errors import FladError, InputError
 from ..utils.files import Paths, digest, user_path, write_json
 from ..utils.logs import log
-from ..utils.plotting import literal, new_figure, save_figure
+from ..utils.plotting import PAGE, literal, new_figure, save_figure
 from .load import CLASSIFIERS, TrainedRun, check_classifier, load
 from .training import evaluation
 
@@ -73,7 +74,7 @@ def evaluate(
     found |= {"classes": _worst_first(counts, names), "confusion": None}
     path = trained.folder.path / f"{stem}.png"
     try:
-        save_figure(_confusion_figure(counts, names, boundaries), path)
+        save_figure(partial(_confusion_figure, counts, names, boundaries), path)
         write_json(path.with_suffix(".json"), {"class_names": names, "counts": counts.tolist()})
     except FladError as error:
         log.warning("The confusion matrix is not saved. %s", error)
@@ -144,7 +145,7 @@ def _worst_first(counts: np.ndarray, names: list[str]) -> list[dict[str, Any]]:
 
 def _confusion_figure(counts: np.ndarray, names: list[str], boundaries: list[int]) -> Any:
     figure, (panel,) = new_figure()
-    figure.set_size_inches(7.5, 6.5)
+    figure.set_size_inches(PAGE, 6)
     shares = 100 * counts / counts.sum(1, keepdims=True).clip(1)
     image = panel.imshow(shares, cmap="Blues", vmin=0, vmax=100)
     panel.grid(False)

@@ -65,8 +65,7 @@ def train(config, output="runs", observers=(), **launch):
 
 def without_plots(setattr=setattr):
     """Drawing takes longer than a tiny run trains."""
-    for name in ("accuracy_figure", "save_figure"):
-        setattr(assembly, name, Mock())
+    setattr(assembly, "save_figure", Mock())
 
 
 def learner_of(results, task=None):

@@ -77,6 +77,14 @@ def test_gains_are_pooled_with_the_seed_as_the_unit():
     )
 
 
+def test_a_pooled_gain_carries_the_marks_of_each_run_in_it():
+    axes = {"model_name": ["replay", "icarl"], "optimizer": ["sgd", "sam"], "seed": [0, 1]}
+    folder = fake_sweep(sweep_file(axes), lambda labels: 40 + labels["seed"])
+    path = next(folder.glob("icarl-*sam-*/*/results.json"))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"test_images_in_training": 3}))
+    assert section(report(folder)[0], "pooled")[1].startswith("| SAM [tested on training images] |")
+
+
 @pytest.mark.parametrize(
     ("first", "second", "expected"),
     [

@@ -130,7 +130,7 @@ def test_the_labels_of_crowded_points_do_not_overlap():
         (9, 9),
         *zip(random.choice([2, 3, 4], 19), random.normal(6, 1, 19), strict=True),
     ]
-    figure, (panel,) = drawing.grid(1, 4.2)
+    figure, (panel,) = plotting.new_figure(1, 4.2)
     figure.set_figwidth(plotting.PAGE)
     panel.plot(*np.transpose(points), "o")
     drawing.label_points(panel, points, [f"Method number {n}" for n in range(21)])

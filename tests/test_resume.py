@@ -342,5 +342,5 @@ def test_newer_and_foreign_checkpoints_are_refused_and_left_alone(change, messag
 
 def test_a_runs_plot_names_its_period():
     train(small(max_classes=2, optimizer={"name": "flad", "period": 8}))
-    caption = flad.runner.training.assembly.accuracy_figure.call_args.args[1]
+    caption = flad.runner.training.assembly.save_figure.call_args.args[0].args[1]
     assert "FLAD" in caption and "period" in caption and caption.endswith("on digits")

@@ -1,8 +1,9 @@
 """Figures drawn without pyplot, so that a notebook's own backend and state are left alone."""
 
 import io
+import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -15,26 +16,25 @@ from .logs import warn_of_input
 COLUMN, PAGE = 3.3, 6.9
 #: Okabe and Ito's colours, which colour-blind readers can tell apart, without the faint yellow.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+DASHES = ("-", "--", ":", "-.")
 #: Text stays text, publishers get no Type 3 fonts, and the same figure gives the same file.
 _FILES: Any = {"svg.fonttype": "none", "svg.hashsalt": "flad", "pdf.fonttype": 42}
 _MISSING_LETTER = "Glyph |Matplotlib currently does not support"
 _UNDATED = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
 
 
-def new_figure(rows: int = 1, columns: int = 1, **subplot: Any) -> tuple[Any, list[Any]]:
-    """Return a figure and its panels, row by row."""
+def new_figure(
+    count: int = 1, height: float = 2.3, columns: int | None = None, **subplot: Any
+) -> tuple[Any, list[Any]]:
+    """Return `count` panels, row by row: in one column of a paper, or else across its page."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(max(6.4, 4.8 * columns), 3.9 * rows), layout="constrained")
-    panels = list(figure.subplots(rows, columns, squeeze=False, subplot_kw=subplot).flat)
-    for panel in panels:
-        prepare_panel(panel)
-    return figure, panels
-
-
-def prepare_panel(panel: Any) -> None:
-    panel.grid(alpha=0.25)
-    panel.set_prop_cycle(color=COLOURS * 3, ls=[s for s in ("-", "--", ":") for _ in COLOURS])
+    columns = columns or (2 if count == 4 else min(3, count))
+    rows = math.ceil(count / columns)
+    size = COLUMN if columns == 1 else PAGE, height * (rows * 0.85 + 0.15)
+    figure = Figure(size, layout="constrained")
+    places = figure.add_gridspec(rows, columns)
+    return figure, [figure.add_subplot(places[number], **subplot) for number in range(count)]
 
 
 @contextmanager
@@ -43,7 +43,8 @@ def paper_style(changes: Mapping[str, Any] = {}) -> Iterator[None]:
     from matplotlib import style
 
     sizes = {"font.size": 7, "axes.titlesize": "large", "axes.labelsize": "large"}
-    grid = {"axes.grid": True, "grid.alpha": 0.25, "axes.prop_cycle": f"cycler(color={COLOURS})"}
+    turns = f"cycler(linestyle={DASHES}) * cycler(color={COLOURS})"
+    grid = {"axes.grid": True, "grid.alpha": 0.25, "axes.prop_cycle": turns}
     # TeX would run the user's names as code.
     own = {**changes, "text.usetex": False}
     lines = {"lines.linewidth": 1.1, "lines.markersize": 3.5, "axes.linewidth": 0.6}
@@ -61,7 +62,7 @@ def literal(text: object) -> str:
     return f" {escaped}" if escaped.startswith("_") else escaped
 
 
-def figure_bytes(figure: Any, kind: str = "png", dpi: int = 110) -> bytes:
+def figure_bytes(figure: Any, kind: str = "png", dpi: int = 200) -> bytes:
     """Render a figure as png, pdf or svg. Installed fonts supply the letters that ours lacks."""
     import matplotlib
     from matplotlib import font_manager
@@ -100,5 +101,11 @@ def _fonts_with(letters: frozenset[int]) -> list[str]:
     return names
 
 
-def save_figure(figure: Any, path: Path) -> None:
-    write_atomically(path, figure_bytes(figure))
+def picture(draw: Callable[[], Any]) -> bytes:
+    """Return the PNG file of the figure that `draw` makes in the style of print."""
+    with paper_style():
+        return figure_bytes(draw())
+
+
+def save_figure(draw: Callable[[], Any], path: Path) -> None:
+    write_atomically(path, picture(draw))

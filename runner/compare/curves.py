@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ...utils.plotting import COLOURS
+from ...utils.plotting import COLOURS, new_figure
 from ..published.figures import Published
-from ..report.drawing import Drawing, grid, style, wrapped
-from ..report.groups import partition
+from ..report.drawing import Drawing, style, wrapped
+from ..report.statistics import partition
 from .ledger import title_of
 from .verdicts import Comparison
 
@@ -28,7 +28,7 @@ def curve_drawings(comparisons: list[Comparison]) -> list[Drawing]:
 
 
 def _figure(settings: list[tuple[str, list[Comparison]]]) -> Any:
-    figure, panels = grid(len(settings), 2.6)
+    figure, panels = new_figure(len(settings), 2.6)
     for panel, (title, found) in zip(panels, settings, strict=True):
         first = found[0]
         for number, row in enumerate(each.published for each in found):

@@ -6,7 +6,8 @@ from itertools import combinations, zip_longest
 from ..config.labels import proper
 from ..published.figures import Published
 from ..report.formats import Table, Text
-from ..report.groups import Group, partition
+from ..report.groups import Group
+from ..report.statistics import partition
 from .verdicts import NOT_COMPARABLE, Comparison, run_name
 
 _NOTE = (

@@ -9,7 +9,7 @@ from ..published.figures import TABLE_1, bundled
 from ..report import statistics
 from ..report.columns import FIGURES
 from ..report.formats import Table
-from ..report.groups import partition
+from ..report.statistics import partition
 from .verdicts import Comparison
 
 

@@ -6,7 +6,8 @@ from typing import Any
 from ...utils.errors import InputError, letters
 from ..sweep.report_options import ReportOptions
 from .columns import chosen_keys
-from .groups import Group, partition
+from .groups import Group
+from .statistics import partition
 
 Matching = Callable[[list[Group], Any], list[Group]]
 

@@ -6,13 +6,14 @@ from functools import partial
 from typing import Any
 
 from ...analysis.metrics import SpreadKind
-from ...utils.plotting import literal
+from ...utils.plotting import literal, new_figure
 from ..config.labels import as_text, axis_name
 from .columns import FIGURES
-from .drawing import Drawing, add_legend, grid, style, wrapped
+from .drawing import Drawing, add_legend, style, wrapped
 from .facets import Facets
-from .groups import Group, group_runs, partition
+from .groups import Group, group_runs
 from .sources import Study
+from .statistics import partition
 
 
 def axis_drawings(studies: list[Study], kind: SpreadKind = "deviation") -> Iterator[Drawing]:
@@ -45,7 +46,7 @@ def _along_axis(study: Study, x: str, kind: SpreadKind) -> Any:
     parts = partition(finished, lambda group: facets.title(group, [split] if split else []))
     names = list(dict.fromkeys(facets.title(g, others) for g in facets.groups if g.finished))
     columns = min(3, len(parts))
-    figure, panels = grid(2 * columns * -(-len(parts) // columns), 2.0, columns)
+    figure, panels = new_figure(2 * columns * -(-len(parts) // columns), 2.0, columns)
     for number, (title, members) in enumerate(parts.items()):
         first = number // columns * 2 * columns + number % columns
         for panel, key in zip(panels[first::columns], FIGURES, strict=False):

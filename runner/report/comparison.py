@@ -13,7 +13,8 @@ from ..sweep.report_options import ReportOptions
 from .arrangement import arranged
 from .benchmarks import benchmark_keys, benchmark_names
 from .facets import Facets, Kind
-from .groups import Group, Place, partition
+from .groups import Group, Place
+from .statistics import partition
 
 _KINDS = {"learner": Kind.LEARNER, "optimizer": Kind.OPTIMIZER, "backbone": Kind.BACKBONE}
 _KINDS["model_name"] = Kind.LEARNER

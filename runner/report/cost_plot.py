@@ -5,12 +5,13 @@ from functools import partial
 from typing import Any
 
 from ...analysis.metrics import Spread
-from ...utils.plotting import PAGE
+from ...utils.plotting import PAGE, new_figure
 from . import drawing
 from .columns import COLUMNS, on
 from .drawing import Drawing, by_block, full_name, row_style, wrapped
-from .groups import Figure, Group, machines, partition
+from .groups import Figure, Group, machines
 from .layout import figure_title
+from .statistics import partition
 
 #: The most labelled points that fit a column, and a page. More get a legend.
 _COLUMN_LABELS, _PAGE_LABELS = 12, 36
@@ -48,7 +49,7 @@ def cost_figure(
     apart = drawing.stand_apart(groups)
     labelled = not apart and len(groups) <= _PAGE_LABELS
     parts = blocks if apart else {drawing.heading(groups): groups}
-    drawn, panels = drawing.grid(len(parts), 2.3 if apart else min(4.4, 2.1 + 0.1 * len(groups)))
+    drawn, panels = new_figure(len(parts), 2.3 if apart else min(4.4, 2.1 + 0.1 * len(groups)))
     if len(groups) > _COLUMN_LABELS:
         drawn.set_figwidth(PAGE)
     for panel, (block, members) in zip(panels, parts.items(), strict=True):
@@ -82,7 +83,7 @@ def _joined_figure(
 ) -> Any:
     """One line for each row, through its blocks."""
     costs = {g: spread.mean for g in groups if (spread := g.spread(read)) and spread.mean > 0}
-    drawn, (panel,) = drawing.grid(1, 2.8)
+    drawn, (panel,) = new_figure(1, 2.8)
     options = groups[0].place.options
     for name, line in partition(costs, lambda g: g.place.name).items():
         line.sort(key=costs.__getitem__)

@@ -7,8 +7,9 @@ from ...analysis.metrics import Spread
 from . import statistics
 from .columns import FIGURES
 from .formats import Table, Text
-from .groups import BATCH_DEPENDENT, Group, partition
+from .groups import Group
 from .layout import figure_title, without_empty_columns
+from .statistics import partition
 
 _NOTE = (
     "A difference whose interval holds zero is not resolved. The number of seeds beside it would "
@@ -73,8 +74,8 @@ def pooled_table(column: str, groups: list[Group]) -> Table:
             continue
         members = [group for pair in pool.pairs for group in pair]
         dead = sum(group.dead for group in members)
-        marks = [f"{dead} dead"] * bool(dead) + ["STALE"] * any(group.stale for group in members)
-        marks += [BATCH_DEPENDENT] * any(group.batch_dependent for group in members)
+        marks = [f"{dead} dead"] * bool(dead)
+        marks += dict.fromkeys(caveat for group in members for caveat in group.caveats)
         row: dict[str, Text] = {
             first.place.headings[1]: pool.name + (f" [{'; '.join(marks)}]" if marks else ""),
             "Minus": pool.baseline,

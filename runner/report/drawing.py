@@ -1,4 +1,4 @@
-"""Panels, styles, legends and labels at the size of print."""
+"""Styles, titles, legends and labels at the size of print."""
 
 import math
 import re
@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...utils.plotting import COLOURS, COLUMN, PAGE, literal, new_figure, paper_style
-from .groups import Group, partition
+from ...utils.plotting import COLOURS, DASHES, literal, paper_style
+from .groups import Group
+from .statistics import partition
 
 _MOST_LINES = 8
 _MARKERS = "os^Dv<P>"
-_DASHES = ("-", "--", ":", "-.")
 
 
 class Drawing(NamedTuple):
@@ -67,30 +67,14 @@ def stand_apart(groups: list[Group]) -> bool:
     return several and len(groups) > _MOST_LINES
 
 
-def grid(count: int, height: float = 2.3, columns: int | None = None) -> tuple[Any, list[Any]]:
-    """Return `count` panels: in one column of a paper, or else across its page."""
-    from matplotlib import rcParams
-
-    columns = columns or (2 if count == 4 else min(3, count))
-    rows = math.ceil(count / columns)
-    figure, panels = new_figure(rows, columns)
-    figure.set_size_inches(COLUMN if columns == 1 else PAGE, height * (rows * 0.85 + 0.15))
-    for panel in panels:
-        panel.grid(alpha=rcParams["grid.alpha"])
-        panel.grid(rcParams["axes.grid"])
-    for panel in panels[count:]:
-        panel.remove()
-    return figure, panels[:count]
-
-
 def style(number: int, dashes: int | None = None) -> dict[str, Any]:
     """Tell lines apart by colour and by marker, so that they also differ in grey."""
     from matplotlib import rcParams
 
-    colours = rcParams["axes.prop_cycle"].by_key().get("color", COLOURS)
+    colours = [*dict.fromkeys(rcParams["axes.prop_cycle"].by_key().get("color", COLOURS))]
     turn = number // len(colours) if dashes is None else dashes
     colour, marker = colours[number % len(colours)], _MARKERS[number % len(_MARKERS)]
-    return {"color": colour, "marker": marker, "ls": _DASHES[turn % len(_DASHES)]}
+    return {"color": colour, "marker": marker, "ls": DASHES[turn % len(DASHES)]}
 
 
 def row_style(group: Group, number: int | None = None, dashes: int | None = None) -> dict[str, Any]:

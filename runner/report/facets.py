@@ -12,7 +12,8 @@ from ..config import BACKBONE_KEYS, labels, without
 from ..config.labels import as_text, axis_name, flatten, proper, setting_name, varying
 from ..sweep.definition import describe
 from .benchmarks import benchmark_keys
-from .groups import INCIDENTAL, WHEN_KEYS, Group, partition
+from .groups import INCIDENTAL, WHEN_KEYS, Group
+from .statistics import partition
 
 _VARIANT = " (our variant)"
 

@@ -28,11 +28,10 @@ from ..store.runs import Repeat, Run, counted
 from ..sweep.report_options import Contrast, ReportOptions
 from . import columns, statistics
 from .benchmarks import benchmark_names, data_keys
-from .statistics import partition as partition
+from .statistics import partition
 
 #: The name of a column, or a function that reads a number from the results.
 Figure = str | columns.Reader
-BATCH_DEPENDENT = "batch-dependent"
 #: Keys that leave accuracy as it is.
 INCIDENTAL = ("prefix", *OBSERVER_KEYS)
 WHEN_KEYS = {f"optimizer.{key}" for key in optimizer_choice.WHEN_KEYS}
@@ -126,16 +125,19 @@ class Group:
     @property
     def marks(self) -> list[str]:
         """What a reader must know wherever this group's figures stand."""
-        marks = {
-            f"{self.dead} of {len(self.finished)} dead": self.dead,
+        return [f"{self.dead} of {len(self.finished)} dead"] * bool(self.dead) + self.caveats
+
+    @property
+    def caveats(self) -> list[str]:
+        found = {
             "STALE": self.stale,
             f"no {proper('optimizer', self.rule)} step": self.rule not in BASES
             and any(map(never_ruled, self.finished.values())),
-            BATCH_DEPENDENT: self.batch_dependent,
+            "batch-dependent": self.batch_dependent,
             "tested on training images": any(self.by_seed("test_images_in_training").values()),
             "partly tested": any(self.by_seed("untested_classes").values()),
         }
-        return [mark for mark, holds in marks.items() if holds]
+        return [caveat for caveat, holds in found.items() if holds]
 
     def marked(self, text: str) -> str:
         return f"{text} [{'; '.join(self.marks)}]" if self.marks else text

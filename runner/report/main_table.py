@@ -7,9 +7,10 @@ from typing import Any
 from ...analysis.metrics import SPREAD_WORDS
 from .columns import FIGURES, column_of
 from .formats import Marked, Table, Text
-from .groups import Group, partition
+from .groups import Group
 from .layout import figure_title, named_table
 from .quotes import Quote
+from .statistics import partition
 
 _QUOTED = " Quoted rows keep their sources' spreads, and enter no ranking or interval."
 _NOT_RECORDED = "not recorded"

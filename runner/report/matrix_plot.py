@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ...utils.plotting import new_figure
 from . import drawing
 from .drawing import Drawing, full_name, wrapped
 from .groups import Group
@@ -32,7 +33,7 @@ def matrix_drawings(groups: list[Group]) -> Iterator[Drawing]:
 
 def _heat_maps(groups: list[Group]) -> Any:
     columns = min(len(groups), 3 if len(groups) in (5, 6, 9) else 4)
-    figure, panels = drawing.grid(len(groups), {1: 2.7, 2: 2.9, 3: 2.4, 4: 2.1}[columns], columns)
+    figure, panels = new_figure(len(groups), {1: 2.7, 2: 2.9, 3: 2.4, 4: 2.1}[columns], columns)
     for panel, group in zip(panels, groups, strict=True):
         image = panel.imshow(matrix := mean_matrix(group), cmap="Blues", vmin=0, vmax=100)
         ticks = range(0, len(matrix), -(-len(matrix) // _MOST_NUMBERED))

@@ -1,6 +1,5 @@
 """The curves of a report."""
 
-import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate
@@ -10,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...analysis.figures import draw_band, gap_figure
-from ...utils.plotting import PAGE, literal
+from ...utils.plotting import literal, new_figure
 from ..training.observers.accuracy import read_curves
 from . import drawing
 from .columns import FLATNESS
 from .drawing import Drawing, full_name, row_style, wrapped
-from .groups import Group, machines, partition
+from .groups import Group, machines
+from .statistics import partition
 
 Curve = Callable[[dict[str, Any]], tuple[list[float], list[float]]]
 
@@ -54,6 +54,8 @@ class _Panel(NamedTuple):
     curve: Curve
     across: str
     up: str
+    #: What the x axis counts, if it has a point for each task.
+    unit: str = ""
 
 
 def _main_panel(groups: list[Group]) -> _Panel | None:
@@ -64,8 +66,9 @@ def _main_panel(groups: list[Group]) -> _Panel | None:
         return None
     grows = all(len(set(classes)) == len(classes) for classes in seen)
     curve = partial(_by_classes if grows else _by_task, first.shown("top1"))
+    unit = "classes" if grows else "task"
     across = options.xlabel or ("Number of classes" if grows else "Task")
-    return _Panel(drawing.heading(groups), groups, curve, across, _accuracy_label(first))
+    return _Panel(drawing.heading(groups), groups, curve, across, _accuracy_label(first), unit)
 
 
 def _accuracy_label(group: Group) -> str:
@@ -81,13 +84,14 @@ def curve_drawings(groups: list[Group]) -> Iterator[Drawing]:
     if len(together := [panel for panel in mains.values() if panel]) > 1:
         yield Drawing(f"{what.capitalize()} on each benchmark", partial(_figure, together, True))
     for column, members in benchmarks.items():
-        up, curves = _accuracy_label(members[0]), list[tuple[str, Curve, str, str]]()
+        up = _accuracy_label(members[0])
         if main := mains[column]:
-            unit = "classes" if getattr(main.curve, "func", None) is _by_classes else "task"
-            curves += [(f"{what} against {unit}", main.curve, main.across, up)]
+            yield Drawing(f"{column}: {what} against {main.unit}", partial(_figure, [main], False))
         time = "Training time (s)" + ", on mixed hardware" * (len(machines(members)) > 1)
         by_time = partial(_by_time, members[0].shown("top1"))
-        curves += [(f"{what} against training time", by_time, time, up)]
+        curves: list[tuple[str, Curve, str, str]] = [
+            (f"{what} against training time", by_time, time, up)
+        ]
         curves += [] if tuning else [("accuracy during training", _by_step, "Step", up)]
         curves += [] if tuning else [("anytime accuracy", _by_images, "Images", up)]
         curves += [(f"{t} during training", partial(_tracked, t), "Step", t) for t in FLATNESS]
@@ -105,10 +109,7 @@ def _curve_files(group: Group) -> list[Path]:
 
 
 def _gaps(groups: list[Group]) -> Any:
-    curves = {full_name(g, groups): [*map(read_curves, _curve_files(g))] for g in groups}
-    figure = gap_figure(curves)
-    figure.set_size_inches(PAGE, figure.get_figheight() * 0.55)
-    return figure
+    return gap_figure({full_name(g, groups): [*map(read_curves, _curve_files(g))] for g in groups})
 
 
 def _figure(parts: list[_Panel], benchmarks: bool) -> Any:
@@ -120,8 +121,10 @@ def _figure(parts: list[_Panel], benchmarks: bool) -> Any:
         parts = [parts[0]._replace(title=block, groups=members) for block, members in blocks]
     lines = list(dict.fromkeys((group.place.block, group.place.name) for group in groups))
     blocks_in_one = [] if apart else list(drawing.by_block(groups))
-    figure, panels = drawing.grid(len(parts), 2.0 if len(parts) % 3 == 0 else 2.3)
-    ends = {re.sub(r"^[^[:]*", "", part.title) for part in parts}
+    figure, panels = new_figure(len(parts), 2.0 if len(parts) % 3 == 0 else 2.3)
+    ends = {
+        part.title.removeprefix(part.groups[0].place.column.partition("[")[0]) for part in parts
+    }
     if benchmarks and len(ends) == 1 and (end := ends.pop()):  # What all share is said once.
         parts = [part._replace(title=part.title.removesuffix(end).strip()) for part in parts]
         if groups[0].place.options.titles and end != ": SGD":
@@ -142,7 +145,7 @@ def _figure(parts: list[_Panel], benchmarks: bool) -> Any:
             draw_band(panel, x, [y[:common] for y in ys], "", place.options.spread, **look)
             name = place.name if apart else full_name(group, groups, marked=not parts[1:])
             panel.lines[-1].set_label(wrapped(name))
-        if getattr(part.curve, "func", None) in (_by_classes, _by_task):
+        if part.unit:
             ticks = sorted({x for line in panel.lines for x in line.get_xdata()})
             panel.set_xticks(ticks[:: -(-len(ticks) // (6 if parts[1:] else 10))])
         else:

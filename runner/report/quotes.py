@@ -10,7 +10,8 @@ from ..config.labels import proper
 from ..published.figures import CLASSIFIERS, Published, read_published
 from ..published.matching import is_named
 from .columns import COLUMNS, FIGURES, column_of
-from .groups import Group, partition
+from .groups import Group
+from .statistics import partition
 
 
 class Quote(NamedTuple):

@@ -11,8 +11,9 @@ from ..store.runs import Run
 from ..sweep.definition import describe
 from .facets import Facets
 from .formats import Table
-from .groups import Group, group_runs, partition
+from .groups import Group, group_runs
 from .sources import Study, studies_in
+from .statistics import partition
 
 
 class Choice(NamedTuple):

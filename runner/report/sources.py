@@ -15,7 +15,7 @@ from ..sweep.cluster import as_it_was_run
 from ..sweep.definition import Plot, Selection, Sweep, load_sweep
 from ..sweep.report_options import ReportOptions
 from ..training.plan import outline
-from .groups import partition
+from .statistics import partition
 
 
 @dataclass

@@ -8,8 +8,9 @@ from ...analysis.health import describe_dead
 from ...analysis.metrics import Spread
 from . import statistics
 from .columns import FIGURES, FLATNESS, SIZES, hardware, number, phase_total
-from .groups import Group, machines, partition
+from .groups import Group, machines
 from .published import table1_cell
+from .statistics import partition
 
 _WORK = ("seconds", "backward_passes", "hessian_products")
 _MORE = ("task_aware_acc", "anytime_auc", "backward_transfer", "forward_transfer", *SIZES)

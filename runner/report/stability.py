@@ -2,9 +2,10 @@
 
 from ...analysis.metrics import Spread
 from .formats import Table, Text
-from .groups import Group, partition
+from .groups import Group
 from .layout import without_empty_columns
 from .published import Row, thesis_row
+from .statistics import partition
 
 
 def _with_error(spread: Spread | None, digits: int = 2) -> str:

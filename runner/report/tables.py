@@ -13,10 +13,11 @@ from ..store.runs import Run
 from .columns import COLUMNS, FIGURES, FLATNESS, SIZES, on
 from .differences import difference_table, pooled_table
 from .formats import Table, Text
-from .groups import Group, machines, partition
+from .groups import Group, machines
 from .layout import figure_title, mean_cell, mean_cells, spread_cells, without_empty_columns
 from .main_table import measured
 from .published import table1_cell
+from .statistics import partition
 
 _DETAILS = ("nme_acc", "anytime_auc", "forgetting", "forward_transfer")
 

@@ -13,6 +13,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from tqdm import tqdm
 
+from ...analysis.sizes import prediction_flops
 from ...convs.kernels import NATIVE
 from ...models import Fit, Learner, Phase, Schedule
 from ...optimizers import Rule
@@ -172,10 +173,8 @@ def _runnable(learner: Learner, phase: Phase | Fit) -> Phase:
 def _count(learner: Learner, phase: Phase | Fit, framing: Framing) -> tuple[float, float]:
     """Count the operations per image of a phase's constants, and of one gradient."""
     if isinstance(phase, Fit) or phase.features:  # Nearly all is one pass over the images.
-        with FlopCounterMode(display=False) as counter, torch.no_grad():
-            learner.network.eval()(torch.rand(1, framing.channels, framing.height, framing.width))
         epochs = 1 if isinstance(phase, Fit) else phase.schedule.epochs
-        return max(1, counter.get_total_flops()) / epochs, 1
+        return (prediction_flops(learner, framing) or 1) / epochs, 1
     if (runnable := _runnable(learner, phase)) is not phase:
         return 0, _count(learner, runnable, framing)[1] * (phase.relative_cost or 1)
     phase.enter(learner)

@@ -142,7 +142,7 @@ def _finish(
     exact = current["hardware"]["device"] == "cpu" and settings.precision == "tf32"
     results |= current | {"precision": "fp32" if exact else settings.precision}
     caption = f"{distinguish([config.values()])[0]} on {settings.dataset}"
-    save_figure(accuracy_figure(results, caption), folder.path / "accuracy.png")
+    save_figure(partial(accuracy_figure, results, caption), folder.path / "accuracy.png")
     # Written last: its presence is what marks a run as finished.
     write_json(folder.path / "results.json", results | {"stale": folder.read("run.json")["mixed"]})
     folder.checkpoints().drop_recent()

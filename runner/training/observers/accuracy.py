@@ -2,6 +2,7 @@
 
 import csv
 import io
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,7 @@ class StepAccuracy(Observer):
     def results(self, view: View) -> dict[str, Any]:
         points = [Point(*row) for row in view.records("curves")]
         if self._folder:
-            save_figure(gap_figure({"": [points]}), self._folder / "stability.png")
+            save_figure(partial(gap_figure, {"": [points]}), self._folder / "stability.png")
         min_acc, wc_acc = worst_case(points)
         return {"stability": switches(points), "min_acc": min_acc, "wc_acc": wc_acc}
 
