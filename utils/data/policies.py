@@ -7,13 +7,12 @@ from collections.abc import Callable
 from functools import cache
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageChops
 from torchvision.transforms import AutoAugment, AutoAugmentPolicy, RandAugment, autoaugment
 
 _GREY = 128
 _TONES = np.arange(256)
 _CIFAR = AutoAugment(AutoAugmentPolicy.CIFAR10)
-_magnitudes = cache(_CIFAR._augmentation_space)
 
 two_random_operations = RandAugment(fill=_GREY)
 two_random_operations._augmentation_space = cache(two_random_operations._augmentation_space)
@@ -37,12 +36,13 @@ def _equalised(band: np.ndarray) -> np.ndarray:
 _BY_BAND: dict[str, Callable[[np.ndarray, float], np.ndarray]] = {
     "AutoContrast": lambda band, _: _stretched(band),
     "Equalize": lambda band, _: _equalised(band),
-    "Invert": lambda band, _: 255 - band,
     "Solarize": lambda band, threshold: np.where(band < threshold, band, 255 - band),
 }
 
 
 def _operate(image: Image.Image, operation: str, magnitude: float) -> Image.Image:
+    if operation == "Invert":
+        return ImageChops.invert(image)
     if operation not in _BY_BAND:
         return autoaugment._apply_op(image, operation, magnitude, _CIFAR.interpolation, _GREY)
     pixels = np.frombuffer(bytearray(image.tobytes()), np.uint8)
@@ -51,12 +51,21 @@ def _operate(image: Image.Image, operation: str, magnitude: float) -> Image.Imag
     return Image.frombytes(image.mode, image.size, pixels.tobytes())
 
 
+@cache
+def _steps(number: int, width: int, height: int) -> list[tuple[str, float, float, bool]]:
+    """Return a pair's operations, each with its probability, magnitude and whether it is signed."""
+    space, steps = _CIFAR._augmentation_space(10, (height, width)), []
+    for operation, probability, level in _CIFAR.policies[number]:
+        levels, signed = space[operation]
+        magnitude = 0.0 if level is None else float(levels[level])
+        steps.append((operation, float(np.float32(probability)), magnitude, signed))
+    return steps
+
+
 def cifar_policy(image: Image.Image) -> Image.Image:
     number, chances, signs = _CIFAR.get_params(len(_CIFAR.policies))
-    steps = zip(_CIFAR.policies[number], chances.numpy(), signs.tolist(), strict=True)
-    for (operation, probability, level), chance, sign in steps:
-        if chance <= np.float32(probability):
-            levels, signed = _magnitudes(10, (image.height, image.width))[operation]
-            magnitude = 0.0 if level is None else float(levels[level])
+    steps = zip(_steps(number, *image.size), chances.tolist(), signs.tolist(), strict=True)
+    for (operation, probability, magnitude, signed), chance, sign in steps:
+        if chance <= probability:
             image = _operate(image, operation, -magnitude if signed and not sign else magnitude)
     return image
