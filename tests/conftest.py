@@ -32,6 +32,12 @@ def _no_plot_of_each_run(request, monkeypatch):
         without_plots(monkeypatch.setattr)
 
 
+@pytest.fixture
+def no_count_of_operations(monkeypatch):
+    """For tests of every learner: counting takes an eighth of a tiny run."""
+    monkeypatch.setattr("flad.analysis.sizes.prediction_flops", lambda *_: None)
+
+
 @pytest.fixture(autouse=True)
 def _own_folder_and_seed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

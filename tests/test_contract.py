@@ -20,6 +20,7 @@ MINE = [("plugins+", "mine.py")]
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.usefixtures("no_count_of_operations")
 def test_built_in_learners_keep_the_contract(name, monkeypatch):
     # These three call a loss in ways of their own. The others take turns with the learners.
     rules = ["flad", "entropy", "msam", *sorted(RULES)[BUILT_IN.index(name) :: len(BUILT_IN)]]
@@ -114,6 +115,7 @@ def test_state_in_a_global_fails_the_resume_check():
 
 
 @pytest.mark.parametrize("name", sorted(set(RULES) - {"adam", "adamw"}))
+@pytest.mark.usefixtures("no_count_of_operations")
 def test_built_in_rules_keep_the_contract(name):
     # Learners and resume are tried under each rule elsewhere.
     for check in list(RuleContract(name, []).checks().values())[:4]:

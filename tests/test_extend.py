@@ -111,6 +111,7 @@ def copies(samples, among):
 
 
 @pytest.mark.parametrize("learner", sorted(LEARNERS))
+@pytest.mark.usefixtures("no_count_of_operations")
 def test_every_learner_takes_known_classes_alone_or_with_new_ones(learner):
     """The known classes come in patterns that they never had, which the head must learn."""
     parent = first_run(learner, increment=4)

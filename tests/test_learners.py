@@ -76,6 +76,7 @@ def two_tasks(learner, section, observers=()):
 
 @pytest.mark.parametrize("optimizer", FIVE)
 @pytest.mark.parametrize("learner", SIX)
+@pytest.mark.usefixtures("no_count_of_operations")
 def test_every_pair_learns_both_tasks(learner, optimizer, monkeypatch):
     section = {"name": optimizer, "lr": 0.1} | ({} if optimizer == "sgd" else {"rho": 0.05})
     results = two_tasks(learner, section, [watch := Watch(monkeypatch)])
@@ -401,6 +402,7 @@ load_learners()
 
 
 @pytest.mark.parametrize("learner", sorted(LEARNERS))
+@pytest.mark.usefixtures("no_count_of_operations")
 def test_a_learner_that_is_taught_swapped_labels_gives_swapped_answers(learner):
     """So its accuracy comes from its training labels, and from nothing else."""
 

@@ -215,6 +215,7 @@ def test_published_domains_plan_without_their_images_and_say_where_to_put_them()
 
 
 @pytest.mark.parametrize("learner", sorted(LEARNERS))
+@pytest.mark.usefixtures("no_count_of_operations")
 def test_every_learner_learns_domains_that_lack_classes_or_says_why_not(learner):
     write_domains(a=["bee", "cat"], b=CLASSES, c=["ant", "cat"])
     config = on_domains(learner)

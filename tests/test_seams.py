@@ -264,6 +264,7 @@ def test_the_own_loss_is_measured_as_it_was_smoothed():
 
 
 @pytest.mark.parametrize("learner", sorted(LEARNERS))
+@pytest.mark.usefixtures("no_count_of_operations")
 def test_every_learners_own_loss_can_be_measured_without_changing_the_run(learner):
     keys = tiny(learner, **({} if "convnet_type" in LEARNERS[learner].trial_keys else MINI))
     keys |= {"max_classes": 4, "train_per_class": 8} | (

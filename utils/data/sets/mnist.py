@@ -2,6 +2,7 @@
 
 import gzip
 import zlib
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -56,6 +57,13 @@ class MNIST(Resizable):
         return Split(images[..., None], labels)
 
 
+@cache
+def _digits() -> tuple[np.ndarray, np.ndarray]:
+    from sklearn.datasets import load_digits
+
+    return load_digits(return_X_y=True)
+
+
 @register_dataset("digits")
 class Digits(Resizable):
     """scikit-learn's 1,797 digits of 8×8 pixels. Every fifth of a class is for testing."""
@@ -64,9 +72,7 @@ class Digits(Resizable):
         return Shape(10, 1, 8, 8, 1442)
 
     def load(self, root: Path, part: Part) -> Split:
-        from sklearn.datasets import load_digits
-
-        rows, labels = load_digits(return_X_y=True)
+        rows, labels = _digits()
         for_testing = np.zeros(len(labels), bool)
         for digit in range(10):
             for_testing[np.flatnonzero(labels == digit)[4::5]] = True
