@@ -19,7 +19,7 @@ from sklearn.preprocessing import normalize
 import flad
 from flad.utils.data import DATASETS
 
-ADDED_CLASSES, ADDED_PHOTOS, TESTED = 2, 5, 30
+ADDED_CLASSES, ADDED_PHOTOS, TESTED = 2, 5, 100
 
 
 def as_it_is(pixels: np.ndarray, stem: Path) -> None:
