@@ -183,6 +183,15 @@ def test_precision_covers_a_frozen_backbones_passes(learner):
     assert kinds[:: len(kinds) // 3] == [torch.float32, torch.bfloat16, torch.float32]
 
 
+def test_a_saved_pass_holds_a_transformers_features_and_not_all_its_tokens(monkeypatch):
+    saved_vit()
+    monkeypatch.setattr(long_passes, "time", Mock(monotonic=count(step=20).__next__))
+    monkeypatch.setattr(long_passes, "save_file", save := Mock())
+    train(on_file("simplecil"))
+    saved = [t for call in save.call_args_list for pair in call.args[2]["outputs"] for t in pair]
+    assert saved and all(t.untyped_storage().nbytes() == t.nbytes for t in saved)
+
+
 def test_a_long_pass_shows_progress_and_loses_nothing_at_a_stop(monkeypatch, caplog):
     keys = tiny("simplecil", **MINI, init_epoch=0, train_per_class=None, test_per_class=None)
     whole, real, taken = train(keys, "whole"), long_passes.batch_outputs, []

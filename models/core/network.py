@@ -84,7 +84,10 @@ def infer(network: nn.Module, samples: Samples) -> tuple[Tensor, Tensor]:
 def batch_outputs(
     network: nn.Module, samples: Samples, size: int
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    return (network(batch.images)[:2] for batch in samples.batches(size))
+    for batch in samples.batches(size):
+        logits, features = network(batch.images)[:2]
+        # A ViT's feature is a view, which would keep all of its tokens in memory and on disk.
+        yield logits.clone(), features.clone()
 
 
 Pass = Callable[[nn.Module, Samples, int], Iterable[tuple[Tensor, Tensor]]]
