@@ -50,12 +50,17 @@ def sizes(
     learner: Learner, phases: Iterable[Phase | Fit], kept_images: int, framing: Framing
 ) -> dict[str, int | None]:
     trained = {p for phase in phases if isinstance(phase, Phase) for p in phase.parameters()}
+    try:
+        flops: int | None = prediction_flops(learner, framing)
+    except Exception as error:  # A user's network may not bear this, and the run must go on.
+        log.debug("The operations of a prediction could not be counted: %r", error)
+        flops = None
     return {
         "parameters": count_parameters(learner.network),
         "trainable_parameters": sum(parameter.numel() for parameter in trained),
         "exemplar_bytes": kept_images * image_bytes(framing),
         "state_bytes": _state_bytes(learner),
-        "prediction_flops": prediction_flops(learner, framing),
+        "prediction_flops": flops,
     }
 
 
@@ -76,7 +81,7 @@ def _tensors(value: Any) -> Iterator[Tensor]:
             yield from _tensors(item)
 
 
-def prediction_flops(learner: Learner, framing: Framing) -> int | None:
+def prediction_flops(learner: Learner, framing: Framing) -> int:
     """Count what one more image adds to a batch, so that work on the weights alone drops out."""
 
     def flops(count: int) -> int:
@@ -87,8 +92,4 @@ def prediction_flops(learner: Learner, framing: Framing) -> int | None:
             learner.network.eval()(torch.zeros(shape, device=learner.device))
         return int(counter.get_total_flops())
 
-    try:
-        return flops(2) - flops(1)
-    except Exception as error:  # A user's network may not bear this, and the run must go on.
-        log.debug("The operations of a prediction could not be counted: %r", error)
-        return None
+    return flops(2) - flops(1)

@@ -1,9 +1,10 @@
 """What a method costs: its sizes after each task, and a memory budget in bytes."""
 
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
-from helpers import learner_of, tiny, train
+from helpers import learner_of, tiny, train, write_config
 
 import flad
 from flad import InputError
@@ -38,6 +39,14 @@ def test_sizes_are_those_of_the_network_as_worked_out_by_hand():
     }
     log = Path(results["folder"], "train.log").read_text()
     assert f"Sizes after task 2: parameters {3 * BACKBONE + heads + auxiliary:,}" in log
+
+
+def test_a_network_that_cannot_be_counted_trains_but_gets_no_estimate(monkeypatch):
+    monkeypatch.setattr("flad.analysis.sizes.sdpa_kernel", Mock(side_effect=TypeError("unknown")))
+    config = tiny("simplecil", **MLP, init_epoch=0)
+    assert train(config)["sizes"][-1]["prediction_flops"] is None
+    with pytest.raises(TypeError, match="unknown"):
+        flad.sweep(write_config({"base": config, "axes": {"seed": [0]}}), dry_run=True)
 
 
 def test_stored_state_counts_statistics_but_no_teacher():

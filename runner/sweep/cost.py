@@ -174,7 +174,7 @@ def _count(learner: Learner, phase: Phase | Fit, framing: Framing) -> tuple[floa
     """Count the operations per image of a phase's constants, and of one gradient."""
     if isinstance(phase, Fit) or phase.features:  # Nearly all is one pass over the images.
         epochs = 1 if isinstance(phase, Fit) else phase.schedule.epochs
-        return (prediction_flops(learner, framing) or 1) / epochs, 1
+        return max(1, prediction_flops(learner, framing)) / epochs, 1
     if (runnable := _runnable(learner, phase)) is not phase:
         return 0, _count(learner, runnable, framing)[1] * (phase.relative_cost or 1)
     phase.enter(learner)
