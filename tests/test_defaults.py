@@ -17,6 +17,8 @@ from vits import on_file, saved_vit
 import flad
 from flad.models import features_of
 from flad.runner.config import load_config
+from flad.runner.store.checkpoints import Checkpoints
+from flad.runner.store.files import load_file
 from flad.runner.store.folder import folder_name
 from flad.runner.store.runs import find_runs
 from flad.runner.training import long_passes
@@ -190,6 +192,16 @@ def test_a_saved_pass_holds_a_transformers_features_and_not_all_its_tokens(monke
     train(on_file("simplecil"))
     saved = [t for call in save.call_args_list for pair in call.args[2]["outputs"] for t in pair]
     assert saved and all(t.untyped_storage().nbytes() == t.nbytes for t in saved)
+
+
+def test_a_finished_task_leaves_only_the_passes_over_its_test_images(monkeypatch):
+    saved_vit()
+    monkeypatch.setattr(long_passes, "time", Mock(monotonic=count(step=20).__next__))
+    monkeypatch.setattr(Checkpoints, "drop_recent", Mock())
+    folder = train(on_file("simplecil"))["folder"]
+    saved = [load_file(p, "pass")["outputs"] for p in Path(folder).glob("*/passes/**/*.pt")]
+    images = [sum(len(features) for _, features in outputs) for outputs in saved]
+    assert sorted(images) == sorted(map(len, flad.load(folder).scenario().test))
 
 
 def test_a_long_pass_shows_progress_and_loses_nothing_at_a_stop(monkeypatch, caplog):

@@ -24,8 +24,8 @@ class Checkpoints:
         self._keep_all = keep_all
         self._folder, self._run_id, self._seconds = folder, run_id, seconds
         self._recent = [folder / "latest.pt", folder / "previous.pt"]
-        #: Where the outputs of long passes over images are kept until the run ends.
-        self.passes = folder / "passes"
+        #: Where the outputs of long passes over images are kept until the run or the task ends.
+        self.run_passes, self.task_passes = folder / "passes", folder / "passes" / "task"
         self._saved_at, self._save_seconds = time.monotonic(), 0.0
 
     def task_path(self, task: int) -> Path:
@@ -47,6 +47,7 @@ class Checkpoints:
             save_file(self.task_path(progress.task - 1), "checkpoint", content)
             for task in () if self._keep_all else range(progress.task - 1):
                 self.task_path(task).unlink(missing_ok=True)
+            shutil.rmtree(self.task_passes, ignore_errors=True)
         for listener in self.listeners:
             listener()
         self._saved_at = time.monotonic()
@@ -87,4 +88,4 @@ class Checkpoints:
     def drop_recent(self) -> None:
         for path in self._recent:
             path.unlink(missing_ok=True)
-        shutil.rmtree(self.passes, ignore_errors=True)
+        shutil.rmtree(self.run_passes, ignore_errors=True)

@@ -48,12 +48,12 @@ class RunContext:
         """The place in the plan of the phase at hand."""
         return [phase.task for phase in self.plan].index(self.progress.task) + self.progress.phase
 
-    def resumable(self, *name: Any) -> AbstractContextManager[None]:
+    def resumable(self, *name: Any, outlasts_task: bool = False) -> AbstractContextManager[None]:
         """Within this block, a long pass over images shows its progress and can be stopped."""
         if not self.checkpoints or team().size > 1:
             return nullcontext()
-        seconds = self.config.machine.checkpoint_seconds
-        return LongPasses(self.checkpoints.passes, self.stop, seconds).named(*name)
+        folder = self.checkpoints.run_passes if outlasts_task else self.checkpoints.task_passes
+        return LongPasses(folder, self.stop, self.config.machine.checkpoint_seconds).named(*name)
 
     def call(self, purpose: str, hook: Callable[..., Any], *arguments: Any) -> Any:
         """Run a learner's hook from a state that does not depend on how it was reached."""

@@ -40,6 +40,6 @@ class FeatureCache:
         kept = self._parts[part][1]
         # Set by set, so that a resumed run forms the same batches and rounds alike.
         for test in (test for test in tests if len(test) and test not in kept):
-            with self._resumable("part", number, test.source.labels):
+            with self._resumable("part", number, test.source.labels, outlasts_task=True):
                 kept[test] = features_of(part, test)
         return torch.cat([kept[test] for test in tests if len(test)])
