@@ -246,6 +246,21 @@ def test_times_of_different_hardware_are_never_averaged():
     assert "(1: Abacus, 1 thread; 2: Loom, 1 thread)" in text and " and Loom" in rows[0]["hardware"]
 
 
+@pytest.mark.parametrize("source", ["runs", "runs.jsonl"])
+def test_the_time_of_a_run_that_moved_is_not_credited_to_its_last_machine(capsys, source):
+    fake(tiny(), 50), fake(tiny(), 50, first_seed=1, work=10)
+    (file,) = Path("runs").glob("*/seed-1/run.json")
+    record = json.loads(file.read_text())
+    (last,) = record["environments"]
+    loom, abacus = {"name": "Loom", "device": "cuda"}, {"name": "Abacus"}
+    visited = [last | {"hardware": last["hardware"] | each} for each in (loom, abacus)]
+    file.write_text(json.dumps(record | {"environments": visited}))
+    cli(capsys, "report", "runs", "--save", "runs.jsonl", "--formats", "none")
+    text, _ = report(source)
+    assert "(1: Abacus, 1 thread; 2: Abacus, 1 thread + Loom)" in text
+    assert "| 9.0 | 6.0 | 90.0 |" in (row := section(text, "cost")[1]) and "60.0" not in row
+
+
 def test_the_long_table_has_every_run_task_and_metric():
     file = sweep_file({"lrate": [0.1, 0.2], "seed": [0, 1]})
     report(fake_sweep(file, lambda v: 50 + v["seed"] if v["lrate"] == 0.1 else None))

@@ -36,7 +36,7 @@ def _passes(results: Results) -> float:
 
 def _processor_seconds(results: Results) -> float | None:
     """The processor's time says little if a GPU did the work."""
-    on_cpu = results["hardware"]["device"] == "cpu"
+    on_cpu = all(each["device"] == "cpu" for each in _all_hardware(results))
     return phase_total("processor_seconds")(results) if on_cpu else None
 
 
@@ -139,7 +139,14 @@ def chosen_keys(words: Sequence[str], runs: Iterable[Results]) -> list[str]:
 
 def hardware(results: Results) -> str:
     """Name what a run's time depends on."""
-    found = results["hardware"]
+    return " + ".join(sorted({*map(_hardware_name, _all_hardware(results))}))
+
+
+def _all_hardware(results: Results) -> list[dict[str, Any]]:
+    return results.get("all_hardware") or [results["hardware"]]
+
+
+def _hardware_name(found: dict[str, Any]) -> str:
     threads = f", {found['threads']} thread{'s' * (found['threads'] > 1)}"
     processes = f", {found['processes']} processes" if "processes" in found else ""
     return found["name"] + threads * (found["device"] == "cpu") + processes

@@ -85,10 +85,16 @@ class RunFolder:
         tasks, saved = len(self.read("run.json")["layout"]["tasks"]), self.checkpoints().task_path
         return max((task + 1 for task in range(tasks) if saved(task).exists()), default=0)
 
+    def results(self) -> dict[str, Any]:
+        """Read results.json. A run that moved also gets all the hardware that its time is from."""
+        used = {digest(e["hardware"]): e["hardware"] for e in self.read("run.json")["environments"]}
+        moved = {"all_hardware": [*used.values()]} if len(used) > 1 else {}
+        return self.read("results.json") | moved
+
     def figures(self) -> dict[str, Any] | None:
         """Return the results, or under their keys what an unfinished run has measured so far."""
         if self.finished:
-            return self.read("results.json")
+            return self.results()
         if not (done := self.tasks_done()):
             return None
         record, checkpoints = self.read("run.json"), self.checkpoints()

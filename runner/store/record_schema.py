@@ -31,6 +31,7 @@ class _Figures(_Part):
     classes_seen: list[int]
     phases: list[_Phase] = Field(min_length=1)
     hardware: _Hardware
+    all_hardware: list[_Hardware] = []
     nme_top1: list[Percent | None] | None = None
     val_top1: list[Percent] | None = None
 

@@ -197,7 +197,7 @@ def _read_run(folder: RunFolder, data_dir: Path | None, fingerprints: dict[str, 
         run.state, run.tasks_done = "running" if folder.busy else "interrupted", folder.tasks_done()
         run.detail = f"{run.tasks_done} of {run.tasks} tasks"
         return run
-    run.results, run.tasks_done = folder.read("results.json"), run.tasks
+    run.results, run.tasks_done = folder.results(), run.tasks
     run.code = (stamp := folder.stamp()).fingerprint()
     reasons = describe_changes(stamp.changed_on_disk()) + folder.last_seen()
     reasons += wrong_figures(config, run.results)
