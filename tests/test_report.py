@@ -244,6 +244,8 @@ def test_times_of_different_hardware_are_never_averaged():
     assert "| 9.0 | 6.0 | 90.0 | 60.0 |" in sgd
     assert "| 900 | 600 | 2,100 | 63.0 | 42.0 |  |  |" in flad
     assert "(1: Abacus, 1 thread; 2: Loom, 1 thread)" in text and " and Loom" in rows[0]["hardware"]
+    _, sgd, flad = section(report(columns=["seconds"])[0], "Accuracy")
+    assert "[on Abacus, 1 thread and Loom, 1 thread]" in sgd and "[on Abacus, 1 thread]" in flad
 
 
 @pytest.mark.parametrize("source", ["runs", "runs.jsonl"])

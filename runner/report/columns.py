@@ -96,6 +96,8 @@ COLUMNS = {
     "processor_seconds": Column("Processor", _processor_seconds, ",.1f", 0),
     **{title: Column(title, _last_flatness(read), ".4g", 0) for title, read in FLATNESS.items()},
 }
+#: The columns of times. The second is the better, where all runs have it.
+CLOCKS = "seconds", "processor_seconds"
 #: The two by which rows are compared.
 FIGURES = {key: COLUMNS[key].title for key in ("aaa", "acc")}
 

@@ -7,7 +7,7 @@ from typing import Any
 from ...analysis.metrics import Spread
 from ...utils.plotting import PAGE, new_figure
 from . import drawing
-from .columns import COLUMNS, on
+from .columns import CLOCKS, COLUMNS, on
 from .drawing import Drawing, by_block, full_name, row_style, wrapped
 from .groups import Figure, Group, machines
 from .layout import figure_title
@@ -15,8 +15,6 @@ from .statistics import partition
 
 #: The most labelled points that fit a column, and a page. More get a legend.
 _COLUMN_LABELS, _PAGE_LABELS = 12, 36
-#: The second is the better, where all runs have it.
-_CLOCKS = "seconds", "processor_seconds"
 
 
 def cost_drawings(groups: list[Group], figure: str = "acc") -> Iterator[Drawing]:
@@ -32,8 +30,8 @@ def cost_drawings(groups: list[Group], figure: str = "acc") -> Iterator[Drawing]
         if len({s.mean for group in members if (s := group.spread("passes"))} - {0}) > 1:
             yield Drawing(f"{start} cost in passes", partial(draw, "Gradient passes", "passes"))
         for machine in machines(members):
-            timed = [[g.by_seed(on(machine, key)).keys() for g in members] for key in _CLOCKS]
-            clock = _CLOCKS[timed[0] == timed[1]]
+            timed = [[g.by_seed(on(machine, key)).keys() for g in members] for key in CLOCKS]
+            clock = CLOCKS[timed[0] == timed[1]]
             title, read = f"{COLUMNS[clock].title} time", on(machine, clock)
             if sum(s.mean > 0 for group in members if (s := group.spread(read))) > 1:
                 yield Drawing(f"{start} cost in time on {machine}", partial(draw, title, read, "s"))

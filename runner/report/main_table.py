@@ -5,9 +5,9 @@ from statistics import fmean
 from typing import Any
 
 from ...analysis.metrics import SPREAD_WORDS
-from .columns import FIGURES, column_of
+from .columns import CLOCKS, FIGURES, column_of
 from .formats import Marked, Table, Text
-from .groups import Group
+from .groups import Group, machines
 from .layout import figure_title, named_table
 from .quotes import Quote
 from .statistics import partition
@@ -40,6 +40,8 @@ def measured(group: Group | None, key: str) -> Text:
     if column.better and not group.upper_bound:
         rank = sorted(set(scores), reverse=True).index(score(spread.mean)) + 1
     remarks = [group.gaps, f"{lacking} {_NOT_RECORDED}" * bool(lacking), *group.marks]
+    if key in CLOCKS and len(machines(group.place.peers)) > 1:
+        remarks.append(f"on {' and '.join(machines([group]))}")
     text = spread.text(group.place.options.spread, column.style)
     text += f" [{'; '.join(filter(None, remarks))}]" * any(remarks)
     # The second of two is only the worse one.

@@ -10,7 +10,7 @@ from ...analysis.metrics import SPREAD_WORDS
 from ...utils.files import without_paths
 from ..config.labels import assignments, flatten
 from ..store.runs import Run
-from .columns import COLUMNS, FIGURES, FLATNESS, SIZES, on
+from .columns import CLOCKS, COLUMNS, FIGURES, FLATNESS, SIZES, on
 from .differences import difference_table, pooled_table
 from .formats import Table, Text
 from .groups import Group, machines
@@ -60,9 +60,7 @@ def _costs(column: str, groups: list[Group]) -> Table:
     tags = [f", hardware {n}" for n in range(1, len(used) + 1)] if used[1:] else [""]
     for group in groups:
         rows.append(mean_cells(group, "backward_passes", "hessian_products", "passes"))
-        for (machine, tag), key in product(
-            zip(used, tags, strict=False), ("seconds", "processor_seconds")
-        ):
+        for (machine, tag), key in product(zip(used, tags, strict=False), CLOCKS):
             rows[-1][f"{COLUMNS[key].title} (s){tag}"] = mean_cell(group, on(machine, key), ",.1f")
         rows[-1] |= mean_cells(group, *SIZES)
     where = "; ".join(f"{n}: {name}" for n, name in enumerate(used, 1))
