@@ -182,7 +182,7 @@ def test_a_rule_that_only_the_first_task_has_use_for_is_pointed_out(caplog):
 
 def test_test_features_are_reused_until_a_weight_moves():
     results = train(tiny("simplecil", **SMALL, init_epoch=0))
-    learner, cache, passed = learner_of(results), FeatureCache(lambda *_: nullcontext()), []
+    learner, cache, passed = learner_of(results), FeatureCache(lambda *_, **__: nullcontext()), []
     tests = flad.load(results["folder"]).scenario().test
     plain = copy.deepcopy(learner.network)
     learner.network.backbone.register_forward_hook(lambda _, __, out: passed.append(len(out)))
