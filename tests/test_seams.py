@@ -373,3 +373,8 @@ def test_every_flag_is_a_keyword_of_its_commands_function():
     folder = train(tiny(**SMALL))["folder"]
     (entry,) = flad.analyze(folder, task=0, measures=["trace"], landscape="none")
     assert entry["task"] == 0 and "eigenvalues" not in entry
+
+
+def test_a_sweep_that_is_given_as_a_dict_is_told_to_use_a_file():
+    with pytest.raises(flad.InputError, match="save the dict as JSON"):
+        flad.sweep({"base": tiny(), "axes": {"seed": [1, 2]}})

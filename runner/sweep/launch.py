@@ -72,6 +72,8 @@ def sweep(
     `if __name__ == "__main__"`. It returns an `Outcome`. A `dry_run` returns an `Estimate` in
     operations instead, `estimate` one in seconds, and `write_configs` the paths of its files.
     """
+    if isinstance(config, dict):
+        raise InputError("config: a sweep is named after its file, so save the dict as JSON first.")
     if jobs < 1:
         raise InputError("--jobs: must be at least 1.")
     if executor not in EXECUTORS:
