@@ -38,7 +38,8 @@ def _figure(settings: list[tuple[str, list[Comparison]]]) -> Any:
         panel.plot(done, first.curve, "o-", color=COLOURS[-1], label=ours)
         panel.set(xlabel="Classes", ylabel="Top-1 accuracy (%)")
         panel.set_title(wrapped(title, 44 if len(settings) < 3 else 30))
-        panel.legend(fontsize=6, loc="upper right")
+        # Without a frame, a source's marker in the legend looks like a measured point.
+        panel.legend(fontsize=6, loc="upper right", frameon=True, framealpha=1)
     return figure
 
 
