@@ -39,7 +39,7 @@ def _figure(settings: list[tuple[str, list[Comparison]]]) -> Any:
         panel.set(xlabel="Classes", ylabel="Top-1 accuracy (%)")
         panel.set_title(wrapped(title, 44 if len(settings) < 3 else 30))
         # Without a frame, a source's marker in the legend looks like a measured point.
-        panel.legend(fontsize=6, loc="upper right", frameon=True, framealpha=1)
+        panel.legend(fontsize=6, loc="upper right", frameon=True, facecolor="none")
     return figure
 
 
