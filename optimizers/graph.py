@@ -11,7 +11,7 @@ class NoSecondDerivative(RuntimeError):
     """The loss has a layer whose backward pass cannot be differentiated."""
 
 
-def _nodes(outputs: Iterable[Tensor | None]) -> Iterator[Node]:
+def graph_nodes(outputs: Iterable[Tensor | None]) -> Iterator[Node]:
     waiting = [output.grad_fn for output in outputs if output is not None]
     seen: set[Node] = set()
     while waiting:
@@ -24,7 +24,7 @@ def _nodes(outputs: Iterable[Tensor | None]) -> Iterator[Node]:
 
 def supply_second_derivatives(loss: Tensor) -> None:
     """Give hardsigmoid a backward pass that torch can differentiate: a slope of 1/6 on (−3, 3)."""
-    for node in _nodes([loss]):
+    for node in graph_nodes([loss]):
         if node.name() == "HardsigmoidBackward0":
             saved: Any = node
             inside = saved._saved_self.abs() < 3
@@ -40,5 +40,5 @@ def require_second_derivatives(gradients: Iterable[Tensor | None]) -> None:
 
     Autograd would leave that function's share out of a Hessian product, without a word.
     """
-    if any(node.name().endswith("::Error") for node in _nodes(gradients)):
+    if any(node.name().endswith("::Error") for node in graph_nodes(gradients)):
         raise NoSecondDerivative("a function in the loss is marked once_differentiable")

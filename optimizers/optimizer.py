@@ -15,10 +15,9 @@ from torch.optim import SGD, Adam, AdamW
 
 from .averaging import WeightAverage
 from .closure import Closure, call_closure
-from .habits import Habits
 from .hessian import twice_differentiable
 from .memory import Parts, Value, keep, pack, shares_memory, unpack
-from .peers import Peers, Replicas
+from .peers import Peers, Replicas, refusing_unknown_wrappers
 from .probe import Probe
 from .rule import RULES, Plain, Rule
 from .shares import Share, SummingProbe
@@ -64,7 +63,8 @@ class RuleOptimizer(torch.optim.Optimizer):
         self.rule, self.model, self.base, self.average = rule, model, base, average
         #: If set, a longer direction is shortened to this length.
         self.clip_norm: float | None = None
-        self.sharp, self.tally, self._habits = True, Tally(), Habits()
+        self.sharp = True
+        self.tally = Tally()
         self.peers: Peers | None = Replicas.of(model)
         super().__init__(base.param_groups, base.defaults)
         self._share_base_state()
@@ -104,16 +104,15 @@ class RuleOptimizer(torch.optim.Optimizer):
 
         `closure` returns the scalar loss and does not call backward. A list of closures, or of
         (closure, weight) pairs, stands for their weighted mean, and takes the memory of one.
+        Gradients from before the step are discarded, as a closure's `zero_grad` would do.
         """
         if closure is None or isinstance(closure, Tensor):
             raise TypeError("step() needs a closure that returns the loss without backward().")
         if isinstance(closure, Iterator):
             closure = list(closure)
         parameters, plain = self._parameters(), isinstance(self.active_rule, Plain)
-        alone = not self.peers and not (plain and callable(closure))
-        self._habits.before_step(parameters, hasattr(self, "found_inf"), alone)
+        self._require_no_grad_scaler()
         self._require_no_rule_options()
-        closure = self._habits.checked(closure)
         for parameter in parameters:
             parameter.grad = None
         if self.peers:
@@ -125,11 +124,11 @@ class RuleOptimizer(torch.optim.Optimizer):
             torch.autograd.backward(loss, inputs=trainable)
             self.tally = self.tally.plus(Tally(gradients=1))
         else:
-            loss = self._follow_rule(closure)
+            with refusing_unknown_wrappers(parameters):
+                loss = self._follow_rule(closure)
         if self.clip_norm:
             nn.utils.clip_grad_norm_(parameters, self.clip_norm)
         self.base.step()
-        self._habits.after_step(parameters)
         if self.average:
             self.average.update()
         torch.clear_autocast_cache()
@@ -176,6 +175,14 @@ class RuleOptimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         # The parent keeps only groups and state. A scheduler's wrapper of `step` cannot be copied.
         return {key: value for key, value in vars(self).items() if key != "step"}
+
+    def _require_no_grad_scaler(self) -> None:
+        if "found_inf" in vars(self):
+            del vars(self)["found_inf"]  # The scaler would, after a step that succeeds.
+            raise RuntimeError(
+                "GradScaler cannot unscale the gradients that this optimizer takes itself. Return "
+                "the plain loss from the closure, and use bfloat16 autocast, which needs no scaler."
+            )
 
     def _require_no_rule_options(self) -> None:
         own = {*type(self.rule).model_fields, "clip_norm", "average_decay"} - {*self.base.defaults}

@@ -1,12 +1,13 @@
 """The processes that take each step together."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch import distributed as dist
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from .vectors import copy_all
@@ -93,3 +94,22 @@ class Replicas(Peers):
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+def refusing_unknown_wrappers(parameters: Sequence[Tensor]) -> AbstractContextManager[object]:
+    """Within this block, refuse a pass through a wrapper that should average these gradients."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return nullcontext()
+
+    def check(module: nn.Module, _: object) -> None:
+        if not isinstance(module, DistributedDataParallel):
+            return
+        averages = module.require_backward_grad_sync and torch.is_grad_enabled()
+        shared = not set(parameters).isdisjoint(module.parameters())
+        if averages and shared and dist.get_world_size(module.process_group) > 1:
+            raise RuntimeError(
+                "This optimizer was made from the model inside DistributedDataParallel, so the "
+                "processes would drift apart. Create it from the wrapped model."
+            )
+
+    return register_module_forward_pre_hook(check)

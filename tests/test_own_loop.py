@@ -24,29 +24,64 @@ def setting(name="sam"):
     return model, create_optimizer(name, model, lr=0.01), lambda: model(X).square().mean()
 
 
-@pytest.mark.parametrize("name", ["sgd", "sam"])
-def test_gradients_from_before_the_step_are_not_dropped_in_silence(name):
-    _, optimizer, loss = setting(name)
-    optimizer.step(loss), optimizer.step(loss)
-    optimizer.zero_grad(set_to_none=False)
-    optimizer.step(loss)
+def after_another_optimizer(model, optimizer, loss, name):
+    create_optimizer(name, model, lr=0.0).step(loss)
+
+
+def after_a_torch_optimizer(model, optimizer, loss, name):
     loss().backward()
-    for _ in range(2):
-        with pytest.raises(RuntimeError, match=r"backward\(\) before step.*clip_norm"):
+    torch.optim.SGD(model.parameters(), lr=0.0).step()
+
+
+def after_restoring(model, optimizer, loss, name):
+    optimizer.load_state_dict(optimizer.state_dict())
+    after_another_optimizer(model, optimizer, loss, name)
+
+
+def after_a_pass_for_importances(model, optimizer, loss, name):
+    model(X).sum().backward()
+
+
+@pytest.mark.parametrize("name", ["sgd", "sam", "flad"])
+@pytest.mark.parametrize(
+    "between",
+    [
+        after_another_optimizer,
+        after_a_torch_optimizer,
+        after_restoring,
+        after_a_pass_for_importances,
+    ],
+)
+def test_gradients_that_other_code_left_behind_do_not_change_a_step(name, between):
+    weights = []
+    for disturbed in (False, True):
+        torch.manual_seed(0)
+        model, optimizer, loss = setting(name)
+        for _ in range(3):
+            if disturbed:
+                between(model, optimizer, loss, name)
             optimizer.step(loss)
+        weights.append(model.weight)
+    assert torch.equal(*weights)
+
+
+def test_a_loss_may_be_multiplied_by_any_number():
+    model = nn.Linear(3, 1)
+    start, size = model.weight.detach().clone(), torch.tensor(256.0)
+    create_optimizer("sgd", model, lr=1 / 256).step(lambda: model(X.float()).sum() * size)
+    torch.testing.assert_close(start - model.weight, X.float().sum(0, keepdim=True))
 
 
 @pytest.mark.parametrize("name", ["sgd", "sam"])
-def test_a_scaled_loss_is_refused_before_any_step(name):
+def test_a_grad_scaler_is_refused_before_any_step(name):
     (model, optimizer, loss), scaler = setting(name), torch.amp.GradScaler("cpu")
     before = model.weight.detach().clone()
-    for closure in (lambda: scaler.scale(loss()), [(lambda: scaler.scale(loss()) / 2, 3)]):
-        with pytest.raises(RuntimeError, match="GradScaler"):
-            optimizer.step(closure)
     scaler.scale(loss()).backward()
     with pytest.raises(RuntimeError, match="GradScaler"):
         scaler.step(optimizer, loss)
     assert torch.equal(model.weight, before)
+    optimizer.step(loss)
+    assert not torch.equal(model.weight, before)
 
 
 @pytest.mark.parametrize("name", ["sgd", "sam"])
@@ -69,15 +104,17 @@ def test_a_radius_in_a_parameter_group_is_refused():
 
 def test_the_model_inside_a_wrapper_for_several_processes_is_refused(monkeypatch):
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
-    _, independent, loss = setting()
-    independent.step(loss)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda _: 2)
     model, optimizer, loss = setting()
     wrapper = object.__new__(nn.parallel.DistributedDataParallel)
     nn.Module.__init__(wrapper)
-    wrapper.module = model
+    wrapper.module, wrapper.process_group, wrapper.forward = model, None, model.forward
+    wrapper.require_backward_grad_sync = True
+    optimizer.step(loss)  # A step of this process alone, which does not pass through the wrapper.
+    with wrapper.no_sync():
+        optimizer.step(lambda: wrapper(X).square().mean())
     with pytest.raises(RuntimeError, match="DistributedDataParallel"):
-        optimizer.step(loss)
+        optimizer.step(lambda: wrapper(X).square().mean())
 
 
 @pytest.mark.parametrize("inplace", [False, True])

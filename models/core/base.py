@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ...convs import Backbone, LinearHead
 from ...utils.data import Batch, Samples, Task
 from ...utils.registry import Registry
+from .freezing import all_that_learns
 from .network import Network, frozen_copy, infer
 from .options import LearnerOptions, StandardOptions
 from .phase import Fit, Phase, TaskData
@@ -84,10 +85,11 @@ class Learner(nn.Module):
         return [self.usual_phase()]
 
     def usual_phase(self) -> Phase:
-        """Return cross-entropy in the first task, and `loss` in later ones."""
+        """Train all that is not frozen: by cross-entropy in the first task, and then by `loss`."""
+        model = all_that_learns(self, self.network)
         if self.task.index == 0:
-            return Phase("initial", self.options.initial_schedule(), self.network)
-        return Phase("main", self.options.main_schedule(), self.network, self.loss, self.constants)
+            return Phase("initial", self.options.initial_schedule(), model)
+        return Phase("main", self.options.main_schedule(), model, self.loss, self.constants)
 
     def constants(self, batch: Batch) -> Any:
         """Compute what cannot change within a step. By default, the teacher's logits, if any."""

@@ -12,6 +12,7 @@ from ...convs import FrozenBackbone
 from ...utils.data import Batch, Samples
 from ...utils.errors import InputError
 from ...utils.options import scale_half_up
+from .freezing import is_frozen
 from .step import StepContext
 
 
@@ -201,9 +202,10 @@ class Phase:
         """Return copies of the groups, without frozen parameters."""
         locked = [m for m in self.model.modules() if isinstance(m, FrozenBackbone)]
         frozen = {p for module in (*self.frozen, *locked) for p in module.parameters()}
+        everything = {"params": [p for p in self.model.parameters() if not is_frozen(p)]}
         groups = [
             group | {"params": [p for p in group["params"] if p not in frozen]}
-            for group in self.groups or [{"params": self.model.parameters()}]
+            for group in ([everything] if self.groups is None else self.groups)
         ]
         return [group for group in groups if group["params"]]
 

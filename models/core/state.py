@@ -15,6 +15,7 @@ from ...utils.data.listing import some
 from ...utils.errors import InputError
 from ...utils.modes import undisturbed
 from .base import Learner
+from .freezing import recording_frozen
 
 _NOT_STATE = {*vars(nn.Module()), "options", "new_backbone", "task"}
 
@@ -36,7 +37,7 @@ def begin_task(learner: Learner, task: Task, device: torch.device) -> None:
     """Grow the learner for `task`, and put all it holds on the device."""
     learner.task = task
     learner.zero_grad(set_to_none=True)
-    with torch.no_grad():
+    with torch.no_grad(), recording_frozen(learner):
         learner.before_task()
     learner.to(device)
     for parameter in learner.parameters():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...models import Learner, Phase, TaskData, features_of, infer
+from ...models import Batch, Learner, Phase, TaskData, features_of, infer
 from ...models.core.step import training
 from ...optimizers import RULES, BufferCopy, Derivatives, ParameterSpace, twice_differentiable, unit
 from ...optimizers.closure import call_closure
@@ -16,6 +16,7 @@ from ...utils.seeding import private_randomness
 from ..training.feed import Feed, begin, vector_samples
 from ..training.observers import Observer, View
 from ..training.plan import CPU, PlannedPhase
+from ..training.untrained import describe_untrained, untrained, used_by_loss
 from .resuming import changed_by_resuming
 from .trials import Breach, Changes, Pairs, describe, differences, snapshot, tiny_config, trial
 
@@ -31,6 +32,12 @@ def observed_feed(view: View, phase: Phase) -> Feed:
     return Feed(phase, samples, data, ("check",))
 
 
+def _first_batch(view: View, phase: Phase) -> Batch:
+    feed = observed_feed(view, phase)
+    with torch.no_grad(), training(phase.parameters()):
+        return phase.prepare(begin(phase, feed.transform, next(feed.steps(0))))
+
+
 class _LossTest(Observer):
     """Hands each phase's loss on one batch to `test`, as the optimizer would get it."""
 
@@ -39,9 +46,7 @@ class _LossTest(Observer):
 
     def phase_started(self, view: View, phase: Phase, plan: PlannedPhase) -> None:
         phase.enter(view.learner)
-        feed, parameters = observed_feed(view, phase), phase.parameters()
-        with torch.no_grad(), training(parameters):
-            batch = phase.prepare(begin(phase, feed.transform, next(feed.steps(0))))
+        batch, parameters = _first_batch(view, phase), phase.parameters()
         buffers = BufferCopy(phase.model).save()
 
         def loss() -> Tensor:
@@ -79,6 +84,16 @@ def _hessian_is_finite(
         )
 
 
+class _UntrainedTest(Observer):
+    def phase_started(self, view: View, phase: Phase, plan: PlannedPhase) -> None:
+        phase.enter(view.learner)
+        if not (names := untrained(view.learner, view.learner.phases())):
+            return
+        _, used = used_by_loss(phase, _first_batch(view, phase), names)
+        if used:
+            raise Breach(f"In task {plan.task}, phase {plan.name}, {describe_untrained(used)}")
+
+
 class _Predictions(Observer):
     """Looks at the network as evaluation and `predict` will use it."""
 
@@ -107,6 +122,7 @@ class Contract:
             "the loss repeats on a repeated call": lambda: self._run(_LossTest(_loss_repeats)),
             "it has a finite Hessian product": lambda: self._run(_LossTest(_hessian_is_finite)),
             "frozen parts stay frozen": lambda: self._run(Changes(frozen=True), "sam"),
+            "what the loss uses is trained or frozen": lambda: self._run(_UntrainedTest()),
             "every optimizer trains it": self._every_optimizer,
             "resume is exact": self._resume,
             "it gives a score for each class": lambda: self._run(_Predictions()),

@@ -18,6 +18,7 @@ from .evaluation import task_record
 from .feed import phase_feed
 from .plan import PlannedPhase
 from .sharing import Unshared
+from .untrained import require_unchanged_flags, warning_of_untrained
 
 
 def train(run: RunContext, shared: Unshared) -> None:
@@ -35,7 +36,8 @@ def train(run: RunContext, shared: Unshared) -> None:
             if isinstance(phase, Fit):
                 record = shared.once(run, None, data.new.rows, partial(_fit, run, phase, data))
             else:
-                record = _descend(run, phase, data, shared)
+                watched = warning_of_untrained(phase, run.learner, phases)
+                record = _descend(run, watched, data, shared)
             progress.phases.append(record)
             progress.phase, progress.current = progress.phase + 1, PhaseProgress()
         run.call("after", trainee.after_task, data)
@@ -45,6 +47,7 @@ def train(run: RunContext, shared: Unshared) -> None:
                 f"{type(run.learner).__name__} changed its modules outside before_task, "
                 "so its checkpoints could not be opened."
             )
+        require_unchanged_flags(run.learner, phases)
         record = task_record(trainee.tested, scenario, run.features)
         size = sizes(run.learner, phases, record["kept_images"], scenario.layout.framing)
         progress.tasks.append(record | {"sizes": size})

@@ -15,6 +15,7 @@ from ...analysis.learners import matching_parameters, own_phase
 from ...analysis.sizes import affordable_images, image_bytes
 from ...convs import Backbone, LinearHead
 from ...models.core.base import Learner
+from ...models.core.freezing import is_frozen
 from ...models.core.network import Network
 from ...models.core.phase import Fit, Phase, Schedule, SinglePass
 from ...models.core.state import begin_task
@@ -259,6 +260,7 @@ def _with_steps(planned: PlannedPhase, learner: Learner, phase: Phase, first: bo
         and type(model) is Network
         and type(model.head) is LinearHead
         and not model.class_outputs
+        and not any(map(is_frozen, model.parameters()))
         and is_built_in(type(model.backbone))
     )
     shown = learner.network in model.modules() or trained <= {*learner.network.parameters()}
