@@ -49,7 +49,7 @@ def make_step(
     else:
         _settings.enter_context(configured(device, contender, None))
         phase = Phase("main", Schedule(1, LR, 2e-4, size), network(device))
-        ours = OptimizerChoice.parse(VARIANTS.get(rule, rule), "all").build(
+        ours = OptimizerChoice.parse(VARIANTS.get(rule, {"name": rule})).build(
             phase.model, phase.enter(phase.model), phase.schedule
         )
         transform = Transform([0.5], [0.25], 4, True, 0.25).to(device)

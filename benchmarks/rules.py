@@ -29,7 +29,7 @@ def timer(section: Any) -> Callable[[], tuple[float, float]]:
     backbone = create_backbone("mlp", BackboneSpec(channels=1, height=28, width=28))
     network = Network(backbone, LinearHead(backbone.feature_size, 10))
     phase = Phase("main", Schedule(1, 1e-3, 2e-4, BATCH), network)
-    choice = OptimizerChoice.parse(section, "all")
+    choice = OptimizerChoice.parse({"name": section} if isinstance(section, str) else section)
     optimizer = choice.build(network, phase.enter(network), phase.schedule)
     pixels = torch.randint(256, (BATCH, 28, 28, 1), dtype=torch.uint8)
     raw = RawBatch(pixels, torch.randint(10, (BATCH,)), torch.rand(BATCH, DRAWS))

@@ -13,6 +13,8 @@ from .parts.reference_keys import without_keys
 from .parts.ridge import Sums, add_rows, require_room, ridge_weights
 
 Rows = list[tuple[Tensor, Tensor]]  # batches of features, with their labels
+#: The regression gives scores near 0 or 1, whose plain softmax is nearly flat. No rank changes.
+_SCALE = 10.0
 
 
 class AnalyticHead(nn.Module):
@@ -41,7 +43,7 @@ class AnalyticNetwork(Network):
     """While the backbone trains, the head is zero and `auxiliary` answers. Then they swap."""
 
     def classify(self, features: Tensor) -> Tensor:
-        scores = self.head(features).to(features.dtype)
+        scores = _SCALE * self.head(features).to(features.dtype)
         return scores if self.auxiliary is None else scores + self.auxiliary(features)
 
 

@@ -35,8 +35,8 @@ class APERAdapter(AdapterLearner):
         tuned_epoch: Epochs = Field(20, description="Epochs in which the adapters learn task 0.")
 
     @classmethod
-    def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return adam_as_adamw(super().translate_keys(values))
+    def translate_reference(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return adam_as_adamw(values)
 
     def before_task(self) -> None:
         if self.task.index:

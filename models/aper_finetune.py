@@ -26,7 +26,7 @@ from . import (
     new_class_cross_entropy,
     register_learner,
 )
-from .parts.reference_keys import adam_as_adamw, is_pilots, without_keys
+from .parts.reference_keys import adam_as_adamw, as_in_pilot, is_pilots, without_keys
 
 
 @register_learner("aper_finetune")
@@ -65,8 +65,13 @@ class APERFinetune(Learner):
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
         if is_pilots(values):
             values = without_keys(values, "ffn_num", "vpt_type", "prompt_token_num")
-            rate = {"finetune_lr": values.pop("init_lr")} if "init_lr" in values else {}
-            values = {"start_pretrained": True} | rate | values
+        return as_in_pilot(values, start_pretrained=True)
+
+    @classmethod
+    def translate_reference(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if is_pilots(values) and "init_lr" in values:
+            values = {"finetune_lr": values["init_lr"]} | values
+            del values["init_lr"]
         return adam_as_adamw(values)
 
     def before_task(self) -> None:

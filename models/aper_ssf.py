@@ -38,7 +38,11 @@ class APERSSF(APERAdapter):
 
     @classmethod
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return adam_as_adamw(without_keys(values, "ffn_num", "vpt_type", "prompt_token_num"))
+        return without_keys(values, "ffn_num", "vpt_type", "prompt_token_num")
+
+    @classmethod
+    def translate_reference(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return adam_as_adamw(values)
 
     def adapted(self, vit: TokenViT) -> TokenViT:
         width = vit.feature_size

@@ -44,7 +44,11 @@ class APERVPT(APERAdapter):
 
     @classmethod
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return adam_as_adamw(as_in_pilot(without_keys(values, "ffn_num"), zero_prompts=True))
+        return as_in_pilot(without_keys(values, "ffn_num"), zero_prompts=True)
+
+    @classmethod
+    def translate_reference(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return adam_as_adamw(values)
 
     def adapted(self, vit: TokenViT) -> TokenViT:
         options, width = self.options, vit.feature_size

@@ -30,6 +30,8 @@ from . import (
 from .parts.lookahead import having_seen
 from .parts.reference_keys import without_keys
 
+AS_IN_PYCIL = {"mask_own_entry": False, "keep_old_biases": False, "freeze_statistics": False}
+
 
 class FusedHead(nn.Module):
     """Reads the older backbones' features f and the newest one's g (Wang et al., ICLR 2023).
@@ -88,6 +90,7 @@ class BEEF(ExemplarLearner):
 
     class Options(CosineOptions, MemoryOptions):
         defaults = {"fixed_memory": True}
+        former_defaults = AS_IN_PYCIL
 
         expansion_epochs: Epochs = Field(170, description="Epochs of expansion.")
         fusion_epochs: Epochs = Field(60, description="Epochs of fusion.")
@@ -95,9 +98,9 @@ class BEEF(ExemplarLearner):
         energy_weight: Weight = Field(0.01, description="Weight λ of the energy loss.")
         logits_alignment: PositiveFloat = Field(1.7, description="Divides old tasks' logits.")
         reduce_batch_size: bool = Field(False, description="Shrink batches as backbones are added.")
-        mask_own_entry: bool = Field(False, description="The energy loss hides only an image's ỹ.")
-        keep_old_biases: bool = Field(False, description="Keep earlier heads' biases and β.")
-        freeze_statistics: bool = Field(False, description="Run frozen backbones in eval mode.")
+        mask_own_entry: bool = Field(True, description="The energy loss hides only an image's ỹ.")
+        keep_old_biases: bool = Field(True, description="Keep earlier heads' biases and β.")
+        freeze_statistics: bool = Field(True, description="Run frozen backbones in eval mode.")
 
     cflat_phases = ("expansion",)
     needs_new_classes = "it fuses heads that each know the classes of one task"
@@ -105,6 +108,10 @@ class BEEF(ExemplarLearner):
     @classmethod
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
         return without_keys(values, fixed={"is_compress": False})
+
+    @classmethod
+    def translate_reference(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return AS_IN_PYCIL | values
 
     def new_head(self, features: int) -> nn.Module:
         return FusedHead(features, [], self.task.total)

@@ -1,6 +1,7 @@
 """Bias correction."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from pydantic import Field
@@ -21,6 +22,8 @@ from . import (
     distillation,
     register_learner,
 )
+
+AS_IN_PYCIL = {"double_softmax": True}
 
 
 class CorrectedHead(nn.Module):
@@ -54,15 +57,20 @@ class BiC(ExemplarLearner):
 
     class Options(MainOptions, MemoryOptions):
         defaults = {"milestones": [60, 100, 140]}
+        former_defaults = AS_IN_PYCIL
 
         T: Temperature = 2.0
         split_ratio: float = Field(0.1, gt=0, lt=1, description="Share of a quota held out.")
         double_softmax: bool = Field(
-            True, description="Fit the correction by cross-entropy on probabilities, as PyCIL does."
+            False, description="Fit the correction on probabilities, as PyCIL does."
         )
 
     distils = True
     needs_new_classes = "it corrects the new classes' logits against the old ones"
+
+    @classmethod
+    def translate_reference(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return AS_IN_PYCIL | values
 
     def new_head(self, features: int) -> nn.Module:
         return CorrectedHead(features, self.task.total)

@@ -32,6 +32,7 @@ from .parts.reference_keys import without_keys
 
 #: The weight of L_ot in the first epoch, and the steps after which Ŵ_old is found anew.
 FIRST_WEIGHT, PERIOD = 0.001, 30
+AS_IN_PYCIL = {"centres_from_exemplars": False, "always_transport_back": False}
 
 
 def transport_plan(cost: Tensor, entropy: float) -> Tensor:
@@ -53,16 +54,17 @@ class COIL(ExemplarLearner):
 
     class Options(MainOptions, MemoryOptions):
         defaults = {"epochs": 160, "milestones": [80, 120], "weight_decay": 5e-4}
+        former_defaults = AS_IN_PYCIL
 
         T: Temperature = 2.0
         sinkhorn: PositiveFloat = Field(0.464, description="Weight of the transport's entropy.")
         norm_term: PositiveFloat = Field(3.0, description="p of the p-norm between class centres.")
         reg_term: Weight = Field(1e-3, description="Weight γ of the transport to the old classes.")
         centres_from_exemplars: bool = Field(
-            False, description="Take old centres from exemplars. PyCIL reads all old images."
+            True, description="Take old centres from exemplars. PyCIL reads all old images."
         )
         always_transport_back: bool = Field(
-            False, description="Find Ŵ_old also when K > 2N, where PyCIL's overflows to zero."
+            True, description="Find Ŵ_old also when K > 2N, where PyCIL's overflows to zero."
         )
 
     default_backbone = "cosine_resnet32"
@@ -72,6 +74,10 @@ class COIL(ExemplarLearner):
     @classmethod
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
         return without_keys(values, "calibration_term")
+
+    @classmethod
+    def translate_reference(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return AS_IN_PYCIL | values
 
     @property
     def reads_old_data(self) -> bool:

@@ -1,7 +1,6 @@
 """Dynamic gradient reweighting."""
 
 import math
-from typing import Any
 
 import torch
 from pydantic import Field
@@ -51,6 +50,8 @@ class DGR(ExemplarLearner):
     """
 
     class Options(TwoCosines, MemoryOptions):
+        aliases = {"lambda": "lamda"}
+
         T: Temperature = 2.0
         lamda: Weight = Field(1.0, description="λ, the weight of distillation in the backbone.")
         gammar_r: Weight = Field(1.0, description="γ, by which the new classes' rows are damped.")
@@ -59,10 +60,6 @@ class DGR(ExemplarLearner):
     trial_keys = PretrainedLearner.trial_keys | {"init_epoch": 200, "epochs": 200}
     distils = True
     needs_new_classes = "it balances the new classes' gradients against the old ones'"
-
-    @classmethod
-    def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return {"lamda" if key == "lambda" else key: value for key, value in values.items()}
 
     def before_task(self) -> None:
         super().before_task()

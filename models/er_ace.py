@@ -37,10 +37,12 @@ class ERACE(ReservoirLearner):
     """
 
     class Options(ReservoirLearner.Options):
+        former_defaults = {"mask_latest": False}
+
         use_custom_classifier: bool = Field(True, description="A cosine head, not a linear one.")
         task_free: bool = Field(False, description="Mask and replay in the first task too.")
         mask_latest: bool = Field(
-            False, description="Also mask the highest class so far when it is absent from a batch."
+            True, description="Also mask the highest class so far when it is absent from a batch."
         )
 
     def before_task(self) -> None:

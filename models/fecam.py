@@ -60,8 +60,8 @@ class FeCAM(AdapterLearner):
     statistics: ClassStatistics
 
     @classmethod
-    def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return adam_as_adamw(super().translate_keys(values))
+    def translate_reference(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return adam_as_adamw(values)
 
     def before_task(self) -> None:
         if self.task.index == 0:

@@ -70,6 +70,7 @@ class FOSTER(ExemplarLearner):
             return {} if aligns else {"wa_value": "is_teacher_wa and is_student_wa are false"}
 
     cflat_phases = ("boosting",)
+    optimizer_defaults = {"rho": 0.02}  # As in the FLAD paper.
 
     def grow(self) -> None:
         previous = self.network if self.task.index == 1 else self.student
@@ -139,9 +140,6 @@ class FOSTER(ExemplarLearner):
 
     def other_networks(self) -> dict[str, nn.Module]:
         return {"student": self.student if self.task.index else self.network}
-
-    def kept_backbones(self) -> list[nn.Module]:
-        return [(self.student if self.task.index else self.network).backbone]
 
     def _head_mask(self) -> Tensor:
         mask = torch.ones_like(self.network.head.weight)

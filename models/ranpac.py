@@ -83,7 +83,11 @@ class RanPAC(AdapterLearner):
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
         values = super().translate_keys(values)
         values = without_keys(values, "use_simplecil", fixed={"use_RP": True})
-        return adam_as_adamw(as_in_pilot(values, ridge=None))
+        return as_in_pilot(values, ridge=None)
+
+    @classmethod
+    def translate_reference(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return adam_as_adamw(values)
 
     def before_task(self) -> None:
         if self.task.index == 0:

@@ -14,12 +14,14 @@ from .foster import FOSTER
 from .icarl import ICaRL
 
 Shares = Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=1)]
+AS_IN_PYCIL = {"rank_in_eval_mode": False}
 
 
 class RateOptions(MemoryOptions):
     """How each task divides the memory."""
 
     defaults = {"fixed_memory": False}
+    former_defaults = AS_IN_PYCIL
 
     m_rate_list: Shares = Field(
         [0.8, 0.8, 0.6, 0.6, 0.6, 0.6],
@@ -33,7 +35,7 @@ class RateOptions(MemoryOptions):
         None, ge=1, description="n in the budget; null is the size of the largest class so far."
     )
     rank_in_eval_mode: bool = Field(
-        False, description="Rank the first task's classes without moving BatchNorm's statistics."
+        True, description="Rank the first task's classes without moving BatchNorm's statistics."
     )
 
     def switched_off(self) -> dict[str, str]:
@@ -62,6 +64,10 @@ class RMM(ExemplarLearner):
         if values.get("fixed_memory"):
             raise InputError("fixed_memory: must be false, since RMM's rates set the quotas.")
         return values | {"fixed_memory": False}
+
+    @classmethod
+    def translate_reference(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return AS_IN_PYCIL | values
 
     def describe_memory(self) -> str:
         return (

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..convs import FrozenBackbone
-from ..utils.config_files import merge
 from . import (
     Batch,
     Fit,
@@ -44,6 +43,7 @@ class SLCA(PretrainedLearner):
     class Options(MainOptions):
         defaults = {"batch_size": 64, "epochs": 20, "milestones": [18]}
         defaults |= {"lrate": 0.01, "weight_decay": 5e-4}
+        aliases = {"bcb_lrscale": "optimizer.backbone_lr_scale"}
 
         ca_epochs: int = Field(3, ge=0, description="Epochs of the alignment; 0 skips it.")
         ca_with_logit_norm: float = Field(0.1, description="κ; at 0 or below the loss is CE(z, y).")
@@ -61,12 +61,11 @@ class SLCA(PretrainedLearner):
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
         values = without_keys(values, "model_postfix", "save_before_ca")
         values = as_in_pilot(values, ca_with_logit_norm=0)
-        if (scale := values.pop("bcb_lrscale", None)) is None:
+        section = dict(values.get("optimizer", {}))
+        if section.get("backbone_lr_scale") != 0:
             return values
-        if scale == 0:
-            return {"freeze_backbone": True} | values
-        section = merge(values, {"optimizer": {}})["optimizer"]
-        return values | {"optimizer": {"backbone_lr_scale": scale} | section}
+        del section["backbone_lr_scale"]
+        return {"freeze_backbone": True} | values | {"optimizer": section}
 
     def before_task(self) -> None:
         if self.task.index == 0:

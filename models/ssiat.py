@@ -88,7 +88,7 @@ class SSIAT(PretrainedLearner):
     homes: list[int]
 
     @classmethod
-    def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
+    def translate_reference(cls, values: dict[str, Any]) -> dict[str, Any]:
         return adam_as_adamw(values)
 
     def before_task(self) -> None:

@@ -11,6 +11,8 @@ from . import Batch, InputError, Phase, TaskData, cosines, named_sum, register_l
 from .parts.prototype_replay import PrototypeLearner, PrototypeOptions
 from .parts.reference_keys import without_keys
 
+AS_IN_PYCIL = {"strongly_augmented_tasks": [1]}
+
 
 @register_learner("ssre")
 class SSRE(PrototypeLearner):
@@ -23,10 +25,11 @@ class SSRE(PrototypeLearner):
 
     class Options(PrototypeOptions):
         defaults = {"lambda_fkd": 1.0, "weight_decay": 5e-4}
+        former_defaults = AS_IN_PYCIL
 
         init_batch_size: int = Field(64, ge=1, description="Images per step in the first task.")
         strongly_augmented_tasks: list[NonNegativeInt] = Field(
-            [1], description="The tasks, counted from 0, that add AutoAugment and Cutout."
+            [0], description="The tasks, counted from 0, that add AutoAugment and Cutout."
         )
 
     default_backbone = "resnet18_rep"
@@ -37,6 +40,10 @@ class SSRE(PrototypeLearner):
     @classmethod
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
         return without_keys(values, "mode", "threshold")
+
+    @classmethod
+    def translate_reference(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return AS_IN_PYCIL | values
 
     def adapted_layers(self) -> list[AdaptedConvNorm]:
         layers = [m for m in self.network.backbone.modules() if isinstance(m, AdaptedConvNorm)]

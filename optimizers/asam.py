@@ -12,7 +12,8 @@ from .rule import Passes, Radius, Rule, register_optimizer
 class ASAM(Rule):
     """Adaptive SAM: d = g(w + ρ·T⊙unit(T⊙g(w))) (Kwon et al., ICML 2021).
 
-    T = |w| + η in the parameters whose name contains "weight", and 1 in the others.
+    T = |w| + η in every matrix and filter, whatever its name, and in the vectors that are named
+    "weight", such as a norm's scales. In other vectors, such as biases, T = 1.
     """
 
     replayable = True
@@ -25,6 +26,6 @@ class ASAM(Rule):
         return Passes(gradients=2)
 
     def search(self, probe: Probe) -> Tensor:
-        weighs = probe.mask(lambda name: "weight" in name)
+        weighs = probe.mask(lambda name: "weight" in name) | probe.matrices()
         scale = torch.where(weighs, probe.weights.abs() + self.eta, 1)
         return probe.gradient(scale * probe.towards(scale * probe.gradient(), self.rho))

@@ -21,9 +21,13 @@ class CFlatPlus(Rule):
     depends on the data, so a GPU cannot replay these steps.
     """
 
+    former_defaults = {"level": 5.0}
+
     rho: Radius = 0.2
     lamb: float = Field(0.2, ge=0, description="Weight λ of the first-order term.")
-    level: float = Field(5.0, description="The first A, on the scale of the gradient's norm.")
+    level: float | None = Field(
+        None, description="The first A; null is the norm of a phase's first gradient."
+    )
     slope: float = Field(0.01, ge=0, description="How fast the threshold rises towards A.")
     midpoint: float = Field(80.0, description="The step at which the threshold is half of A.")
     feedback: float = Field(0.005, ge=0, description="Rate at which A follows the gradient's norm.")
@@ -34,9 +38,11 @@ class CFlatPlus(Rule):
         return Passes(gradients=2.5)
 
     def search(self, probe: Probe) -> Tensor:
-        g0, level = probe.gradient(), probe.recall("A", default=self.level)
+        g0 = probe.gradient()
+        length = float(norm(g0))
+        level = probe.recall("A", default=length if self.level is None else self.level)
         rise = (1 + math.tanh(self.slope * (probe.step + 1 - self.midpoint) / 2)) / 2
-        error = level * rise - float(norm(g0))
+        error = level * rise - length
         probe.store("A", level - self.feedback * error)
         if error > 0:
             return g0

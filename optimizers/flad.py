@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .periodic import Periodic
 from .probe import Probe
-from .rule import Passes, Radius, register_optimizer
+from .rule import Length, Passes, Radius, register_optimizer
 
 
 @register_optimizer("flad")
@@ -26,7 +26,7 @@ class FLAD(Periodic):
     replayable = True
 
     rho: Radius = 0.2
-    gamma: float = Field(0.04, ge=0, description="Weight γ of the first-order term; 0 is FLAD-0th.")
+    gamma: Length = Field(0.04, description="Weight γ of the first-order term; 0 is FLAD-0th.")
     sigma: float = Field(1.0, ge=0, description="Share σ of the running average that is removed.")
     lambda0: float = Field(0.9, ge=0, le=1, description="Decay λ₀ of the gradient's average.")
     lambda1: float = Field(0.9, ge=0, le=1, description="Decay λ₁ of the average of h.")

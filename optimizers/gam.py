@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .periodic import Periodic
 from .probe import Probe
-from .rule import Passes, Radius, register_optimizer
+from .rule import Length, Passes, Radius, register_optimizer
 
 
 @register_optimizer("gam")
@@ -18,7 +18,7 @@ class GAM(Periodic):
     replayable = True
 
     rho: Radius = 0.2
-    gamma: float = Field(0.04, ge=0, description="Weight γ of the first-order term.")
+    gamma: Length = Field(0.04, description="Weight γ of the first-order term.")
 
     @property
     def passes(self) -> Passes:

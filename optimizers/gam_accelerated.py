@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .cflat import four_gradients
 from .probe import Probe
-from .rule import Passes, Radius, Rule, register_optimizer
+from .rule import Length, Passes, Radius, Rule, register_optimizer
 from .vectors import orthogonal
 
 
@@ -20,7 +20,7 @@ class AcceleratedGAM(Rule):
     replayable = True
 
     rho: Radius = 0.2
-    rho0: float = Field(0.02, ge=0, description="Radius ρ₀ of the two inner perturbations.")
+    rho0: Length = Field(0.02, description="Radius ρ₀ of the two inner perturbations.")
     beta0: float = Field(0.5, description="β₀: g₂ enters b with weight |1 − β₀|.")
     beta1: float = Field(0.6, ge=0, le=1, description="β₁: the share of g₁ in a.")
     gamma: float = Field(0.03, ge=0, description="Weight γ of the orthogonal part.")

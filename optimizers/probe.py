@@ -140,9 +140,16 @@ class Probe:
     def mask(self, chosen: Callable[[str], bool]) -> Tensor:
         """Return a vector that is true in the parameters whose name is `chosen`."""
         names: dict[Tensor, str] = {p: name for name, p in self._model.named_parameters()}
+        return self._where(lambda parameter: bool(chosen(names.get(parameter, ""))))
+
+    def matrices(self) -> Tensor:
+        """Return a vector that is true in the parameters of two or more dimensions."""
+        return self._where(lambda parameter: parameter.dim() > 1)
+
+    def _where(self, chosen: Callable[[Tensor], bool]) -> Tensor:
         found = torch.empty(self._space.size, dtype=torch.bool, device=self._space.device)
         for parameter, part in zip(self._space.parameters, self._space.split(found), strict=True):
-            part.fill_(bool(chosen(names.get(parameter, ""))))
+            part.fill_(chosen(parameter))
         return found
 
     def recall(self, name: str, default: Value | None = None) -> Any:

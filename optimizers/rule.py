@@ -3,14 +3,17 @@
 import inspect
 import logging
 from collections.abc import Callable, Hashable
-from typing import Annotated, ClassVar, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
 from .probe import Probe
 
-Radius = Annotated[float, Field(ge=0, description="Perturbation radius ρ.")]
+#: Marks the options that are lengths in the space of the weights, and so suit some networks only.
+IS_LENGTH = "a length"
+Length = Annotated[float, Field(ge=0), IS_LENGTH]
+Radius = Annotated[Length, Field(description="Perturbation radius ρ.")]
 
 
 class Passes(NamedTuple):
@@ -33,6 +36,8 @@ class Rule(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
+    #: Where a default has changed, the one before. Run folders are named by the first defaults.
+    former_defaults: ClassVar[dict[str, Any]] = {}
     #: Whether each call of the closure should see a new batch.
     fresh_batches: ClassVar[bool] = False
     #: Whether it reads `Probe.momentum`, and takes its first pass away from the weights.

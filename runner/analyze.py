@@ -50,6 +50,7 @@ def analyze(
     data_path: str | Path | None = None,
     plugin: Paths = (),
     trust_plugins: bool = False,
+    allow_stale: bool = False,
     overwrite: bool = False,
     config: str | Path | None = None,
     **keys: Any,
@@ -66,7 +67,11 @@ def analyze(
         f"{chosen.batchnorm} mode, parameters: {', '.join(chosen.parameters) or 'all'}"
     )
     task = chosen.task if isinstance(chosen.task, int) else None
-    code: dict[str, Any] = {"plugin": plugin, "trust_plugins": trust_plugins}
+    code: dict[str, Any] = {
+        "plugin": plugin,
+        "trust_plugins": trust_plugins,
+        "allow_stale": allow_stale,
+    }
     opened = [load(p, task, device=device, data_path=data_path, **code) for p in user_paths(runs)]
     labels = distinguish([run.folder.config_values() for run in opened])
     together: Labelled = []

@@ -19,7 +19,9 @@ from ..utils.files import Paths, digest, user_path, write_json
 from ..utils.logs import log
 from ..utils.plotting import PAGE, literal, new_figure, save_figure
 from .load import CLASSIFIERS, TrainedRun, check_classifier, load
+from .store.memory import image_hashes
 from .training import evaluation
+from .training.extension import training_hashes
 
 _ROUNDING = (
     " A GPU may round differently each time, which can change one answer in a thousand. "
@@ -38,17 +40,25 @@ def evaluate(
     data_path: str | Path | None = None,
     plugin: Paths = (),
     trust_plugins: bool = False,
+    allow_stale: bool = False,
 ) -> dict[str, Any]:
     """Test a run on its own test images, or `on` a folder of class folders.
 
     Returns the `task`, its figures `now` and as `stored`, and whether they are `reproduced`; on a
-    folder the last two are None, and `unknown` names the classes left out. For the chosen
-    classifier it also returns the `classes`, worst first, and the path of the `confusion` picture.
+    folder the last two are None, `unknown` names the classes left out, and `trained_on` counts the
+    images that were left out because the run trained on them. For the chosen classifier
+    it also returns the `classes`, worst first, and the path of the `confusion` picture.
     """
     if on is not None and data_path is not None:
         raise InputError("--on scores other images and --data-path the run's own. Give one.")
     trained = load(
-        run, task, device=device, data_path=data_path, plugin=plugin, trust_plugins=trust_plugins
+        run,
+        task,
+        device=device,
+        data_path=data_path,
+        plugin=plugin,
+        trust_plugins=trust_plugins,
+        allow_stale=allow_stale,
     )
     learner, task, names = trained.learner, trained.task, trained.class_names
     check_classifier(classifier, learner)
@@ -59,11 +69,14 @@ def evaluate(
         if on is None:
             tests = trained.scenario(data_dir).test[: task + 1]
             samples = union(tests)
-            scores = evaluation.scores_from(learner, *learner.test_outputs(samples))
+            scores = evaluation.class_scores(learner, samples)
             found["now"] = evaluation.evaluate(learner, tests, scores)
             found |= _compare(trained, task, found["now"], trained_on, len(samples))
         else:
-            samples, found["unknown"] = _labelled_images(trained, user_path(on))
+            files, found["unknown"] = _labelled_files(trained, user_path(on))
+            unseen = _not_trained_on(trained, files, user_path(data_dir))
+            found["trained_on"] = len(files) - len(unseen)
+            samples = _as_samples(trained, unseen)
             scores = evaluation.class_scores(learner, samples)
             found["now"] = evaluation.figures(scores, samples.labels.to(trained.device))
             stem += f"-on-{_short_name(user_path(on))}"
@@ -97,7 +110,7 @@ def _compare(
     return {"stored": stored, "reproduced": rounding}
 
 
-def _labelled_images(run: TrainedRun, folder: Path) -> tuple[Samples, list[str]]:
+def _labelled_files(run: TrainedRun, folder: Path) -> tuple[dict[str, int], list[str]]:
     """Return a folder's images of the known classes, and the names of its other classes."""
     if splits := list_splits(folder) or listed_splits(folder):
         log.info("%s is split into training and test images. Using the test images.", folder)
@@ -116,9 +129,33 @@ def _labelled_images(run: TrainedRun, folder: Path) -> tuple[Samples, list[str]]
             f"{some(unknown, 20)}."
         )
     known = {file: labels[name] for name in classes if name in labels for file in classes[name]}
-    images = ImageFiles(list(known), run.layout.framing)
-    source = Source(images, np.array(list(known.values())), run.transform, run.device)
-    return source.select(np.arange(len(known))), unknown
+    return known, unknown
+
+
+def _not_trained_on(run: TrainedRun, files: dict[str, int], data_dir: Path) -> dict[str, int]:
+    if (trained_on := training_hashes(run.config, run.folder, data_dir)) is None:
+        log.warning(
+            "The run's training images are not at hand, so this cannot check that none of them "
+            "is scored. Pass the --data-dir that it was trained with."
+        )
+        return files
+    unseen = {}
+    for file, label in files.items():
+        # A run knows an image by its file if it streams, and otherwise by its pixels.
+        as_file = ImageFiles([file], run.layout.framing)
+        forms = as_file, as_file.decode([0])
+        if trained_on.isdisjoint(image_hashes(form, np.arange(1))[0] for form in forms):
+            unseen[file] = label
+    if not unseen:
+        raise InputError(f"The run has trained on all {len(files):,} of these images.")
+    if count := len(files) - len(unseen):
+        log.warning(f"Leaving out {count:,} of {len(files):,} images: the run trained on them.")
+    return unseen
+
+
+def _as_samples(run: TrainedRun, files: dict[str, int]) -> Samples:
+    images, labels = ImageFiles(list(files), run.framing), np.array(list(files.values()))
+    return Source(images, labels, run.transform, run.device).select(np.arange(len(files)))
 
 
 def _short_name(folder: Path) -> str:

@@ -42,20 +42,21 @@ def export(
     task: int | None = None,
     plugin: Paths = (),
     trust_plugins: bool = False,
+    allow_stale: bool = False,
     overwrite: bool = False,
 ) -> Path:
     """Write ONNX if `output` ends in .onnx, or else a torch.export program, and return its path.
 
     By default the file is model.pt2 in the run's folder.
     """
-    trained = load(run, task, plugin=plugin, trust_plugins=trust_plugins)
+    trained = load(run, task, plugin=plugin, trust_plugins=trust_plugins, allow_stale=allow_stale)
     name = "model" + ("" if task is None else f"-task-{task}")
     name += "" if classifier == "head" else f"-{classifier}"
     path = user_path(output) if output else trained.folder.path / f"{name}.pt2"
     _check_output(path)
     if path.exists() and not (overwrite or _is_an_export(path)):
         raise not_ours([path])
-    framing = trained.layout.framing
+    framing = trained.framing
     # The exporter does not expect channels-last weights.
     model = Classifier(trained, classifier).eval()
     model.to(memory_format=torch.contiguous_format)

@@ -33,7 +33,7 @@ def extend(
     trust_plugins: bool = False,
 ) -> Any:
     """Start a new run from a finished one and a folder of images, and return what `run` does."""
-    parent = load(run, plugin=plugin, trust_plugins=trust_plugins)
+    parent = load(run, plugin=plugin, trust_plugins=trust_plugins, allow_stale=allow_stale)
     config, path = parent.config, parent.folder.path.resolve()
     if not parent.folder.finished:
         raise InputError(f"{path} is unfinished. Finish it before extending it.")

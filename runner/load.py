@@ -15,6 +15,7 @@ from torch import Tensor
 from ..models import Learner, Network
 from ..models.core.state import restore_learner
 from ..utils.data import Samples
+from ..utils.data.image_files import Framing
 from ..utils.data.listing import some
 from ..utils.data.scenario import Layout, Scenario, union
 from ..utils.data.transform import Transform
@@ -23,10 +24,10 @@ from ..utils.files import Paths, user_path
 from ..utils.logs import log
 from ..utils.options import parse
 from ..utils.seeding import private_randomness
-from .config import Config, resolve, untrusted
-from .config.plugins import load_plugins, loaded_twins
+from .config import Config, resolve
+from .config.plugins import load_plugins, loaded_twins, untrusted
 from .config.settings import Machine
-from .store.code.stamp import Stamp, describe_changes
+from .store.code.stamp import Stamp, describe_changes, is_patch
 from .store.folder import RunFolder
 from .training.device.setup import choose_device, configured
 from .training.extension import load_data
@@ -46,10 +47,12 @@ def load(
     data_path: str | Path | None = None,
     plugin: Paths = (),
     trust_plugins: bool = False,
+    allow_stale: bool = False,
 ) -> "TrainedRun":
     """Open a run as it was after `task`, by default its last finished one.
 
-    The folder's own copies of plugins run only with `trust_plugins`.
+    The folder's own copies of plugins run only with `trust_plugins`. A run whose code has changed
+    since it was trained opens only with `allow_stale`.
     """
     load_plugins(plugin)
     folder = RunFolder(user_path(run))
@@ -59,9 +62,13 @@ def load(
         raise InputError(f"{folder.path} is not a run folder: it has no run.json.{hint}")
     config = _stored_config(folder, data_path, trust_plugins)
     stored, current = folder.stamp(), Stamp.of(config)
-    unpaired = stored.code.keys() ^ current.code.keys()  # The folder's copies have other names.
+    # The folder's copies of the user's code have other names.
+    unpaired = {name for name in stored.code.keys() ^ current.code.keys() if not is_patch(name)}
     for change in describe_changes([n for n in stored.changed_in(current) if n not in unpaired]):
-        log.warning("Since %s was trained, %s.", folder.path, change)
+        stale = f"Since {folder.path} was trained, {change}, so its model may answer differently."
+        if not allow_stale:
+            raise StaleRunError(f"{stale} Undo the change, or pass --allow-stale to use it anyway.")
+        log.warning(stale)
     place = choose_device(parse(Machine, {"device": device}).device)
     return TrainedRun(folder, config, folder.layout(), place, 0).after(task)
 
@@ -142,6 +149,11 @@ class TrainedRun:
         return self.folder.figures() or {}
 
     @property
+    def framing(self) -> Framing:
+        """How new image files are read: upright, even if the run's data set is read as stored."""
+        return replace(self.layout.framing, as_stored=False)
+
+    @property
     def transform(self) -> Transform:
         """From framed uint8 pixels (n, height, width, channels) to the network's input."""
         return Transform(self.layout.mean, self.layout.std).to(self.device)
@@ -150,7 +162,7 @@ class TrainedRun:
         """Turn image files or Pillow images into the network's input, as testing does."""
         listed = [images] if isinstance(images, Picture) else images
         files = (i if isinstance(i, Image.Image) else str(user_path(i)) for i in listed)
-        pixels = np.stack([self.layout.framing.read(file)[0] for file in files])
+        pixels = np.stack([self.framing.read(file)[0] for file in files])
         return self.transform(torch.from_numpy(pixels).to(self.device))
 
     def samples(

@@ -47,13 +47,21 @@ def predict(
     device: str = "auto",
     plugin: Paths = (),
     trust_plugins: bool = False,
+    allow_stale: bool = False,
 ) -> list[dict[str, Any]]:
     """Classify image files, or all the images in folders, by the "head" or the "nearest-mean".
 
     Each answer has `image`, `class` and `probability`. Its `probabilities` are those of the `top`
     likeliest classes, highest first, or of all if `top` is None.
     """
-    trained = load(run, task, device=device, plugin=plugin, trust_plugins=trust_plugins)
+    trained = load(
+        run,
+        task,
+        device=device,
+        plugin=plugin,
+        trust_plugins=trust_plugins,
+        allow_stale=allow_stale,
+    )
     return list(answers(trained, images, classifier, top))
 
 
@@ -64,7 +72,7 @@ def answers(
     if top is not None and top < 1:
         raise InputError(f"top: must be at least 1, not {top}.")
     files, model, known = _image_files(images), Classifier(run, classifier), run.class_names
-    source = ImageFiles(files, run.layout.framing)
+    source = ImageFiles(files, run.framing)
     for start in range(0, len(files), _BATCH):
         rows = range(start, min(start + _BATCH, len(files)))
         with run.arithmetic(), torch.no_grad():

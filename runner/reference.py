@@ -15,7 +15,7 @@ from ..utils.options import default_values
 from .config import without
 from .config.optimizer_choice import OptimizerOptions
 from .config.settings import Machine, Settings, StepEvaluation
-from .sweep.definition import SlurmOptions
+from .sweep.file import SlurmOptions
 
 Models = Mapping[str, type[BaseModel]]
 

@@ -74,7 +74,8 @@ def _write_final_sweep(
         if digest(cell.config.identity()) not in judged:
             raise InputError(f"Every setting has a failed run in the case of {cell.title}.")
     for choice in choices:
-        (log.warning if choice.group.marks else log.info)("Chosen on validation: %s", choice)
+        tell = log.warning if choice.group.marks or choice.doubts else log.info
+        tell("Chosen on validation: %s", choice)
     files = OwnFiles(user_path(output), "rerun", overwrite)
     path = files.add(f"{tuning.name}-final.json", as_json(_final_file(tuning, choices, seeds)))
     files.write()
@@ -94,9 +95,11 @@ def _final_file(tuning: Sweep, choices: list[Choice], seeds: Sequence[int]) -> d
     following = range(max(used) + 1, max(used) + 1 + max(len(used), _FEWEST_SEEDS))
     last = [(name, value) for name, value in tuning.last if name not in (key, "plugins+")]
     file = tuning.file.model_dump(mode="json", exclude_unset=True, exclude={"select"})
-    base = without(file.get("base", {}) | dict(last), key, "val_fraction")
+    base = list(tuning.file.base)
     if any(name == "plugins+" for name, _ in tuning.last):
-        base["plugins"] = configs[0].machine.plugins
+        base.append({"plugins": configs[0].machine.plugins})
+    # The file's own overrides may depend on these, and must not beat them.
+    base += [{name: value} for name, value in last]
     settings = [{name: value} for name, value in [*last, ("val_fraction", 0.0)]]
     if (plot := tuning.file.plot) and {plot.x, plot.panels} & {*over}:
         del file["plot"]
@@ -108,10 +111,17 @@ def _final_file(tuning: Sweep, choices: list[Choice], seeds: Sequence[int]) -> d
         "axes": without(file["axes"], key) | {key: list(dict.fromkeys(seeds or following))},
         "overrides": [*file.get("overrides", []), *({"when": {}, "set": s} for s in settings)],
         "chosen": [
-            {"when": without(labels, *over), "use": {axis: labels[axis] for axis in over}}
-            for labels in (choice.group.labels for choice in choices)
+            {"when": without(place, *over), "use": {axis: place[axis] for axis in over}}
+            for place in (_place_of(choice, tuning) for choice in choices)
         ],
     }
+
+
+def _place_of(choice: Choice, tuning: Sweep) -> dict[str, Any]:
+    """Return where the winner stands on the axes along which runs are not averaged."""
+    identity = choice.group.runs[0].identity
+    place = next(cell.place for cell in tuning.cells if cell.config.identity() == identity)
+    return {axis: place[axis] for axis in choice.group.labels}
 
 
 def _require_the_winners(final: Sweep, tuning: Sweep, choices: list[Choice]) -> None:

@@ -51,7 +51,7 @@ def run(
     Returns the content of results.json with the run's `folder` added: one dict, or a list of them
     if the config has several seeds. A `dry_run` returns its `config`, `phases` and `folders`.
     """
-    flags: list[tuple[str, Any]] = [("cflat", True), ("recipe", "cflat")] if cflat else []
+    flags: list[tuple[str, Any]] = [("cflat", True)] if cflat else []
     flags += [(key, value) for key, value in (("rho", rho), ("lamb", lamb)) if value is not None]
     launch = Launch(user_path(output), user_path(data_dir), fresh, allow_stale, quiet)
     with to_console(quiet):

@@ -20,12 +20,15 @@ FILE = DATA / "golden.json"
 #: Float64 rounding differs between processors by about 1e-13 over these steps.
 TOLERANCE = 1e-8
 load_learners()
+SLIPPED = ("beefiso", "bic", "coil", "er_ace", "rmm-foster", "rmm-icarl", "ssre")
 OPTIONS = {
     "bic": {"split_ratio": 0.34},
     "foster": {"oofc": "az", "is_teacher_wa": True, "is_student_wa": True},
     "joint": {"grow_batch": True},
     "ranpac": {"ridge": None},
 }
+#: The references' slips, under which these learners' first numbers were recorded.
+SLIPS = {name: LEARNERS[name].Options.former_defaults for name in SLIPPED}
 RULES = {
     "sgd": {"nesterov": True},
     "adam": {},
@@ -39,7 +42,7 @@ RULES = {
     "asam": {},
     "gsam": {},
     "fsam": {},
-    "looksam": {"period": 3},
+    "looksam": {"period": 3, "alpha": 0.7},
     "msam": {"rho": 0.3},
     "cflat_plus": {"level": 3.0, "midpoint": 0.0},
 }
@@ -47,7 +50,11 @@ SMALL = {"convnet_type": "mlp", "hidden_sizes": [12], "max_classes": 4}
 WIDE = {"max_classes": 2, "steps": 1, "batch_size": 4, "train_per_class": 2, "test_per_class": 2}
 MEASURED = {"measures": ["trace", "sharpness"], "probes": 2, "ascent_steps": 2}
 CASES = {
-    **{f"learner {name}": tiny(name, **OPTIONS.get(name, {})) for name in sorted(LEARNERS)},
+    **{
+        f"learner {name}": tiny(name, **OPTIONS.get(name, {}), **SLIPS.get(name, {}))
+        for name in sorted(LEARNERS)
+    },
+    **{f"mended {name}": tiny(name, **OPTIONS.get(name, {})) for name in SLIPS},
     **{
         f"rule {name}": tiny(max_classes=4, optimizer={"name": name, "lr": 0.02} | options)
         for name, options in RULES.items()

@@ -16,7 +16,6 @@ import flad
 from flad import InputError
 from flad.runner.config import load_config
 from flad.runner.store.folder import folder_name
-from flad.runner.sweep.cost import planned
 from flad.runner.sweep.definition import load_sweep
 from flad.runner.training.plan import plan_run
 from flad.utils.config_files import parse_value, read_config
@@ -179,12 +178,10 @@ def test_a_changed_key_that_another_switches_off_gets_a_warning(changes, idle):
     assert [note.partition(" has no effect, because ")[0] for note in notes] == idle.split()
 
 
-def test_a_sweep_over_a_key_that_is_switched_off_warns_once(caplog):
-    base = {"model_name": "foster", "dataset": "digits", "convnet_type": "mlp"}
-    base["fixed_memory"] = True
-    sweep = load_sweep(write_config({"base": base, "axes": {"memory_size": [20, 40, 80]}}))
-    planned(sweep.cells, Path("absent"))
-    assert caplog.text.count("memory_size has no effect, because fixed_memory is true") == 1
+def test_a_sweep_over_a_key_that_is_switched_off_is_refused():
+    base = {"model_name": "foster", "dataset": "digits", "fixed_memory": True}
+    with pytest.raises(InputError, match="memory_size has no effect, because fixed_memory is true"):
+        load_sweep(write_config({"base": base, "axes": {"memory_size": [20, 40, 80]}}))
 
 
 def test_a_learners_own_image_size_does_not_resize_the_data():
@@ -244,22 +241,12 @@ def test_set_beats_the_file_and_reaches_inside(capsys):
     assert (shown["optimizer"]["name"], shown["optimizer"]["rho"]) == ("flad", 0.1)
 
 
-def test_cflat_flags_select_the_rule_and_the_recipe(capsys):
-    shown = dry_run(
-        capsys, "--config", write_config(tiny("wa")), "--cflat", "--rho", "0.1", "--lamb", "0.3"
-    )
-    assert (shown["recipe"], shown["kd_weighting"]) == ("cflat", "equal")
-    assert [shown["optimizer"][key] for key in ("name", "rho", "lamb", "apply_to")] == [
-        "cflat",
-        0.1,
-        0.3,
-        ["main"],
-    ]
-
-
-def test_replacing_an_optimizer_says_what_it_drops(caplog):
-    config = load_config(tiny(optimizer={"name": "sgd", "momentum": 0}), [("optimizer", "sam")])
-    assert config.optimizer.options.momentum == 0.9 and "dropping momentum" in caplog.text
+def test_the_cflat_flags_choose_the_optimizer_alone(capsys):
+    file = write_config(tiny("wa"))
+    plain = dry_run(capsys, "--config", file)
+    shown = dry_run(capsys, "--config", file, "--cflat", "--rho", "0.1", "--lamb", "0.3")
+    chosen = {"name": "cflat", "rho": 0.1, "lamb": 0.3}
+    assert shown == plain | {"optimizer": plain["optimizer"] | chosen}
 
 
 def test_extends_merges_objects_and_finds_its_parent_beside_it():

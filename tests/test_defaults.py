@@ -42,9 +42,11 @@ TIMM = {"convnet_type": "timm:resnet18"}
         ({"optimizer": "sgd", "model_name": "pass"}, [0.01, 0.01], 1),
         ({"optimizer": "plain", "model_name": "pass"}, [0.001, 0.001], 1),
         (TIMM | {"pretrained": False}, [0.1, 0.1], 1),
-        (TIMM | {"init_lr": 0.02}, [0.02, 0.1], 1),
-        (TIMM, [0.01, 0.01], 0.1),
-        (TIMM | {"optimizer": "adam"}, [0.001, 0.001], 0.1),
+        (TIMM | {"init_lr": 0.02}, [0.02, 0.01], 0.01),
+        (TIMM | {"optimizer.lr": 0.02}, [0.02, 0.02], 0.01),
+        (TIMM | {"optimizer.backbone_lr_scale": 0.5}, [0.01, 0.01], 0.5),
+        (TIMM, [0.01, 0.01], 0.01),
+        (TIMM | {"optimizer": "adam"}, [0.001, 0.001], 0.01),
     ],
 )
 def test_rates_suit_the_base_and_the_backbone_unless_they_are_given(keys, rates, backbone):

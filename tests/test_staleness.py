@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, cli, edit_source, interrupted, tiny, train, write_config
+from helpers import ROOT, cli, edit_source, interrupted, tiny, train, write_config, write_images
 
 import flad
 from flad.models.icarl import ICaRL
@@ -37,6 +37,7 @@ def states(folder="runs"):
         ("models/wa.py", "Weight alignment", "Other words", False),
         ("models/wa.py", "1 - old_share", "(1  # why\n - old_share)", False),
         ("models/parts/losses.py", "return", "return 2 *", True),
+        ("models/parts/prompts.py", "return", "return 2 *", False),
         ("models/core/exemplars.py", "argmin", "argmax", True),
         ("models/core/expansion.py", "return", "return 2 *", True),
         ("models/icarl.py", "=kept", "=-kept", False),
@@ -295,3 +296,84 @@ def test_a_library_outside_site_packages_is_not_the_users_code(tmp_path):
         (tmp_path / name).write_text("tool/__init__.py,sha256=x,1\n")
     assert is_library(str(tmp_path / "tool/__init__.py"))
     assert not is_library(str(tmp_path / "mine.py"))
+
+
+def test_a_part_counts_for_the_learners_that_are_built_from_it(monkeypatch):
+    stamp = Stamp.of(load_config(tiny("l2p")))
+    edit_source(monkeypatch, "models/parts/prompts.py", "-weight", "weight")
+    assert stamp.changed_on_disk() == ["models/parts/prompts.py"]
+
+
+def doubled(self, batch):
+    return 2 * flad.Learner.loss(self, batch)
+
+
+@pytest.mark.parametrize(
+    ("target", "value"),
+    [
+        ("flad.models.icarl.ICaRL.loss", doubled),
+        ("flad.models.icarl.ICaRL.loss", flad.Learner.loss),
+        ("flad.models.icarl.ICaRL.cflat_phases", ("initial",)),
+        ("flad.models.icarl.distillation", lambda logits, *_: 0 * logits.sum()),
+        ("flad.models.core.pretrained.COSINE_SCALE", 5.0),
+        ("flad.models.core.network.Network.classify", lambda self, f: 2 * self.head(f)),
+    ],
+)
+def test_an_assignment_to_the_toolboxs_code_counts_as_an_edit(target, value, monkeypatch):
+    plain = train(small("icarl"))
+    with monkeypatch.context() as patch:
+        patch.setattr(target, value)
+        with pytest.raises(flad.StaleRunError, match=target.rpartition(".")[2]):
+            train(small("icarl"))
+        patched = train(small("icarl"), "other")
+        assert train(small("icarl"), "other")["stale"] == []
+    assert train(small("icarl")) == plain
+    assert len({run.code for run in find_runs(["runs", "other"])}) == 2
+    with pytest.raises(flad.StaleRunError):
+        flad.load(patched["folder"])
+
+
+LOGGING = """
+import flad, torch, types
+LOG, STATE, PRIOR, steps = [], {"calls": 0, "weight": 1.0}, torch.ones(1), 0
+NOTES = types.SimpleNamespace(last=None, scale=3.0)
+
+@flad.register_learner("mine")
+class Mine(flad.ExemplarLearner):
+    history = []
+
+    def loss(self, batch):
+        return STATE["weight"] * NOTES.scale * super().loss(batch) + PRIOR.add(1).sum()
+
+    def after_task(self, data):
+        global steps
+        steps += 1
+        STATE["calls"] += 1
+        NOTES.last = self.task.index, steps
+        LOG.append(len(LOG))
+        self.history.append(steps)
+"""
+
+
+def test_what_a_notebooks_learner_logs_to_is_no_part_of_its_code():
+    exec(LOGGING, {"__name__": "__main__"})
+    flad.run(small("mine", seed=[1, 2]), quiet=True)
+    flad.run(small("mine", seed=[1, 2]), quiet=True)
+    assert [cell["n"] for cell in flad.report("runs", formats="none").table] == [2, 2]
+    for old, new in (('"weight": 1.0', '"weight": 2.0'), ("=3.0", "=4.0"), ("ones(1)", "ones(2)")):
+        exec(LOGGING.replace(old, new), {"__name__": "__main__"})
+        with pytest.raises(flad.StaleRunError):
+            flad.run(small("mine", seed=1), quiet=True)
+
+
+@pytest.mark.parametrize("verb", ["predict", "evaluate", "export", "analyze", "extend"])
+def test_no_command_uses_a_stale_run_unasked(verb, monkeypatch, capsys):
+    folder = train(small())["folder"]
+    write_images("more", ["x"], 5, size=8)
+    rest = {"predict": ["more"], "extend": ["--data-path", "more"], "analyze": ["--samples", 8]}
+    edit_source(monkeypatch, "models/wa.py", "1 - old_share", "1 + old_share")
+    code, _, error = cli(capsys, verb, folder, *rest.get(verb, []))
+    assert code == 3 and "models/wa.py" in error and "--allow-stale" in error
+    assert flad.load(folder, allow_stale=True).task == 1
+    if verb in ("predict", "evaluate"):
+        assert cli(capsys, verb, folder, *rest.get(verb, []), "--allow-stale")[0] == 0

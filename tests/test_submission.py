@@ -16,7 +16,8 @@ import flad
 from flad.runner.report.sources import read_sources
 from flad.runner.store.runs import find_runs
 from flad.runner.sweep import slurm
-from flad.runner.sweep.definition import SlurmOptions, load_sweep
+from flad.runner.sweep.definition import load_sweep
+from flad.runner.sweep.file import SlurmOptions
 from flad.runner.sweep.jobs import Job
 from flad.runner.training.assembly import Launch
 from flad.runner.training.signals import Interrupted

@@ -287,11 +287,12 @@ def test_set_replaces_an_axis_and_beats_overrides():
         load_config(file)
 
 
-def test_set_need_only_fit_the_chosen_slice():
+def test_set_need_only_fit_the_chosen_slice(caplog):
     grid = load_sweep(sweep_file({"optimizer": ["sgd", "flad"]}), [("optimizer.gamma", 0.1)])
     assert [cell.config.optimizer.rule.gamma for cell in grid.only(["optimizer=flad"])] == [0.1]
     with pytest.raises(InputError, match=r"optimizer=sgd: optimizer\.gamma"):
-        grid.only([])
+        grid.only(["optimizer=sgd"])
+    assert len(grid.only([])) == 2 and "1 of the 2 runs have no key optimizer.gamma" in caplog.text
 
 
 def test_selection_reads_validation_accuracy_alone(capsys):

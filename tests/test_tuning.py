@@ -46,7 +46,21 @@ def test_a_tuning_report_shows_validation_scores_alone():
         "| Replay, SGD | lrate=0.2 | **58.00 (n=1)** | **57.00 (n=1)** |",
     ]
     assert "lrate=0.2" in section(text, "Chosen")[1] and ".77" not in text
-    assert [(r["val_acc"], r["acc"]) for r in rows] == [("50.0", "77.77"), ("57.0", "66.77")]
+    assert [(r["val_acc"], r["acc"]) for r in rows] == [("50.0", ""), ("57.0", "")]
+    written = [file for file in Path("runs").rglob("report*") if file.is_file()]
+    assert len(written) > 4 and not any(b".77" in file.read_bytes() for file in written)
+
+
+def test_a_tie_and_a_winner_on_the_edge_are_said():
+    def doubts(*winners):
+        folder = fake_sweep(tuning({"lrate": [0.1, 0.2, 0.3]}), favouring(*winners))
+        (choice,) = selections(folder, find_runs(folder))
+        shutil.rmtree(folder)
+        return choice.doubts
+
+    assert doubts({"lrate": 0.2}) == ()
+    assert doubts({"lrate": 0.3}) == ("no larger lrate was tried",)
+    assert doubts() == ("tied with lrate=0.2 and lrate=0.3", "no smaller lrate was tried")
 
 
 @pytest.mark.parametrize("released", [False, True])
@@ -76,7 +90,7 @@ def test_named_settings_may_differ_in_the_key_that_a_smoke_test_set():
     file = tuning({"length": lengths}, "length")
     fake_sweep(file, favouring({"length": "short"}, level=90), epochs=1)
     fake_sweep(file, favouring({"length": "long"}))
-    assert chosen() == {"": "length=long", "epochs=1": "length=short"}
+    assert chosen() == {"": "length=long", "epochs=1": "length=short (epochs=1)"}
 
 
 def test_a_group_that_was_edited_no_longer_competes():
@@ -99,7 +113,7 @@ def test_a_dead_winner_is_marked():
     folder = fake_sweep(tuning(RATES), lambda v: {"accuracy": 50, "val": v["lrate"], "dead": True})
     (choice,) = selections(folder, find_runs(folder))
     assert "[1 of 1 dead]; 1 dead run(s) among the other settings" in str(choice)
-    assert section(report(folder)[0], "Chosen")[1].endswith("[1 of 1 dead] | 2 | 0 | 2 |")
+    assert section(report(folder)[0], "Chosen")[1].count("[1 of 1 dead] | 2 | 0 | 2 |")
 
 
 def test_each_winner_is_rerun_on_all_images_with_new_seeds(capsys, monkeypatch):
@@ -166,6 +180,7 @@ def test_the_tutorials_commands_lead_to_the_table_that_it_inputs(capsys, monkeyp
     monkeypatch.setattr("flad.runner.sweep.launch.sweep", Mock(side_effect=launch))
     monkeypatch.setattr("flad.runner.rerun.sweep", Mock(side_effect=launch))
     for words in map(str.split, re.findall(r"^python main.py (.*)", page, re.MULTILINE)):
-        assert cli(capsys, *words, *["--formats", "none"] * (words[0] == "report"))[0] == 0
+        code, _, error = cli(capsys, *words, *["--formats", "none"] * (words[0] == "report"))
+        assert code == 0, error
     table = Path("runs/tutorial-final", re.search(r"\\input{(.*)}", page)[1]).read_text()
     assert r"\textbf{ER} &" in table and "n: 3." in table and table.count("(quoted)") == 2

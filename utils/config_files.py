@@ -1,9 +1,9 @@
 """Reading JSON and YAML configs, `extends`, and KEY=VALUE overrides."""
 
 import json
-import logging
 import re
 from collections.abc import Callable, Iterable, Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -38,13 +38,13 @@ def find_config(name: str | Path, beside: Path | None = None) -> Path:
     raise InputError(sentences(f"The config file {path} does not exist.", hint))
 
 
-def read_config(
-    path: Path,
-    combine: Callable[[Values, Values], Values] | None = None,
-    _children: tuple[Path, ...] = (),
-) -> Values:
-    """Return a file's keys laid over those of the files it `extends`, by default with `merge`."""
-    combine = combine or merge
+def read_config(path: Path) -> Values:
+    """Return a file's keys laid over those of the files that it `extends`."""
+    return reduce(merge, read_chain(path), {})
+
+
+def read_chain(path: Path, _children: tuple[Path, ...] = ()) -> list[Values]:
+    """Return the keys of each file that this one `extends`, furthest first, and then its own."""
     if path.resolve() in _children:
         raise InputError(f"extends: cycle {' -> '.join(p.name for p in (*_children, path))}.")
     if len(_children) >= MAX_DEPTH:
@@ -54,11 +54,10 @@ def read_config(
     parent = values.pop("extends", None)
     values = anchor_paths(values, path.parent)
     if parent is None:
-        return combine({}, values)
+        return [values]
     if not isinstance(parent, str):
         raise InputError(f"{path}: extends must be the path of one config file.")
-    inherited = read_config(find_config(parent, path.parent), combine, (*_children, path.resolve()))
-    return combine(inherited, values)
+    return [*read_chain(find_config(parent, path.parent), (*_children, path.resolve())), values]
 
 
 def anchor_paths(values: Values, folder: Path) -> Values:
@@ -87,16 +86,9 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Values:
         key, dot, rest = key.partition(".")
         if dot:
             value = {rest: value}
-        old = merged.get(key)
-        if isinstance(value, str) and isinstance(old, Mapping) and (lost := old.keys() - {"name"}):
-            logging.getLogger("flad").warning(
-                "%s=%s replaces the whole object, dropping %s. %s.name=%s would keep that.",
-                *(key, value, ", ".join(sorted(lost)), key, value),
-            )
         if isinstance(value, Mapping):
-            # "optimizer": "flad" is short for {"name": "flad"}.
-            inner = {"name": old} if isinstance(old, str) else old
-            value = merge(inner if isinstance(inner, Mapping) else {}, value)
+            old = merged.get(key)
+            value = merge(old if isinstance(old, Mapping) else {}, value)
         merged[key] = value
     return merged
 

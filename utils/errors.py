@@ -1,9 +1,12 @@
 """Failures that the user can act on. The command line prints them without a traceback."""
 
+import contextlib
 import difflib
 import re
+import sys
 import traceback
 from collections.abc import Iterable
+from pathlib import Path
 
 _OUT_OF_MEMORY = re.compile(
     "out of memory|can't allocate memory|not enough memory|bad_alloc|size calculation overflowed"
@@ -20,6 +23,14 @@ class InputError(FladError, ValueError):
     """A config, argument, plugin or data set is wrong. Nothing was trained."""
 
     exit_code = 2
+
+
+class UnknownKeyError(InputError):
+    """A config has keys, given with dots, that none of its parts reads."""
+
+    def __init__(self, message: str, keys: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.keys = list(keys)
 
 
 class StaleRunError(FladError):
@@ -85,8 +96,16 @@ def _is_slip(typed: str, name: str) -> bool:
 
 def located(error: BaseException) -> str:
     """Describe an exception, with the last line of a method's code that it came through."""
-    elsewhere = ("/torch/", "/runner/", "/optimizers/", "/core/", "/contextlib.py")
     frames = traceback.extract_tb(error.__traceback__)
-    own = [f for f in frames if not any(part in f.filename for part in elsewhere)]
+    own = [frame for frame in frames if not _is_machinery(Path(frame.filename))]
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
     return f"{type(error).__name__}: {error}{place}"
+
+
+def _is_machinery(file: Path) -> bool:
+    """Say whether a file is Python's, torch's or the training loop's, and so no method's."""
+    toolbox = Path(__file__).parent.parent
+    folders = [toolbox / "runner", toolbox / "optimizers", toolbox / "models" / "core"]
+    if "torch" in sys.modules:
+        folders += map(Path, sys.modules["torch"].__path__)
+    return file == Path(contextlib.__file__) or any(map(file.is_relative_to, folders))

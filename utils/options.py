@@ -27,6 +27,8 @@ class Options(BaseModel):
     cflat_defaults: ClassVar[dict[str, Any]] = {}
     #: Where a default has changed, the one before. See `identifying_values`.
     former_defaults: ClassVar[dict[str, Any]] = {}
+    #: Other toolboxes' names for keys, each with the dotted key that it stands for.
+    aliases: ClassVar[dict[str, str]] = {}
 
     @classmethod
     def overridden_defaults(cls, recipe: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from ...convs import Backbone, LinearHead
 from ...utils.data import Batch, Samples, Task
 from ...utils.registry import Registry
 from .freezing import all_that_learns
-from .network import Network, frozen_copy, infer
+from .network import Network, frozen_copy
 from .options import LearnerOptions, StandardOptions
 from .phase import Fit, Phase, TaskData
 
@@ -61,6 +61,11 @@ class Learner(nn.Module):
     @classmethod
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:
         """Rewrite another toolbox's keys as this one's own, which must pass unchanged."""
+        return values
+
+    @classmethod
+    def translate_reference(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Rewrite a file of PyCIL's or PILOT's, so that it trains as it does there."""
         return values
 
     def before_task(self) -> None:
@@ -142,12 +147,9 @@ class Learner(nn.Module):
         """
         return []
 
-    def test_outputs(self, samples: Samples) -> tuple[Tensor, Tensor]:
-        """Return the logits and features that the run's test figures come from.
-
-        Override it only to repeat a reference's way of testing. `predict` and `export` ignore it.
-        """
-        return infer(self.network, samples)
+    def other_logits(self, samples: Samples) -> dict[str, Tensor]:
+        """Logits of the test images from another way of testing; results call them NAME_top1."""
+        return {}
 
     def extra_results(self) -> dict[str, Any]:
         """Return what results.json should say of this learner besides its figures."""

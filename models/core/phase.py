@@ -97,6 +97,13 @@ class SinglePass(Schedule):
     def factor(self, epoch: float) -> float:
         return self.usual.warmed_factor(self.position(epoch))
 
+    @property
+    def ignores_epochs(self) -> bool:
+        """Whether the rates do not depend on the usual schedule's length, as a cosine's do not."""
+        longer = SinglePass.of(replace(self.usual, epochs=1000 * self.usual.epochs))
+        shares = [step / 16 for step in range(16)]
+        return all(math.isclose(self.factor(share), longer.factor(share)) for share in shares)
+
 
 @dataclass(frozen=True)
 class TaskData:

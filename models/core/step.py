@@ -26,7 +26,7 @@ class StepContext:
     data: "TaskData"
     #: The batch's training rows, on the CPU. Keep them to get its images back later.
     rows: Tensor
-    #: Counts from 0, and stays below `epochs`.
+    #: Counts from 0, and stays below `epochs`. In a single pass, an epoch is a share of the steps.
     epoch: int
     epochs: int
     #: How many steps of this epoch came before.

@@ -41,6 +41,8 @@ class DelayedSchedule(Schedule):
 class AnalyticOptions(LearnerOptions):
     """The backbone's training in the first task, and the regression."""
 
+    aliases = {"init_batch_size": "batch_size"}
+
     init_epochs: int = Field(160, ge=0, description="Epochs of the first task; 0 skips them.")
     init_lr: LearningRate = Field(0.1, description="Their learning rate.")
     init_schedule: Literal["MultiStep", "CosineAnnealing"] = Field(

@@ -53,7 +53,7 @@ class PoolOptions(PromptOptions):
     batchwise_prompt: bool = Field(
         True, description="In training, a batch uses the entries that most of its images pick."
     )
-    batchwise_test: bool = Field(False, description="Also in testing, sorted by class as in PILOT.")
+    batchwise_test: bool = Field(False, description="Also test as PILOT does, for batchwise_top1.")
     pull_constraint: bool = Field(True, description="Pull the keys in use towards the queries.")
     pull_constraint_coeff: Weight = Field(0.1, description="The weight of that term.")
     use_prompt_mask: bool = Field(False, description="Task t trains the t-th `top_k` entries.")
@@ -212,9 +212,10 @@ class PoolLearner(PromptLearner):
         return named_sum(**terms)
 
     @torch.no_grad()
-    def test_outputs(self, samples: Samples) -> tuple[Tensor, Tensor]:
+    def other_logits(self, samples: Samples) -> dict[str, Tensor]:
+        """Test as PILOT does: on batches sorted by class, whose images affect each other."""
         if not self.options.batch_dependent():
-            return super().test_outputs(samples)
+            return {}
         self.network.eval()
         pool, order = self.pool, samples.labels.argsort(stable=True)
         choose = pool.vote if self.options.batchwise_test else pool.nearest
@@ -222,15 +223,7 @@ class PoolLearner(PromptLearner):
             pool.prompted_together(batch.images, choose(pool.query(batch.images)))
             for batch in samples[order].batches(self.options.batch_size)
         ]
-        features = torch.cat(parts)[order.argsort()]
-        return self.network.head(features), features
-
-    def other_networks(self) -> dict[str, nn.Module]:
-        return {"per_image": self.network} if self.options.batch_dependent() else {}
-
-    def extra_results(self) -> dict[str, Any]:
-        keys = self.options.batch_dependent()
-        return super().extra_results() | ({"batch_dependent": keys} if keys else {})
+        return {"batchwise": self.network.head(torch.cat(parts)[order.argsort()])}
 
     def _own_entries(self) -> range:
         """Return the task's part of the pool, which is empty once the pool has run out."""

@@ -1,23 +1,19 @@
-"""Helpers for `translate_keys`, which reads the files of other toolboxes."""
+"""Helpers for `translate_keys` and `translate_reference`, which read other toolboxes' files."""
 
 import json
 from collections.abc import Mapping
 from typing import Any
 
 from ...utils.errors import InputError
-from ...utils.logs import warn_of_input
+from ...utils.logs import tell_of_input, warn_of_input
 
 
 def adam_as_adamw(values: dict[str, Any]) -> dict[str, Any]:
-    """Read the optimizer's name "adam" as AdamW, unless its `base` is given too."""
-    section = values.get("optimizer")
-    section = dict(section) if isinstance(section, Mapping) else {"name": section}
+    """Read the optimizer's name "adam" as AdamW, as some references do."""
+    section = values.get("optimizer") or {}
     if str(section.get("name")).lower() != "adam" or "base" in section:
         return values
-    warn_of_input(
-        f'optimizer: for {values["model_name"]}, "adam" means AdamW, as in its reference code. '
-        'Write "adamw" to say so, or set optimizer.base to "adam" for Adam itself.'
-    )
+    tell_of_input('optimizer: in this file of the reference code, "adam" means AdamW.')
     return values | {"optimizer": section | {"name": "adamw"}}
 
 

@@ -42,7 +42,7 @@ FLAGS = {
     "--allow-stale": _switch("accept a run made by other code, marked as stale"),
     "--redo-stale": _switch("repeat the stale runs, keeping their old folders"),
     "--dry-run": _switch("print the config and its phases"),
-    "--cflat": _switch("use C-Flat and its recipe"),
+    "--cflat": _switch("short for --set optimizer=cflat"),
     "--rho": _value("RHO", "short for --set optimizer.rho=RHO", type=float),
     "--lamb": _value("LAMB", "short for --set optimizer.lamb=LAMB", type=float),
     "--task": _value("N", "use the model after task N, from 0", type=int),
@@ -83,7 +83,7 @@ FLAGS = {
     "--top-k": _value("K", "how many eigenvalues", type=int),
 }
 LAUNCH = "--set --output --data-dir --plugin --fresh --allow-stale"
-STORED = "--trust-plugins --plugin"
+STORED = "--trust-plugins --plugin --allow-stale"
 
 
 class Declared(NamedTuple):

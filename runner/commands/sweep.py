@@ -51,7 +51,7 @@ def _print_outcome(outcome: "Outcome") -> int:
     from ..report.selection import selections
     from ..store.manifest import read_manifest
     from ..store.runs import find_runs
-    from ..sweep.definition import describe
+    from ..sweep.cell import describe
 
     folder, runs, failures = outcome
     phases = [phase for run in runs if run.results for phase in run.results["phases"]]

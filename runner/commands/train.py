@@ -66,7 +66,7 @@ def _print_summary(runs: list[dict[str, Any]]) -> None:
         "top5": "top-5",
         "nme_top1": "nearest mean",
         "student_top1": "student",
-        "per_image_top1": "each image alone",
+        "batchwise_top1": "by sorted batch",
         "val_top1": "validation",
     }
     for results in runs:
@@ -83,12 +83,8 @@ def _print_summary(runs: list[dict[str, Any]]) -> None:
         print(f"{', '.join(figures)}, {results['seconds']:.0f} s")
         if dead := describe_dead(results):
             print(f"DEAD: these figures come from {dead}.")
-        if count := results.get("test_images_in_training"):
-            print(f"LEAK: {count} test image(s) are training images too.")
         if count := results.get("untested_classes"):
             print(f"PARTLY TESTED: the last figures leave out {count} classes without test images.")
-        if keys := results.get("batch_dependent"):
-            print(f"BATCH-DEPENDENT: under {' and '.join(keys)}, top-1 depends on test batches.")
         for switch in results.get("stability", []):
             steps = switch["recovery_steps"]
             recovery = "not recovered" if steps is None else f"recovered after {steps} steps"

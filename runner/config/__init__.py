@@ -1,34 +1,43 @@
 """From the keys of a file to a checked config."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ...models.core.base import LEARNERS, Learner
 from ...models.core.options import LearnerOptions
-from ...utils.config_files import Values, find_config, merge, read_config
+from ...utils.config_files import Values
 from ...utils.data import DATASETS, Dataset, TaskOptions
 from ...utils.errors import InputError
-from ...utils.files import Paths, digest, read_json, user_path, user_paths
+from ...utils.files import digest, read_json, user_path
 from ...utils.options import changed_values, identifying_values, parse
 from ...utils.registry import canonical_name
 from .backbones import with_located_weights
 from .defaults import (
+    TrainingDefaults,
     with_backbone_defaults,
     with_image_defaults,
     with_memory_defaults,
-    with_rate_defaults,
 )
-from .earlier import upgraded
-from .idle_keys import idle_keys
+from .idle_keys import idle_keys, idle_warnings
 from .keys import check_keys, part_name, required_name
-from .optimizer_choice import OptimizerChoice
-from .pilot import from_pilot
-from .plugins import load_learners, load_plugin, plugins_at_hand
+from .layers import (
+    SHORTHANDS,
+    Overrides,
+    Source,
+    as_pairs,
+    inherited_options,
+    merged,
+    read_layers,
+    respelled,
+    without,
+)
+from .optimizer_choice import OptimizerChoice, chosen_names
+from .plugins import load_learners, load_plugin
+from .references import is_pilots, is_pycils, translated, with_pilots_defaults
 from .settings import Machine, Settings
 
-Overrides = Mapping[str, Any] | Iterable[tuple[str, Any]] | None
 SEED_KEYS = ("seed", "train_seed")
 BACKBONE_KEYS = (
     "convnet_type",
@@ -58,6 +67,8 @@ class Config:
     options: LearnerOptions
     optimizer: OptimizerChoice
     notes: tuple[str, ...] = ()
+    #: Each dotted key that the others leave without effect, and why.
+    idle: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def seeds(self) -> list[int]:
@@ -100,94 +111,34 @@ class Config:
         return without(identity, *SEED_KEYS, "data_path")
 
 
-def as_pairs(overrides: Overrides, plugin: Paths = ()) -> list[tuple[str, Any]]:
-    """Return overrides and further plugins as the pairs that `load_config` applies in order."""
-    pairs = list(overrides.items() if isinstance(overrides, Mapping) else overrides or ())
-    return pairs + [("plugins+", str(path)) for path in user_paths(plugin)]
-
-
-def without(values: Mapping[str, Any], *keys: str) -> Values:
-    return {key: value for key, value in values.items() if key not in keys}
-
-
 def load_config(
-    source: str | Path | Mapping[str, Any],
-    overrides: Iterable[tuple[str, Any]] = (),
-    trust_plugins: bool = False,
+    source: Source, overrides: Iterable[tuple[str, Any]] = (), trust_plugins: bool = False
 ) -> Config:
     """Check a config file or mapping, after applying overrides in order."""
-    return resolve(load_values(source, overrides, trust_plugins))
+    return resolve(*read_layers(source, trust_plugins), *({key: value} for key, value in overrides))
 
 
-def load_values(
-    source: str | Path | Mapping[str, Any],
-    overrides: Iterable[tuple[str, Any]] = (),
-    trust_plugins: bool = False,
-) -> Values:
-    if isinstance(source, Mapping):
-        parent = load_values(source["extends"], (), trust_plugins) if "extends" in source else {}
-        values = upgraded(merge(parent, without(source, "extends", "$schema")))
-    else:
-        path = find_config(source)
-        values = upgraded(read_config(path))
-        if values.get("plugins") and path.with_name("run.json").exists():
-            if not trust_plugins:
-                raise untrusted(path.parent, values["plugins"])
-            if isinstance(values["plugins"], list):
-                values["plugins"] = plugins_at_hand(path.parent, values["plugins"])
-    for key, value in overrides:
-        values = override(values, key, value)
-    return values
-
-
-def override(values: Values, key: str, value: Any) -> Values:
-    """Set one key. "plugins+" adds to the plugins instead."""
-    if key == "plugins+" and isinstance(listed := values.get("plugins", []), list):
-        return values | {"plugins": [*listed, value]}
-    kept = without(values, "pretrained_hash") if key == "pretrained" else values
-    return merge(kept, {key: value})
-
-
-def untrusted(folder: Path, plugins: object) -> InputError:
-    return InputError(
-        f"{folder} needs code from outside the toolbox: {plugins}. Read it, and if you trust it, "
-        "pass --trust-plugins to let it run."
-    )
-
-
-def resolve(given: Mapping[str, Any]) -> Config:
-    """Check every key, without touching any data."""
-    values = dict(given)
-    if {"axes", "base"} & values.keys():
-        raise InputError("This is a sweep file. Run it with: python main.py sweep --config FILE")
-    notes = _expand_shorthands(values)
-    load_learners()
-    listed = parse(Machine, {"plugins": values.get("plugins", [])}).plugins
-    values["plugins"] = list(dict.fromkeys(str(load_plugin(name)) for name in listed))
-
-    for key, registry in (("model_name", LEARNERS), ("dataset", DATASETS)):
-        values[key] = required_name(key, values, list(registry))
-    learner, dataset_type = LEARNERS[values["model_name"]], DATASETS[values["dataset"]]
-    recipe = canonical_name("recipe", values.get("recipe", "pycil"), ("pycil", "cflat"))
-    values["recipe"] = recipe
-    phases = list(learner.cflat_phases) if recipe == "cflat" else "all"
-    if "backbone_type" in values.keys() - learner.Options.model_fields:
-        values = without(learner.translate_keys(from_pilot(values)), "backbone_type")
+def resolve(*given: Mapping[str, Any]) -> Config:
+    """Merge the layers, of which later ones win, and check every key without touching any data."""
+    names = _part_names(merged(given))
+    learner, dataset_type = LEARNERS[names["model_name"]], DATASETS[names["dataset"]]
+    layers = [translated(respelled(layer, learner.Options.aliases), learner) for layer in given]
+    values = merged([*layers, names])
+    from_pilot = is_pilots(values, learner)
+    if from_pilot:
+        values = without(learner.translate_keys(with_pilots_defaults(values)), "backbone_type")
     else:
         values = learner.translate_keys(values)
-    values = with_memory_defaults(values, learner)
-    notes += check_keys(without(values, "optimizer"), learner, dataset_type)
+    values = dataset_type.task_defaults | with_memory_defaults(values, layers, learner)
+    section = respelled(values).get("optimizer", {})
+    notes = check_keys(without(values, "optimizer"), learner, dataset_type)
 
     def part(model: Any) -> Any:
         """A key belongs to the learner if it has it, and otherwise to the data set if that has."""
         owners = [learner.Options, dataset_type, model]
         claimed = [key for owner in owners[: owners.index(model)] for key in owner.model_fields]
         keys = [key for key in model.model_fields if key in values and key not in claimed]
-        return parse(model, {key: values[key] for key in keys}, recipe)
-
-    def choice() -> OptimizerChoice:
-        section = values.get("optimizer", {})
-        return OptimizerChoice.parse(section, phases, learner.optimizer_defaults)
+        return parse(model, {key: values[key] for key in keys}, names["recipe"])
 
     machine, split = part(Machine), part(TaskOptions)
     if machine.continues:
@@ -196,16 +147,43 @@ def resolve(given: Mapping[str, Any]) -> Config:
     if split.init_cls == split.increment:
         split = split.model_copy(update={"init_cls": 0})
     settings = _with_backbone(part(Settings), learner, split)
-    values = with_image_defaults(values, dataset_type, settings)
-    idle = part(learner.Options).switched_off()
-    values = with_rate_defaults(values, learner, settings, choice(), idle)
-    dataset, options, optimizer = part(dataset_type), part(learner.Options), choice()
+    unread = part(learner.Options).switched_off()
+    defaults = TrainingDefaults(learner, settings, unread, from_pilot, any(map(is_pycils, layers)))
+
+    inherited = inherited_options(layers)
+    rule, base = chosen_names(section, learner.optimizer_defaults, inherited)
+    for key in SHORTHANDS if rule == base else ():
+        # The C-Flat repository's baseline runs take these options too.
+        if key in section and any(key in layer for layer in given):
+            notes.append(f"{key} = {section.pop(key)} has no effect under plain {base}.")
+    optimizer = OptimizerChoice.parse(section, defaults.optimizer(rule), inherited)
+
+    derived_rates = without(defaults.rates(base), *values)
+    values = derived_rates | with_image_defaults(values, dataset_type, settings)
+    dataset, options = part(dataset_type), part(learner.Options)
     if dataset.has_domains:
         _check_domain_incremental(settings, learner, split)
     if settings.single_pass:
         _check_single_pass(settings, optimizer)
-    notes += idle_keys(settings, split, dataset, options, optimizer)
-    return Config(settings, machine, dataset, split, learner, options, optimizer, tuple(notes))
+    idle = idle_keys(settings, split, dataset, options, optimizer)
+    typed = {key: reason for key, reason in idle.items() if key not in derived_rates}
+    notes += idle_warnings(typed, [settings, split, dataset, options], optimizer, settings.recipe)
+    parts = settings, machine, dataset, split, learner, options, optimizer
+    return Config(*parts, tuple(notes), idle)
+
+
+def _part_names(values: Values) -> Values:
+    """Load the plugins, and return them with the names that decide which keys there are."""
+    if {"axes", "base"} & values.keys():
+        raise InputError("This is a sweep file. Run it with: python main.py sweep --config FILE")
+    load_learners()
+    listed = parse(Machine, {"plugins": values.get("plugins", [])}).plugins
+    return {
+        "plugins": list(dict.fromkeys(str(load_plugin(name)) for name in listed)),
+        "model_name": required_name("model_name", values, list(LEARNERS)),
+        "dataset": required_name("dataset", values, list(DATASETS)),
+        "recipe": canonical_name("recipe", values.get("recipe", "pycil"), ("pycil", "cflat")),
+    }
 
 
 def _with_backbone(settings: Settings, learner: type[Learner], split: TaskOptions) -> Settings:
@@ -216,22 +194,6 @@ def _with_backbone(settings: Settings, learner: type[Learner], split: TaskOption
         usual = backbone == "memo_resnet18" or settings.dataset in ("imageneta", "imagenetr")
         derived |= {} if usual else {"stem": "3x3_pooled"}
     return with_backbone_defaults(with_located_weights(settings.model_copy(update=derived)))
-
-
-def _expand_shorthands(values: Values) -> list[str]:
-    if not isinstance(switch := values.pop("cflat", False), bool):
-        raise InputError("cflat: must be true or false.")
-    if switch:
-        values |= merge({"recipe": "cflat"} | values, {"optimizer.name": "cflat"})
-    section, notes = values.get("optimizer", "sgd"), []
-    name = section.get("name", "sgd") if isinstance(section, Mapping) else section
-    for key in ("rho", "lamb"):
-        if key in values and str(name).lower() == "sgd":
-            notes.append(f"{key} = {values.pop(key)} has no effect under plain SGD.")
-        elif key in values:
-            values |= merge(values, {f"optimizer.{key}": values[key]})
-            del values[key]
-    return notes
 
 
 def _check_domain_incremental(

@@ -1,6 +1,6 @@
-"""Keys that the user changed, and that another key leaves without effect."""
+"""Keys that another key leaves without effect."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pydantic import BaseModel
 
@@ -8,7 +8,7 @@ from ...convs import BACKBONES, mlp, pretrained, rep_resnet, resnet, vit
 from ...models.core.options import LearnerOptions, MemoryOptions, rate_keys
 from ...utils.data import Dataset, TaskOptions
 from ...utils.options import changed_values, identifying_values
-from .optimizer_choice import OptimizerChoice, OptimizerOptions
+from .optimizer_choice import WHEN_KEYS, OptimizerChoice, OptimizerOptions
 from .settings import Settings
 
 Reasons = dict[str, str]  # a key → why it has no effect
@@ -28,29 +28,46 @@ def idle_keys(
     dataset: Dataset,
     options: LearnerOptions,
     optimizer: OptimizerChoice,
-) -> list[str]:
-    """Return a warning for each. None names the idle value, so that a sweep can give it once."""
-    no_memory = {} if options.memory_keys(0) else {"memory_bytes": "the learner keeps no images"}
-    groups: list[tuple[str, BaseModel, Reasons]] = [
-        ("", settings, _of_other_backbones(settings) | _of_weights(settings) | no_memory),
-        ("", split, {}),
-        ("", dataset, {}),
-        ("", options, _of_memory(options, settings) | _of_schedules(options, optimizer.options)),
-        ("optimizer.", optimizer.rule, {}),
-    ]
-    return [warning for group in groups for warning in _warnings(*group, settings.recipe)]
+) -> Reasons:
+    """Return the reason for each such key, by its dotted name."""
+    reasons = _of_other_backbones(settings) | _of_weights(settings)
+    reasons |= _of_memory(options, settings) | _of_schedules(options, optimizer.options)
+    if not options.memory_keys(0):
+        reasons["memory_bytes"] = "the learner keeps no images"
+    if optimizer.is_plain:
+        reason = f"{optimizer.options.name} is a plain optimizer"
+        reasons |= {f"optimizer.{key}": reason for key in WHEN_KEYS}
+    for group in (settings, split, dataset, options):
+        reasons |= _switched_off("", group)
+    return reasons | _switched_off("optimizer.", optimizer.rule)
 
 
-def _warnings(prefix: str, group: BaseModel, reasons: Reasons, recipe: str) -> Iterator[str]:
+def _switched_off(prefix: str, group: BaseModel) -> Reasons:
     # Rules are plain pydantic models, which need not have the method.
-    reasons = reasons | getattr(group, "switched_off", dict)()
-    for key in filter(
-        identifying_values(group, recipe).__contains__, changed_values(group, recipe)
-    ):
-        if key in reasons:
-            yield f"{prefix}{key} has no effect, because {reasons[key]}."
-        elif isinstance(inner := getattr(group, key), BaseModel):
-            yield from _warnings(f"{prefix}{key}.", inner, {}, recipe)
+    own: Reasons = getattr(group, "switched_off", dict)()
+    reasons = {prefix + key: reason for key, reason in own.items()}
+    for key, inner in group:
+        if isinstance(inner, BaseModel):
+            reasons |= _switched_off(f"{prefix}{key}.", inner)
+    return reasons
+
+
+def idle_warnings(
+    idle: Reasons, groups: Sequence[BaseModel], optimizer: OptimizerChoice, recipe: str
+) -> list[str]:
+    """Warn of the idle keys that the user changed. No warning names a value, so none repeats."""
+    changed = [key for group in groups for key in _changed_keys("", group, recipe)]
+    changed += _changed_keys("optimizer.", optimizer.rule, recipe)
+    return [f"{key} has no effect, because {idle[key]}." for key in changed if key in idle]
+
+
+def _changed_keys(prefix: str, group: BaseModel, recipe: str) -> Iterator[str]:
+    identifying = identifying_values(group, recipe)
+    for key in changed_values(group, recipe):
+        if key in identifying:
+            yield prefix + key
+            if isinstance(inner := getattr(group, key), BaseModel):
+                yield from _changed_keys(f"{prefix}{key}.", inner, recipe)
 
 
 def _of_memory(options: LearnerOptions, settings: Settings) -> Reasons:

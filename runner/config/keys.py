@@ -9,10 +9,10 @@ from ...models.core.base import LEARNERS, Learner
 from ...optimizers import RULES
 from ...utils.config_files import Values
 from ...utils.data import DATASETS, Dataset, TaskOptions
-from ...utils.errors import InputError, nearest, sentences, suggestion
+from ...utils.errors import InputError, UnknownKeyError, nearest, sentences, suggestion
 from ...utils.logs import tell_of_input
 from .optimizer_choice import OptimizerOptions
-from .pilot import pilots_backbone
+from .references import pilots_backbone
 from .settings import Machine, Settings
 
 #: The C-Flat repository's command-line options, which its files may also hold.
@@ -85,8 +85,8 @@ def check_keys(values: Values, learner: type[Learner], dataset: type[Dataset]) -
         tell_of_input(f"{key} is a key of {owner.__name__}, in the place of the general one.")
     unknown = [key for key in values if key not in names]
     unused = [key for key in unknown if key in _OFTEN_IDLE]
-    if problems := [_unknown_key(key, names, values) for key in unknown if key not in unused]:
-        raise InputError("\n".join(problems))
+    if wrong := [key for key in unknown if key not in unused]:
+        raise UnknownKeyError("\n".join(_unknown_key(key, names, values) for key in wrong), wrong)
     return [f"{values['model_name']} has no use for: {', '.join(unused)}."] if unused else []
 
 

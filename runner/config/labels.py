@@ -10,7 +10,7 @@ from typing import Any
 from ...optimizers import RULES
 from ...optimizers.periodic import Periodic
 from ...utils.files import PROJECT_ROOT
-from . import without
+from .layers import without
 from .settings import Machine
 
 MEMORY_KEYS = ("memory_size", "memory_per_class", "fixed_memory", "memory_bytes")

@@ -1,6 +1,6 @@
 """The `optimizer` section of a config: which rule runs, and when."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, Literal
 
@@ -11,8 +11,8 @@ from torch import nn
 from ...convs import Backbone
 from ...models.core.phase import Schedule
 from ...optimizers import BASES, RULES, Rule, RuleOptimizer
-from ...utils.errors import InputError, suggestion
-from ...utils.options import Options, changed_values, identifying_values, parse
+from ...utils.errors import InputError, UnknownKeyError, letters, suggestion
+from ...utils.options import Options, identifying_values, parse
 from ...utils.registry import canonical_name
 
 _BASE_KEYS = {"sgd": {"momentum", "nesterov"}, "adam": {"betas", "eps"}, "adamw": {"betas", "eps"}}
@@ -57,6 +57,23 @@ class OptimizerOptions(Options):
     )
 
 
+def chosen_names(
+    section: Mapping[str, Any], defaults: Mapping[str, Any], inherited: Collection[str] = ()
+) -> tuple[str, str]:
+    """Return the rule's name and the base's. "plain" names the learner's own base alone."""
+    given_base = section.get("base", defaults.get("base", "sgd"))
+    base = canonical_name("optimizer.base", given_base, BASES)
+    name = section.get("name", defaults.get("base", "sgd"))
+    if letters(str(name)) == PLAIN and PLAIN not in RULES:
+        return base, base
+    name = canonical_name("optimizer", name, RULES)
+    if name not in BASES:
+        return name, base
+    if base != name and "base" in section and "base" not in inherited:
+        raise InputError(f"optimizer.base: {name} is itself a base and cannot run over {base}.")
+    return name, name
+
+
 @dataclass(frozen=True)
 class OptimizerChoice:
     options: OptimizerOptions
@@ -65,33 +82,27 @@ class OptimizerChoice:
     @classmethod
     def parse(
         cls,
-        section: object,
-        default_phases: str | list[str],
-        defaults: Mapping[str, Any] | None = None,
+        section: Mapping[str, Any],
+        defaults: Mapping[str, Any] = {},
+        inherited: Collection[str] = (),
     ) -> "OptimizerChoice":
-        """Check the section. `defaults` are the learner's, and "plain" names its base alone."""
-        if not isinstance(section, str | Mapping):
-            raise InputError("optimizer: must be a name, or an object with a name and options.")
-        values = {"name": section} if isinstance(section, str) else dict(section)
-        defaults = {"base": "sgd", **(defaults or {})}
-        if values.get("name") == PLAIN and PLAIN not in RULES:
-            values["name"] = values.get("base", defaults["base"])
-        name = canonical_name("optimizer", values.get("name", defaults["base"]), RULES)
-        base = canonical_name(
-            "optimizer.base", values.get("base", name if name in BASES else defaults["base"]), BASES
-        )
-        if name in BASES and base != name:
-            raise InputError(f"optimizer.base: {name} is itself a base and cannot run over {base}.")
-        own = {key: values.pop(key) for key in RULES[name].model_fields if key in values}
-        valid = OptimizerOptions.model_fields.keys() - _other_bases_keys(base)
-        for key in values.keys() - valid:
-            known = sorted([*valid, *RULES[name].model_fields])
-            hint = suggestion(key, known) or f"Choose from: {', '.join(known)}."
-            raise InputError(f"optimizer.{key}: unknown key for {name} over {base}. {hint}")
-        if values.get("order") == "base_first" and "transition" not in values:
+        """Check the section. An `inherited` key may be another rule's, and is then left out."""
+        name, base = chosen_names(section, defaults, inherited)
+        section = {**section, "name": name, "base": base}
+        rule_keys = RULES[name].model_fields.keys()
+        valid = rule_keys | (OptimizerOptions.model_fields.keys() - _other_bases_keys(base))
+        others = _other_bases_keys(base).union(*(rule.model_fields for rule in RULES.values()))
+        excused = others.intersection(inherited)
+        if unknown := [key for key in section if key not in valid | excused]:
+            hint = suggestion(unknown[0], valid) or f"Choose from: {', '.join(sorted(valid))}."
+            raise UnknownKeyError(
+                f"optimizer.{unknown[0]}: unknown key for {name} over {base}. {hint}",
+                [f"optimizer.{unknown[0]}"],
+            )
+        if section.get("order") == "base_first" and "transition" not in section:
             raise InputError('optimizer.transition: must be given with order "base_first".')
-        inherited = {key: value for key, value in defaults.items() if key in valid}
-        values = {"apply_to": default_phases} | inherited | values | {"name": name, "base": base}
+        values = {key: value for key, value in {**defaults, **section}.items() if key in valid}
+        own = {key: values.pop(key) for key in rule_keys if key in values}
         options = parse(OptimizerOptions, values, prefix="optimizer.")
         if options.nesterov and not options.momentum:
             raise InputError("optimizer.nesterov: needs a momentum above 0.")
@@ -111,11 +122,11 @@ class OptimizerChoice:
         """The keys that differ from their defaults and have an effect."""
         if self.is_plain:
             return {"name": self.options.name} | self.base_settings()
-        return changed_values(self.options) | identifying_values(self.rule)
+        return identifying_values(self.options) | identifying_values(self.rule)
 
     def base_settings(self) -> dict[str, Any]:
         """The changed keys that also shape plain steps."""
-        changed = changed_values(self.options)
+        changed = identifying_values(self.options)
         return {key: changed[key] for key in changed if key not in {"name", *WHEN_KEYS}}
 
     def adjust(self, schedule: Schedule) -> Schedule:

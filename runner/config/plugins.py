@@ -52,6 +52,13 @@ def plugins_at_hand(run: Path, names: list[str]) -> list[str]:
     return found
 
 
+def untrusted(folder: Path, plugins: object) -> InputError:
+    return InputError(
+        f"{folder} needs code from outside the toolbox: {plugins}. Read it, and if you trust it, "
+        "pass --trust-plugins to let it run."
+    )
+
+
 def loaded_twins(copies: Iterable[str]) -> list[str]:
     """Return the plugins that have been loaded, and that a run's copies were or are made from."""
     twins = []

@@ -1,19 +1,21 @@
 """The table of published figures, and users' own tables in its form."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, create_model, model_validator
 
-from ...utils.config_files import Values, merge, parse_assignments
+from ...utils.config_files import Values, parse_assignments
 from ...utils.errors import letters
 from ...utils.spreadsheet import Count, Number, read_rows
+from ..config.layers import respelled
 
 #: Each classifier, and the prefix of its figures in the results.
 CLASSIFIERS = {"head": "", "nearest-mean": "nme_", "svm": "svm_", "task-aware": "task_aware_"}
+CLASSIFIERS |= {"batchwise": "batchwise_"}
 TABLE_1 = "FLAD paper, Table 1"
 
 
@@ -31,7 +33,8 @@ class Published(BaseModel, frozen=True):
     method: str = Field(validation_alias=AliasChoices("method", "learner", "model"))
     optimizer: str = ""
     classifier: Annotated[
-        Literal["head", "nearest-mean", "svm", "task-aware"] | None, BeforeValidator(_classifier)
+        Literal["head", "nearest-mean", "svm", "task-aware", "batchwise"] | None,
+        BeforeValidator(_classifier),
     ] = None
     dataset: str = ""
     #: A report's name for the benchmark, in place of the data set and the split.
@@ -81,7 +84,20 @@ class Published(BaseModel, frozen=True):
 
     def readings(self) -> list[Values]:
         texts = self.settings.split("|")
-        return [merge({}, dict(parse_assignments(text.split()))) for text in texts]
+        return [respelled(dict(parse_assignments(text.split()))) for text in texts]
+
+    @property
+    def task_count(self) -> int | None:
+        return self.tasks or len(self.curve) or None
+
+    def fits_split(self, sizes: Sequence[int]) -> bool:
+        """Say whether all that it states of its tasks holds for tasks with so many new classes."""
+        first, later = self.init_cls or self.increment, sizes[1:]
+        if self.task_count not in (None, len(sizes)) or first not in (None, sizes[0]):
+            return False
+        # The last task takes the classes that are left.
+        step = self.increment
+        return not (step and later) or ({*later[:-1]} <= {step} and later[-1] <= step)
 
     def spread(self, figure: str) -> float:
         """Repeats in the bundled table mostly lie within 2 points in a task, and 1 in AAA."""

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 from ...models.core.base import LEARNERS
 from ...optimizers import BASES, RULES
-from ...utils.config_files import Values, merge
+from ...utils.config_files import Values
 from ...utils.data import DATASETS
 from ...utils.errors import InputError, letters
 from ..config import OBSERVER_KEYS, SEED_KEYS, SPLIT_KEYS, Config, resolve
@@ -120,20 +121,40 @@ def _stated(what: str, ours: str, theirs: str) -> Findings:
 
 
 def _split(setting: Setting, row: Published) -> Findings:
-    def describe(sizes: Sequence[int]) -> str:
-        if len(set(sizes)) == 1:
-            return f"{len(sizes)} × {sizes[0]} classes"
-        later = describe(sizes[1:]) if len(set(sizes[1:])) == 1 else "classes"
-        return f"{sizes[0]} + {later}" if later != "classes" else f"{list(sizes)} classes"
-
-    sizes = [b - a for a, b in zip([0, *setting.classes], setting.classes, strict=False)]
     if getattr(DATASETS.get(setting.values["dataset"]), "has_domains", False):
-        return iter(())  # Its own keys give the tasks.
-    if row.increment is None:
-        return _stated("the split", describe(sizes), "")
-    tasks = row.tasks or len(sizes)
-    theirs = [row.init_cls or row.increment] + [row.increment] * (tasks - 1)
-    return _stated("the split", describe(sizes), describe(theirs))
+        # Its own keys say which domains they are.
+        if row.task_count not in (None, tasks := len(setting.classes)):
+            yield True, f"the split is {tasks} domains here and {row.task_count} tasks there"
+        return
+    sizes = _task_sizes(setting.classes)
+    if not row.fits_split(sizes):
+        yield True, f"the split is {_describe(sizes)} here and {_stated_split(row, sizes)} there"
+    elif row.increment is None:
+        yield False, f"the split ({_describe(sizes)} here)"
+
+
+def _task_sizes(classes: Sequence[int]) -> list[int]:
+    """Return each task's new classes, from the number of classes after each."""
+    return [total - known for known, total in pairwise([0, *classes])]
+
+
+def _describe(sizes: Sequence[int]) -> str:
+    if len(set(sizes)) == 1:
+        return f"{len(sizes)} × {sizes[0]} classes"
+    if len(set(sizes[1:])) == 1:
+        return f"{sizes[0]} + {_describe(sizes[1:])}"
+    return f"{list(sizes)} classes"
+
+
+def _stated_split(row: Published, ours: Sequence[int]) -> str:
+    if row.increment:
+        later = [row.increment] * ((row.task_count or len(ours)) - 1)
+        return _describe([row.init_cls or row.increment, *later])
+    stated = [
+        f"{row.task_count} tasks" if row.task_count else "",
+        f"{row.init_cls} classes first" if row.init_cls else "",
+    ]
+    return " with ".join(filter(None, stated))
 
 
 def _class_order(setting: Setting, row: Published) -> Findings:
@@ -194,13 +215,13 @@ def _reference(
         keys |= {"init_cls": row.init_cls or 0, "increment": row.increment}
     if row.backbone.startswith("timm:"):
         keys["convnet_type"] = row.backbone
-    config = _resolved(row, merge(stated, keys))
+    config = _resolved(row, stated, keys)
     return flatten(config.values()), frozenset(config.options.switched_off())
 
 
-def _resolved(row: Published, values: Values) -> Config:
+def _resolved(row: Published, *layers: Values) -> Config:
     try:
-        return resolve(values)
+        return resolve(*layers)
     except InputError as error:
         raise InputError(f"In the settings of {row.method} from {row.source}: {error}") from None
 

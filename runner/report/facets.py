@@ -1,5 +1,6 @@
 """What sets groups apart: the axes of their sweep, or else the keys of their configs."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from enum import IntEnum
@@ -10,7 +11,7 @@ from ...optimizers import BASES
 from ...utils.files import digest
 from ..config import BACKBONE_KEYS, labels, without
 from ..config.labels import as_text, axis_name, flatten, proper, setting_name, varying
-from ..sweep.definition import describe
+from ..sweep.cell import ABSENT, describe
 from .benchmarks import benchmark_keys
 from .groups import INCIDENTAL, WHEN_KEYS, Group
 from .statistics import partition
@@ -131,8 +132,7 @@ class Facets:
                 value = group.labels[axis]
                 if named:
                     self.of[group][axis] = Facet(value, _group_name(group, axis), True)
-                # Under a plain optimizer, a sweep makes one run for all values of such a key.
-                elif not (group.rule in BASES and axis in WHEN_KEYS):
+                elif not _lacks(group, axis):
                     self.of[group][axis] = Facet(value, setting_name(axis, value))
         for key, kind in (("model_name", Kind.LEARNER), ("optimizer.name", Kind.OPTIMIZER)):
             stated = key in self.axes or key.partition(".")[0] in self.axes
@@ -156,12 +156,12 @@ class Facets:
         launches: dict[tuple[str, int], list[Group]] = {}
         for group in self.groups:
             context = contexts.get(group.runs[0].path, "")
-            seen[place := digest([context, group.labels])] += 1
+            seen[place := digest([context, _as_written(group)])] += 1
             launches.setdefault((context, seen[place]), []).append(group)
         swept = {key: set(varying([g.changed for g in some])) for key, some in launches.items()}
         explained = set().union(*swept.values())
         strays = [key for key in varying([g.changed for g in self.groups]) if key not in explained]
-        for namesakes in partition(self.groups, lambda group: digest(group.labels)).values():
+        for namesakes in partition(self.groups, lambda group: digest(_as_written(group))).values():
             strays += varying([group.changed for group in namesakes])
         stated = {key for group in self.groups for key in flatten(group.labels)}
         stated |= {"optimizer.name"} if "optimizer" in self.axes else set()
@@ -206,11 +206,21 @@ class Facets:
                     self.of[group]["data"] = Facet(f"{group.data:.6}", f"data {group.data:.6}")
 
 
+def _as_written(group: Group) -> dict[str, str]:
+    """Return its labels, without the keys that a later layer has added to a group's name."""
+    return {axis: re.sub(r" \(\S+=.*\)$", "", as_text(v)) for axis, v in group.labels.items()}
+
+
+def _lacks(group: Group, axis: str) -> bool:
+    """Say whether the sweep made this one run for all values of the axis."""
+    return group.labels[axis] == ABSENT or (group.rule in BASES and axis in WHEN_KEYS)
+
+
 def _is_a_name(group: Group, axis: str) -> bool:
     """Tell the name of a group of keys from a value of the key that the axis is called after."""
     label, key = group.labels[axis], "optimizer.name" if axis == "optimizer" else axis
     is_value = as_text(label).lower() == as_text(group.values.get(key)).lower()
-    return isinstance(label, str) and not is_value and label != group.config.get(key)
+    return isinstance(label, str) and not is_value and label not in (ABSENT, group.config.get(key))
 
 
 def _group_name(group: Group, axis: str) -> str:

@@ -88,8 +88,6 @@ class Group:
         self.data = next((run.data for run in self.runs if run.data), None)
         self.stale = any(run.state == "stale" for run in self.runs)
         self.dead = sum(bool(describe_dead(results)) for results in self.finished.values())
-        #: Whether a test image's answer depended on the other images of its batch.
-        self.batch_dependent = any("batch_dependent" in r for r in self.finished.values())
         self.labels = without_paths(without(self.runs[0].labels, *SEED_KEYS))
         # Some learners use their own form of a backbone, which is still that backbone.
         backbone = self.config["convnet_type"].removeprefix("cosine_").removeprefix("memo_")
@@ -117,6 +115,12 @@ class Group:
         return f"{kept} kept" if budget == "0" else f"{budget} ({kept} kept)" if kept else budget
 
     @property
+    def anytime_every(self) -> int | None:
+        """The images between the tests of a single pass, on which the area under them depends."""
+        curves = (results.get("anytime_accuracy") for results in self.finished.values())
+        return next((curve[0]["images"] for curve in curves if curve), None)
+
+    @property
     def gaps(self) -> str:
         """Say which runs have no result, such as "1 failed, 2 missing"."""
         counts = Counter(run.state for run in self.runs if not run.results)
@@ -133,8 +137,6 @@ class Group:
             "STALE": self.stale,
             f"no {proper('optimizer', self.rule)} step": self.rule not in BASES
             and any(map(never_ruled, self.finished.values())),
-            "batch-dependent": self.batch_dependent,
-            "tested on training images": any(self.by_seed("test_images_in_training").values()),
             "partly tested": any(self.by_seed("untested_classes").values()),
         }
         return [caveat for caveat, holds in found.items() if holds]
@@ -192,8 +194,13 @@ class Group:
     def nearest(self, groups: list["Group"]) -> "Group | None":
         return min(groups, key=lambda group: len(self.unlike(group)), default=None)
 
+    def measured_alike(self, other: "Group", figure: str) -> bool:
+        return figure != "anytime_auc" or self.anytime_every == other.anytime_every
+
     def difference(self, other: "Group", figure: str) -> Spread | None:
         """This group's figure minus the other's, seed by seed."""
+        if not self.measured_alike(other, figure):
+            return None
         return statistics.paired(self.by_seed(figure), other.by_seed(figure))
 
 

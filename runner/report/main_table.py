@@ -19,10 +19,6 @@ _ABSENT = (
     "stored before the toolbox measured it."
 )
 _DEAD = " A dead run finished without learning. It stays in the mean, and is listed below."
-_BATCH_DEPENDENT = (
-    " A batch-dependent run was tested as in PILOT, on batches sorted by class whose images affect "
-    "each other's answers. Its accuracy on single images is per_image_top1 in report-runs.csv."
-)
 
 
 def measured(group: Group | None, key: str) -> Text:
@@ -35,11 +31,14 @@ def measured(group: Group | None, key: str) -> Text:
     def score(mean: float) -> float:
         return column.better * float(format(mean, column.style.replace(",", "")))
 
-    rivals = [s for peer in group.place.peers if not peer.upper_bound and (s := peer.entry(key))]
+    peers = [peer for peer in group.place.peers if not peer.upper_bound and peer.entry(key)]
+    rivals = [s for peer in peers if group.measured_alike(peer, key) and (s := peer.entry(key))]
     scores, rank = [score(rival.mean) for rival in rivals], 0
     if column.better and not group.upper_bound:
         rank = sorted(set(scores), reverse=True).index(score(spread.mean)) + 1
     remarks = [group.gaps, f"{lacking} {_NOT_RECORDED}" * bool(lacking), *group.marks]
+    if len(rivals) < len(peers):
+        remarks.append(f"tested every {group.anytime_every} images")
     if key in CLOCKS and len(machines(group.place.peers)) > 1:
         remarks.append(f"on {' and '.join(machines([group]))}")
     text = spread.text(group.place.options.spread, column.style)
@@ -123,8 +122,7 @@ def _note(groups: list[Group], keys: list[str]) -> str:
     note += " An upper bound is never bold." * any(group.upper_bound for group in groups)
     if any(key.startswith("task_aware") for key in keys):
         note += " Task-aware accuracy is the mean of each task's accuracy among its own classes."
-    note += _also_differing(groups) + _DEAD * any(group.dead for group in groups)
-    return note + _BATCH_DEPENDENT * any(group.batch_dependent for group in groups)
+    return note + _also_differing(groups) + _DEAD * any(group.dead for group in groups)
 
 
 def _last_columns(

@@ -65,16 +65,14 @@ def _figures(row: Published, chosen: Sequence[str]) -> dict[str, tuple[float, fl
 
 def _benchmark(path: Path, row: Published, benchmarks: dict[str, Group]) -> str | None:
     def fits(name: str, group: Group) -> bool:
-        config, first = group.config, row.init_cls or row.increment
+        config = group.config
         stated = {
             row.benchmark: letters(row.benchmark) in map(letters, (name, name.partition(" [")[0]))
             or is_named(row.benchmark, "dataset", config["dataset"]),
             row.dataset: is_named(row.dataset, "dataset", config["dataset"]),
         }
-        split = first, row.increment, row.tasks
-        own = config["init_cls"] or config["increment"], config["increment"], group.runs[0].tasks
-        alike = all(theirs in (None, ours) for theirs, ours in zip(split, own, strict=True))
-        return alike and all(agrees for text, agrees in stated.items() if text)
+        named = all(agrees for text, agrees in stated.items() if text)
+        return named and row.fits_split(_task_sizes(group))
 
     found, listed = (
         [name for name in benchmarks if fits(name, benchmarks[name])],
@@ -88,3 +86,9 @@ def _benchmark(path: Path, row: Published, benchmarks: dict[str, Group]) -> str 
     if not found:
         log.warning("%s: leaving out %s, which is for none of: %s.", path, row.method, listed)
     return found[0] if found else None
+
+
+def _task_sizes(group: Group) -> list[int]:
+    config, later = group.config, group.runs[0].tasks - 1
+    usual = [config["init_cls"] or config["increment"], *[config["increment"]] * later]
+    return config.get("task_sizes") or usual

@@ -1,5 +1,6 @@
 """Choosing a sweep's best setting on held-out training images."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from ...analysis.metrics import Spread
 from ..config import without
 from ..config.labels import is_our_variant
 from ..store.runs import Run
-from ..sweep.definition import describe
+from ..sweep.cell import describe
 from .facets import Facets
 from .formats import Table
 from .groups import Group, group_runs
@@ -27,6 +28,8 @@ class Choice(NamedTuple):
     candidates: tuple[Group, ...] = ()
     #: The case and the setting as a table names them.
     titles: tuple[str, str] = ("", "")
+    #: What weakens the choice: a tie, or a winner at the end of the values that were tried.
+    doubts: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         score = self.group.marked(f"{self.metric} {self.validation}")
@@ -34,7 +37,8 @@ class Choice(NamedTuple):
         others = f"; {dead} dead run(s) among the other settings" if dead else ""
         incomplete = f"; {self.left_out} incomplete setting(s) left out" if self.left_out else ""
         ours = " (our variant)" * is_our_variant(self.group.config["optimizer"])
-        return f"{self.case} {self.setting}{ours}, {score}{others}{incomplete}".strip()
+        doubts = "".join(f"; {doubt}" for doubt in self.doubts)
+        return f"{self.case} {self.setting}{ours}, {score}{others}{incomplete}{doubts}".strip()
 
 
 def _cases(study: Study, over: list[str]) -> Iterator[tuple[str, list[Group], Facets]]:
@@ -66,12 +70,31 @@ def choose(study: Study) -> list[Choice]:
         whole = {group: own for group, own in scores.items() if seeds <= own.keys()}
         scored = {group: Spread.of([own[seed] for seed in seeds]) for group, own in whole.items()}
         best = max(scored, key=lambda group: scored[group].mean)
-        setting = describe({axis: best.runs[0].labels.get(axis) for axis in over})
+        setting = _setting(best, over)
         left_out = len(candidates) - len(scored)
         titles = facets.title(best, facets.kinds.keys() - {*over}), facets.title(best, over)
         choice = case, setting, metric, scored[best], best, left_out, (*candidates,), titles
-        choices.append(Choice(*choice))
+        choices.append(Choice(*choice, tuple(_doubts(best, scored, over))))
     return choices
+
+
+def _setting(group: Group, over: list[str]) -> str:
+    return describe({axis: group.runs[0].labels.get(axis) for axis in over})
+
+
+def _doubts(best: Group, scored: dict[Group, Spread], over: list[str]) -> Iterator[str]:
+    others = [group for group in scored if group is not best]
+    if tied := [g for g in others if math.isclose(scored[g].mean, scored[best].mean)]:
+        yield f"tied with {' and '.join(_setting(group, over) for group in tied)}"
+    for axis in over:
+        chosen, tried = best.runs[0].labels[axis], [g.runs[0].labels[axis] for g in scored]
+        numbers = {value for value in tried if type(value) in (int, float)}
+        if type(chosen) not in (int, float) or len(numbers) < 2:
+            continue
+        if chosen == max(numbers):
+            yield f"no larger {axis} was tried"
+        elif chosen == min(numbers) and chosen != 0:
+            yield f"no smaller {axis} was tried"
 
 
 def selections(folder: Path, runs: list[Run]) -> list[Choice]:
@@ -87,10 +110,12 @@ def choice_table(choices: list[Choice]) -> Table:
             str(len(choice.candidates)),
             str(choice.left_out),
             str(sum(group.dead for group in choice.candidates)),
+            "; ".join(choice.doubts),
         ]
         for choice in choices
     ]
     header = ["Case", "Chosen", "Validation", "Settings", "Incomplete settings", "Dead runs"]
+    header.append("Remarks")
     note = (
         "Test labels take no part in the choice. For figures to publish, the command rerun "
         "trains the chosen settings on all training images, with other seeds."

@@ -12,7 +12,8 @@ from ..store.manifest import read_manifest
 from ..store.records import holds_records
 from ..store.runs import Run, find_runs
 from ..sweep.cluster import as_it_was_run
-from ..sweep.definition import Plot, Selection, Sweep, load_sweep
+from ..sweep.definition import Sweep, load_sweep
+from ..sweep.file import Plot, Selection
 from ..sweep.report_options import ReportOptions
 from ..training.plan import outline
 from .statistics import partition

@@ -1,5 +1,6 @@
 """The rows of a report's two CSV files."""
 
+import re
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -14,6 +15,10 @@ from .statistics import partition
 
 _WORK = ("seconds", "backward_passes", "hessian_products")
 _MORE = ("task_aware_acc", "anytime_auc", "backward_transfer", "forward_transfer", *SIZES)
+_FROM_TEST_IMAGES = re.compile(
+    r"^(?!val_|.*_difference|.*_seeds_needed).*"
+    r"(aaa|acc|top[15]|forgetting|transfer|anytime|stability|domains)"
+)
 _NO_METRICS = ("format_version", "seed", "train_seed", "class_order", "class_names", "classes_seen")
 
 
@@ -55,12 +60,16 @@ def numbers(groups: list[Group]) -> list[dict[str, Any]]:
         row |= _spreads(group, "val_aaa", "val_acc") | _from_baseline(group)
         row |= {key: _mean(group.spread(key)) for key in ("passes", "processor_seconds")}
         row["hardware"] = " and ".join(machines([group]))
-        row["batch_dependent"] = group.batch_dependent
         for key in dict.fromkeys([*_MORE, *chosen]):
             spread = group.spread(partial(number, key))
             row = row | {key: _mean(spread), f"{key}_std": spread and spread.deviation} | row
-        rows.append(row)
+        rows.append({key: value if _is_shown(group, key) else None for key, value in row.items()})
     return rows
+
+
+def _is_shown(group: Group, key: str) -> bool:
+    """A tuning sweep shows nothing that was measured on test images."""
+    return not (group.tuning and _FROM_TEST_IMAGES.search(key))
 
 
 def _from_baseline(group: Group) -> dict[str, Any]:
@@ -89,8 +98,10 @@ def long_form(groups: list[Group]) -> list[dict[str, Any]]:
             "hardware": results and hardware(results),
             "folder": run.path.parent.name,
         }
-        end |= {"batch_dependent": group.batch_dependent, "class_order": "".join(run.repeat[2:])}
+        end |= {"class_order": "".join(run.repeat[2:])}
         for task, metric, value in _metrics(results) if results else [(None, "", None)]:
+            if not _is_shown(group, metric):
+                continue
             classes = results["classes_seen"][task] if results and task is not None else None
             measured = {"task": task, "classes": classes, "metric": metric, "value": value}
             rows.append(start | measured | end)

@@ -128,8 +128,28 @@ def wrong_figures(config: Mapping[str, Any], results: Mapping[str, Any] | None) 
         "its transition did not divide the steps of a short phase": any(
             _is_undivided(config["optimizer"], phase) for phase in earlier
         ),
+        "it was tested on training images": results.get("test_images_in_training"),
+        "its top1 is from test batches that were sorted by class": "per_image_top1" in results,
     }
+    if results.get("versions", {}).get("flad", "").startswith(("0.1.", "0.2.", "0.3.")):
+        faults |= _mended_in_release_0_4(config, results)
     return [fault for fault, found in faults.items() if found]
+
+
+def _mended_in_release_0_4(config: Mapping[str, Any], results: Mapping[str, Any]) -> Stored:
+    learner, backbone = config["model_name"], config["convnet_type"]
+    by_epoch = learner in ("lae", "coil") and config.get("single_pass")
+    unaligned = learner in ("ssiat", "cofima", "bic") and "anytime_auc" in results
+    on_vit = any(name in backbone for name in ("vit", "deit", "dino"))
+    return {
+        "its single pass stayed in the first epoch": by_epoch,
+        "its anytime accuracy is from before the head was aligned": unaligned,
+        "ASAM scaled only the matrices that are called weight": on_vit
+        and config["optimizer"]["name"] == "asam",
+        "memory_bytes paid for one of the two backbones that it was scored with": (
+            learner in ("foster", "rmm-foster") and config.get("memory_bytes")
+        ),
+    }
 
 
 def _is_undivided(optimizer: Mapping[str, Any], phase: Mapping[str, Any]) -> bool:

@@ -7,7 +7,8 @@ from ..store.folder import folder_name
 from ..store.runs import Run
 from ..training.plan import PlannedPhase, plan_run
 from ..training.team.split import for_processes
-from .definition import Cell, Sweep
+from .cell import Cell
+from .definition import Sweep
 
 
 def on_cluster(sweep: Sweep, data_dir: Path) -> Sweep:

@@ -40,7 +40,7 @@ from ..training.plan import (
 )
 from ..training.sharing import phase_keys
 from ..training.step import Step
-from .definition import Cell
+from .cell import Cell
 
 #: On a CPU, steps are timed on a batch cut to about this many operations a gradient.
 _TIMED_FLOPS = 3e10

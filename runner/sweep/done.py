@@ -12,7 +12,7 @@ from ..store.folder import RunFolder
 from ..store.records import Record
 from ..store.runs import Run, counted, current_data, recorded_runs
 from ..store.validity import reopen_if_damaged, verify
-from .definition import Cell
+from .cell import Cell
 
 
 def recorded(cells: list[Cell], files: Paths, data_dir: Path) -> dict[Path, Record]:

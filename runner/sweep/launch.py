@@ -25,9 +25,10 @@ from ..training.device.setup import device_warning
 from ..training.plan import PlannedPhase, outline
 from ..training.sharing import Sharing, phase_keys
 from ..training.team.joining import launched_processes
+from .cell import Cell
 from .cluster import on_cluster
 from .cost import estimate_cost, first_users, planned
-from .definition import Cell, Sweep, load_sweep
+from .definition import Sweep, load_sweep
 from .done import finished, recorded
 from .jobs import Job, run_locally
 from .relay import Relay

@@ -22,7 +22,8 @@ from ...utils.imports import same_imports
 from ...utils.logs import log
 from ..store.folder import BusyError, RunFolder
 from ..training.signals import STOP_SIGNALS, Interrupted, deferred
-from .definition import SlurmOptions, Sweep
+from .definition import Sweep
+from .file import SlurmOptions
 from .jobs import Job, carry_out_fresh, set_up_process
 from .relay import Relay
 

@@ -21,6 +21,7 @@ def admit(config: Config, plan: list[PlannedPhase], data_dir: Path, fetch: bool 
     if config.machine.continues:
         _admit_extension(config)
         return
+    _require_whole_data_set(config, data_dir)
     _require_published_weights(config)
     if config.settings.freeze_backbone and any(phase.trains_backbone for phase in plan):
         raise InputError(
@@ -39,6 +40,18 @@ def admit(config: Config, plan: list[PlannedPhase], data_dir: Path, fetch: bool 
             )
     if fetch:
         require_weights(config.settings, config.dataset.framing(data_dir))
+
+
+def _require_whole_data_set(config: Config, data_dir: Path) -> None:
+    """A run that takes only some classes says so in every table, and any other claims them all."""
+    says_so = config.split.max_classes or config.split.class_order
+    if not says_so and (missing := config.dataset.missing_classes(data_dir)):
+        present = config.dataset.shape(data_dir).classes
+        raise InputError(
+            f"dataset: this copy of {config.settings.dataset} has only {present} of its "
+            f"{present + missing} classes. Complete it, or say that you mean a part: set "
+            f'max_classes to {present}, or use "dataset": "folder".'
+        )
 
 
 def _require_published_weights(config: Config) -> None:

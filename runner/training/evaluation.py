@@ -94,6 +94,8 @@ def evaluate(
         else:
             logits, _ = infer(network, samples)
         record[f"{name}_top1"] = percent(hits(logits, labels))
+    for name, logits in learner.other_logits(samples).items():
+        record[f"{name}_top1"] = percent(hits(logits, labels))
     return record
 
 

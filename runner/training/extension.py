@@ -59,6 +59,24 @@ def _examination_of(config: Config, data: ScenarioData, data_dir: Path) -> Exami
     return Examination(data.test, sorted(trained_on.union((earlier and earlier.trained_on) or ())))
 
 
+def training_hashes(config: Config, folder: RunFolder, data_dir: Path) -> set[int] | None:
+    """Return the `image_hashes` of all that a run has trained on, if those are at hand."""
+    if (memory := folder.path / "memory.pt").exists():
+        framing = folder.layout().framing
+        cached = Memory.load(memory, framing).examination_in(data_dir / "cache", framing)
+        if cached and cached.trained_on:
+            return set(cached.trained_on)
+    try:
+        if not config.machine.continues:
+            read_content(config.dataset, data_dir)  # Nothing is downloaded for this.
+        data = load_data(config, data_dir)
+    except FladError:
+        return None
+    if data.fingerprint != folder.read("run.json")["data"]:
+        return None
+    return set(_examination_of(config, data, data_dir).trained_on or ())
+
+
 def _earlier_examination(config: Config, data_dir: Path) -> Examination | None:
     """Look in the data's cache, and then where the earlier run's images were."""
     framing = earlier_layout(config).framing

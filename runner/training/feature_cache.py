@@ -10,7 +10,7 @@ from torch import Tensor
 from ...convs import Backbone
 from ...convs.seal import marks
 from ...models.core.base import Learner
-from ...models.core.network import features_of
+from ...models.core.network import features_of, infer
 from ...utils.data import Samples
 from ...utils.data.scenario import union
 
@@ -28,7 +28,7 @@ class FeatureCache:
         """Return the network's logits and features on these sets together."""
         if not (parts := learner.feature_parts()):
             with self._resumable(learner.task.index, tests[0].source.labels):
-                return learner.test_outputs(union(tests))
+                return infer(learner.network, union(tests))
         features = torch.cat([self._features(*each, tests) for each in enumerate(parts)], 1)
         scores = map(learner.network.eval().classify, features.split(1024))
         return torch.cat(list(scores)), features

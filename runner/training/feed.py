@@ -1,6 +1,7 @@
 """The batches of a phase: images or feature vectors, each with its place in the phase."""
 
 import itertools
+import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...models.core.phase import Phase, TaskData
+from ...models.core.phase import Phase, SinglePass, TaskData
 from ...models.core.step import StepContext
 from ...utils.data import Batch, Samples
 from ...utils.data.samples import RawBatch, Request, Source
@@ -145,12 +146,20 @@ class Feed:
         return rows[own], None if draws is None else draws[own]
 
     def _hooked(self, raw: RawBatch, request: Request, step: int) -> HookedBatch:
-        epochs, batch = self.phase.schedule.epochs, HookedBatch(*raw)
-        epoch = int(self.epoch_at(step))
-        place = epoch, epochs, step - self.starts[epoch]
-        rows = request[0].cpu()
+        batch, rows, place = HookedBatch(*raw), request[0].cpu(), self._place(step)
         batch.context = StepContext(self.data, rows, *place, self._parameters, self._augmented)
         return batch
+
+    def _place(self, step: int) -> tuple[int, int, int]:
+        """Return a step's epoch, the number of epochs, and its own number within the epoch."""
+        schedule, steps = self.phase.schedule, self.starts[-1]
+        if not isinstance(schedule, SinglePass):
+            epoch = int(self.epoch_at(step))
+            return epoch, schedule.epochs, step - self.starts[epoch]
+        # The usual schedule's epochs go by within the pass.
+        epochs = schedule.usual.epochs
+        epoch = step * epochs // steps
+        return epoch, epochs, step - math.ceil(epoch * steps / epochs)
 
     def _augmented(self, rows: Tensor, fixed: bool) -> Batch:
         if not fixed:

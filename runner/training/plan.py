@@ -26,7 +26,7 @@ from ...utils.data.scenario import Layout
 from ...utils.errors import FladError, InputError, explained, located, suggestion
 from ...utils.files import read_json
 from ...utils.modes import undisturbed
-from ...utils.options import scale_half_up
+from ...utils.options import changed_values, scale_half_up
 from ...utils.registry import is_built_in
 from ...utils.seeding import private_randomness
 from ..config import Config
@@ -339,6 +339,7 @@ def plan_warnings(config: Config, plan: list[PlannedPhase]) -> list[str]:
         if phase.schedule.warmup >= phase.schedule.epochs:
             warnings.append(f"optimizer.warmup_epochs takes up the whole of phase {phase.name}.")
     passes = [phase for phase in trained if isinstance(phase.schedule, SinglePass)]
+    warnings += _idle_lengths(config, [phase.schedule for phase in passes])
     for first, second in pairwise(passes):
         if first.task == second.task:
             names = f"phases {first.name} and {second.name}"
@@ -350,6 +351,15 @@ def plan_warnings(config: Config, plan: list[PlannedPhase]) -> list[str]:
                 f"{phase.schedule.epochs} in phase {phase.name}."
             )
     return list(dict.fromkeys(warnings))
+
+
+def _idle_lengths(config: Config, schedules: Sequence[Schedule]) -> Iterator[str]:
+    """Name the numbers of epochs that were given in vain, because a single pass replaces them."""
+    passes = [schedule for schedule in schedules if isinstance(schedule, SinglePass)]
+    for key, value in changed_values(config.options, config.settings.recipe).items():
+        own = [each for each in passes if "epoch" in key and each.usual.epochs == value]
+        if own and all(each.ignores_epochs for each in own):
+            yield f"{key} changes neither the length nor the rates of a single pass."
 
 
 def _idle_rule(

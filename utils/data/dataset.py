@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from pydantic import AfterValidator, Field, PositiveFloat
@@ -64,6 +64,8 @@ class Dataset(Options):
     users_own: ClassVar[bool] = False
     #: Whether its tasks are `domains`, in place of groups of classes.
     has_domains: ClassVar[bool] = False
+    #: Its own defaults for the keys that divide it into tasks.
+    task_defaults: ClassVar[dict[str, Any]] = {}
 
     mean: list[float] | None = Field(
         None, description="Channel means on a 0 to 1 scale; null computes them."
@@ -104,6 +106,10 @@ class Dataset(Options):
 
     def download(self, root: Path) -> None:
         """Fetch whatever `load` would miss."""
+
+    def missing_classes(self, root: Path) -> int:
+        """Count the classes of the published data set that this copy of it lacks."""
+        return 0
 
     def domains(self, root: Path) -> list[Domain]:
         raise NotImplementedError

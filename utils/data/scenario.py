@@ -15,6 +15,7 @@ from ..logs import warn_of_input
 from .dataset import Content, Dataset, Part, Shape, Split
 from .decoding import image_hashes, pixel_checksum
 from .image_files import Framing, ImageFiles
+from .listing import some
 from .samples import Samples, Source
 from .tasks import Task, TaskOptions, held_out, thinned, with_noisy_labels
 from .transform import Transform
@@ -164,6 +165,9 @@ def load_scenario(
     else:
         tasks, order = options.tasks(len(names)), options.order(names, seed)
     content = read_content(dataset, root)
+    data_fingerprint = content_fingerprint(names, content)
+    if dataset.users_own:
+        content, facts["test_copies_left_out"] = _without_leaks(content, names)
     train, (origins, test_origins) = content.train, content.origins or (None, None)
     mean, std = _normalisation(dataset, train)
     layout = Layout(tasks, order, [names[c] for c in order], content.framing, mean, std)
@@ -183,16 +187,21 @@ def load_scenario(
         validation = assign([rows[marks] for rows, marks in pairs])
         kept = [rows[~marks] for rows, marks in pairs]
     parts = assign(kept), assign_test(dataset, options, content.test, layout, test_origins)
-    facts |= {"test_images_in_training": _shared_images(*parts)} if dataset.users_own else {}
-    return ScenarioData(layout, *parts, validation, content_fingerprint(names, content), facts)
+    return ScenarioData(layout, *parts, validation, data_fingerprint, facts)
 
 
-def _shared_images(train: Assigned, test: Assigned) -> int:
-    trained = {row.tobytes() for row in image_hashes(train.images)}
-    count = sum(row.tobytes() in trained for row in image_hashes(test.images))
-    if count:
-        warn_of_input(f"{count:,} of the {len(test.labels):,} test images are training images too.")
-    return count
+def _without_leaks(content: Content, names: list[str]) -> tuple[Content, int]:
+    """Leave out the test images that are training images too, and count them."""
+    images, labels = content.test
+    trained = {row.tobytes() for row in image_hashes(content.train.images)}
+    unseen = np.flatnonzero([row.tobytes() not in trained for row in image_hashes(images)])
+    if not (count := len(labels) - len(unseen)):
+        return content, 0
+    if untested := [names[label] for label in np.setdiff1d(labels, labels[unseen])]:
+        raise InputError(f"All test images of {some(untested)} are training images too.")
+    warn_of_input(f"Leaving out {count:,} of {len(labels):,} test images: they are trained on.")
+    origins = content.origins and (content.origins[0], content.origins[1][unseen])
+    return content._replace(test=Split(images[unseen], labels[unseen]), origins=origins), count
 
 
 def _long_tailed_or_few_shot(

@@ -80,28 +80,41 @@ def _file_of(module: str) -> str:
 
 
 def edited_files(names: Collection[str], mentioned: Iterable[str], loaded: bool) -> dict[str, str]:
-    """Hash the edited files that a run with these names uses.
-
-    A file of one method, or one that was added, counts only if the run's names lead to it, or the
-    words `mentioned` in the user's code.
-    """
+    """Hash the edited files among the `used_files`."""
     files = [file for file in shipped() | _sources if counts_under(file) in names]
     hashes = {file: file_hash(file, loaded) for file in files}
     edited = {file for file in files if [hashes[file]] != shipped().get(file, [])[1:]}
-    optional = {_file_of(part.__module__) for _, part in registered()} - {"optimizers/rule.py"}
-    optional = {file for file in files if file in optional or file not in shipped()}
-    if edited & optional:
-        defining = files_by_name()
-        used = optional & {file for name in names for file in defining.get(name, ())}
-        used |= edited - optional
-        words = {*mentioned}
-        for _ in optional:
-            words.update(*(module_words(source(file, loaded)) for file in used))
-            if not (reached := {file for file in optional - used if Path(file).stem in words}):
-                break
-            used |= reached
-        edited &= used
+    if edited:
+        edited &= used_files(names, mentioned, loaded, edited)
     return {file: hashes[file] for file in sorted(edited)}
+
+
+def used_files(
+    names: Collection[str], mentioned: Iterable[str], loaded: bool, edited: Collection[str] = ()
+) -> set[str]:
+    """Return the files that a run with these names uses.
+
+    A file of some methods only, or one that was added, counts if the run's names lead to it, or the
+    words `mentioned` in the user's code, or an `edited` file that every run uses.
+    """
+    files = {file for file in shipped() | _sources if counts_under(file) in names}
+    optional = {_file_of(part.__module__) for _, part in registered()} - {"optimizers/rule.py"}
+    optional |= {file for file in files if file not in shipped() or _is_methods_part(file, loaded)}
+    defining = files_by_name()
+    reached = optional & files & {file for name in names for file in defining.get(name, ())}
+    reached |= set(edited) - optional
+    used, words = files - optional, set(mentioned)
+    while reached:
+        used |= reached
+        words.update(*(module_words(source(file, loaded)) for file in reached))
+        reached = {file for file in files - used if Path(file).stem in words}
+    return used
+
+
+def _is_methods_part(file: str, loaded: bool) -> bool:
+    """What `flad.models` gives every learner is no part of one method."""
+    common = module_words(source("models/__init__.py", loaded))
+    return file.startswith("models/parts/") and Path(file).stem not in {*common, "__init__"}
 
 
 @lru_cache(maxsize=1024)

@@ -1,7 +1,7 @@
 """The code that a result came from, and whether today's code could give another."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -9,13 +9,15 @@ from typing import Any
 from ....utils.files import digest
 from ...config import Config
 from ...config.plugins import loaded_sources
-from .edits import edited_files, file_hash, module_words
+from .edits import edited_files, file_hash, module_words, used_files
 from .live import Behaviour
+from .patches import patches
 from .revisions import chosen, names_in_use, revision
-from .syntax import syntax_hash
+from .syntax import parsed, syntax_hash
 from .users_files import UsersFiles, users_file
 
 _NO_OWN_CODE = ("flad.", "flad_plugin_", "torch.", "pydantic.", "builtins")
+_PATCHED = ", as assigned in Python"
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Stamp:
             *(b.words for b in live.values()),
         ]
         names, (hashes, places) = names_in_use(values, parts), files.described()
+        live |= _patched(used_files(names, set().union(*words), loaded=True), files)
         return cls(
             {name: revision(name) for name in names},
             edited_files(names, set().union(*words), loaded=True),
@@ -92,6 +95,21 @@ class Stamp:
 def is_live(name: str) -> bool:
     """Say whether only a process that has defined this code can compare it."""
     return name.startswith("class ")
+
+
+def is_patch(name: str) -> bool:
+    return name.endswith(_PATCHED)
+
+
+def _patched(used: Iterable[str], files: UsersFiles) -> dict[str, Behaviour]:
+    """Describe what was assigned to the methods' code. A plugin's is part of its file."""
+    codes = [code for file in files.values() if (code := parsed(file.source))]
+    methods = [file for file in sorted(used) if file.startswith(("models/", "optimizers/"))]
+    return {
+        f"class {name}{_PATCHED}": Behaviour(value)
+        for name, value in patches(methods).items()
+        if not any(set(name.split(".")) <= code.words for code in codes)
+    }
 
 
 def _live_code(parts: Mapping[str, list[Any]], files: UsersFiles) -> dict[str, Any]:

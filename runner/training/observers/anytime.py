@@ -1,7 +1,7 @@
 """Accuracy at even distances along a single pass (Koh et al., ICLR 2022)."""
 
 import statistics
-from itertools import groupby
+from itertools import dropwhile, groupby
 from typing import Any
 
 from ....models.core.phase import Phase
@@ -12,10 +12,14 @@ from . import Observer, View
 
 
 def answers_throughout(plan: list[PlannedPhase]) -> bool:
-    """Say whether each task's images train the very network that predicts."""
-    tasks = [[*phases] for _, phases in groupby(plan, lambda phase: phase.task)]
-    firsts = [next((phase for phase in phases if not phase.fit), None) for phases in tasks]
-    return all(phase and not phase.aside for phase in firsts)
+    """Say whether each task's images train the very network that predicts, head and all."""
+    for _, in_task in groupby(plan, lambda phase: phase.task):
+        phases = list(dropwhile(lambda phase: phase.fit, in_task))
+        if not phases or phases[0].aside:
+            return False
+        if any(phase.fit or not (phase.aside or phase.trains_backbone) for phase in phases[1:]):
+            return False  # It fits its head after the pass.
+    return True
 
 
 class Anytime(Observer):

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from ...errors import InputError
-from ...logs import log, warn_of_input
+from ...logs import log
 
 MAX_UNPACKED_BYTES = 8 << 30
 MAX_MEMBERS = 1_000_000
@@ -148,6 +148,11 @@ def download_folder(remote: Remote, target: Path) -> None:
     if target.exists():
         return
     archive = download(remote, target.parent)
+    if (found := _md5(archive)) != remote.md5:
+        raise InputError(
+            f"{archive} is not the published file: its MD5 sum is {found}, not {remote.md5}. "
+            "Delete it to have it downloaded."
+        )
     try:
         with (
             _alone(target),
@@ -163,11 +168,6 @@ def download_folder(remote: Remote, target: Path) -> None:
         raise
     except Exception as error:  # A damaged archive can raise anything.
         raise InputError(f"Could not unpack {archive} ({error}). Delete it and retry.") from None
-    if _md5(archive) != remote.md5:
-        warn_of_input(
-            f"{archive} is not the published file, whose MD5 sum is {remote.md5}. "
-            "Results on it may differ from published ones."
-        )
 
 
 def unpack(archive: Path, folder: Path) -> None:

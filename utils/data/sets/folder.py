@@ -10,7 +10,6 @@ import numpy as np
 from pydantic import Field
 
 from ...errors import InputError
-from ...logs import warn_of_input
 from ..dataset import Content, Dataset, Part, Resizable, Shape, Split, register_dataset
 from ..decoding import Decoded, read_images
 from ..image_files import Framing, ImageFiles
@@ -67,6 +66,9 @@ class LaidOutFolders(Resizable, ImageFolders):
         side, classes = self.image_size or 224, present or self.classes
         return Shape(classes, 3, side, side, classes * self.images_per_class)
 
+    def missing_classes(self, root: Path) -> int:
+        return self.classes - self.shape(root).classes
+
     def fits_memory(self, root: Path) -> bool:
         return False
 
@@ -81,8 +83,6 @@ class LaidOutFolders(Resizable, ImageFolders):
         folder = self.place(root)
         if (listing := list_splits(folder) if folder.is_dir() else None) is None:
             raise InputError(f"{self.origin.format(folder)}, or set data_path.")
-        if (found := len(listing["train"])) < self.classes:
-            warn_of_input(f"{folder} has only {found} of the {self.classes} classes.")
         return listing
 
 

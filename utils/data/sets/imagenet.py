@@ -25,10 +25,12 @@ class TinyImageNet(Resizable, ImageFolders):
     folder: ClassVar = "tiny-imagenet-200"
 
     def shape(self, root: Path) -> Shape:
-        # A copy with fewer classes is used as it is.
         present = len(list((root / self.folder / "train").glob("[!._]*/")))
         side = self.image_size or 64
         return Shape(present or 200, 3, side, side, (present or 200) * 500)
+
+    def missing_classes(self, root: Path) -> int:
+        return max(0, 200 - self.shape(root).classes)
 
     def download(self, root: Path) -> None:
         download_folder(self.remote, root / self.folder)

@@ -25,27 +25,29 @@ class PilotImages(Resizable):
         return Framing(side, side, zoom=256 / 224, resized_crop=True, least_area=0.05, bicubic=True)
 
 
-class WithCodaVariant(PilotImages):
-    """One of the two data sets that PILOT frames differently for CODA-Prompt."""
+class WithVariants(PilotImages):
+    """One of the two data sets that some methods' code frames in a way of its own."""
 
-    coda_zoom: ClassVar[float]
+    other_zoom: ClassVar[float]
 
-    preprocessing: Literal["pilot", "coda_prompt"] = Field(
-        "pilot", description="Crop and resize as PILOT does for most methods, or for CODA-Prompt."
+    preprocessing: Literal["pilot", "coda_prompt", "ranpac"] = Field(
+        "pilot",
+        description="Crop and resize as PILOT does for most methods, as it does for CODA-Prompt, "
+        "or as RanPAC's own code does.",
     )
 
     def framing(self, root: Path) -> Framing:
         usual = super().framing(root)
-        if self.preprocessing == "pilot":
-            return usual
-        return replace(usual, zoom=self.coda_zoom, least_area=0.08, bicubic=False)
+        if self.preprocessing == "coda_prompt":
+            return replace(usual, zoom=self.other_zoom, least_area=0.08, bicubic=False)
+        return replace(usual, zoom=self.other_zoom) if self.preprocessing == "ranpac" else usual
 
 
 @register_dataset("cifar224")
-class CIFAR224(WithCodaVariant, CIFAR100):
+class CIFAR224(WithVariants, CIFAR100):
     """CIFAR-100, enlarged to 224×224 batch by batch, as in PILOT."""
 
-    coda_zoom: ClassVar[float] = 1.0
+    other_zoom: ClassVar[float] = 1.0
 
     def shape(self, root: Path) -> Shape:
         side = self.image_size or 224
@@ -78,11 +80,11 @@ class PilotFolders(PilotImages, LaidOutFolders):
 
 
 @register_dataset("imagenetr")
-class ImageNetR(WithCodaVariant, PilotFolders):
+class ImageNetR(WithVariants, PilotFolders):
     """PILOT's split of ImageNet-R: renditions of 200 ImageNet classes."""
 
     folder, classes, images_per_class = "imagenet-r", 200, 120
-    coda_zoom: ClassVar[float] = 256 / 224
+    other_zoom: ClassVar[float] = 256 / 224
 
 
 @register_dataset("imageneta")
@@ -118,3 +120,4 @@ class VTAB(PilotFolders):
     """PILOT's 50 classes of VTAB, from five domains."""
 
     folder, classes, images_per_class = "vtab-cil/vtab", 50, 36
+    task_defaults = {"shuffle": False}  # Each domain's classes stay together, as in the papers.
