@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..utils.errors import InputError
-from ..utils.files import Paths, as_json, digest, user_path, user_paths
+from ..utils.files import Paths, as_json, digest, own_or_bundled, user_path
 from ..utils.logs import log, to_console
 from ..utils.own_files import OwnFiles
 from .config import SEED_KEYS, Overrides, as_pairs, without
@@ -59,7 +59,7 @@ def _write_final_sweep(
     if not tuning.file.select:
         raise InputError(f'{tuning.name} has no "select", so it chooses nothing to rerun.')
     folder = user_path(output) / tuning.name
-    sources = [folder] * (folder.exists() or not done) + user_paths(done)
+    sources = [folder] * (folder.exists() or not done) + own_or_bundled(done)
     found = find_runs(sources, data)
     tuning = as_it_was_run(tuning, found, data)
     study = study_of(tuning, found, data)

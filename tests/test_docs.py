@@ -79,7 +79,7 @@ def test_the_manuals_walk_its_examples_and_a_file_dropped_into_models(installed)
         ["--config", write_config(tiny("dropped", strength=2, max_classes=4))],
         *([str(path)] for path in sorted((ROOT / "docs/examples").glob("*.py"))),
     )
-    assert out.count("ok  ") == 6 and "dropped on digits" in out
+    assert out.count("ok  ") == 7 and "dropped on digits" in out
     accuracies = [float(found) for found in re.findall(r"Final accuracy: *(\S+)", out)]
     assert len(accuracies) == 2 and min(accuracies) > 80
     for name in ("anchor", "lazy"):

@@ -139,10 +139,11 @@ def test_a_flipped_bit_never_gives_other_data(site, name):
     assert refused > 45 and not site.starts
 
 
-def test_a_sound_archive_that_is_not_the_published_one_is_used_with_a_warning(site, caplog):
+def test_a_sound_archive_that_is_not_the_published_one_is_refused(site):
     DATA.mkdir(), (DATA / "a.tar.gz").write_bytes(archive("a.tar.gz"))
-    download.download_folder(site.remote("a.tar.gz"), DATA / "set")
-    assert (DATA / "set/batch").exists() and "not the published file" in caplog.text
+    with pytest.raises(InputError, match="not the published file"):
+        download.download_folder(site.remote("a.tar.gz"), DATA / "set")
+    assert not (DATA / "set").exists() and (DATA / "a.tar.gz").exists()
 
 
 @pytest.mark.parametrize("name", ["a.tar.gz", "a.zip"])

@@ -17,7 +17,11 @@ pytestmark = pytest.mark.usefixtures("no_count_of_operations")
 load_learners()
 #: What an option needs before it can show in so small a run.
 NEEDS = {
-    "optimizer.feedback": {"optimizer.midpoint": 0.0, "optimizer.slope": 10.0, "optimizer.level": 0},
+    "optimizer.feedback": {
+        "optimizer.midpoint": 0.0,
+        "optimizer.slope": 10.0,
+        "optimizer.level": 0,
+    },
 }
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import cli, coloured_images, train, write_config, write_images
+from helpers import coloured_images, train, write_images
 from PIL import Image
 
 import flad
@@ -134,12 +134,33 @@ def test_copies_stay_on_one_side_of_every_drawn_split(kind):
     assert sum(map(len, sides)) == len(set.union(*sides)) == 30 and min(map(len, sides)) >= 5
 
 
-def test_copies_across_the_users_own_split_are_counted(capsys):
+def test_copies_across_the_users_own_split_are_left_out_and_counted():
     write_images("photos/train", "ab", 6), write_images("photos/test", "ab", 2, seed=1)
-    shutil.copy("photos/train/a/0.png", "photos/test/a/again.png")
-    code, out, _ = cli(capsys, "--config", write_config(OWN | QUICK | {"init_epoch": 1}))
-    assert code == 0 and "LEAK: 1 test image" in out
-    assert "tested on training images" in flad.report("runs", formats=[])[0].read_text()
+    keys = OWN | QUICK | {"init_epoch": 1}
+    clean = train(keys, "clean")
+    for number in range(3):
+        shutil.copy(f"photos/train/a/{number}.png", f"photos/test/a/again{number}.png")
+    leaking = train(keys)
+    assert (clean["test_copies_left_out"], leaking["test_copies_left_out"]) == (0, 3)
+    assert len(flad.load(leaking["folder"]).samples()) == 4 and leaking["top1"] == clean["top1"]
+    for file in Path("photos/test/a").glob("[01].png"):
+        file.unlink()
+    with pytest.raises(InputError, match="All test images of 'a' are training images too"):
+        train(keys, "other")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_evaluate_leaves_out_the_images_that_the_run_trained_on(stream, caplog):
+    write_images("photos", "ab", 10)
+    results = train(OWN | QUICK | {"init_epoch": 1, "stream": stream, "num_workers": 0})
+    for _ in ("from the cache", "from the images"):
+        found = flad.evaluate(results["folder"], on="photos")
+        assert (found["trained_on"], found["now"]["top1"]) == (16, results["acc"])
+        assert sum(each["images"] for each in found["classes"]) == 4
+        shutil.rmtree("data/cache")
+    Path("photos").rename("moved")
+    assert flad.evaluate(results["folder"], on="moved")["trained_on"] == 0
+    assert "cannot check that none of them is scored" in caplog.text
 
 
 def test_numbers_that_could_be_names_are_refused():

@@ -77,7 +77,26 @@ def test_folders_are_read_as_torchvision_reads_them(variant, theirs, caplog):
     Image.fromarray(noise[..., 0].T).save("data/imagenet-r/test/b/grey.jpg")
     expected = [image for image, _ in datasets.ImageFolder("data/imagenet-r/test", theirs)]
     assert_same_pixels(first_test_batch(config_of("imagenetr", preprocessing=variant)), expected)
-    assert "only 2 of the 200 classes" in caplog.text
+
+
+def test_a_copy_that_lacks_classes_runs_only_as_a_part_and_predicts_upright():
+    write_images("data/cub/train", "ab", 3), write_images("data/cub/test", "ab", 1, seed=1)
+    keys = config_of("cub", **SMALL | {"max_classes": None})
+    with pytest.raises(InputError, match=r"only 2 of its 200 classes.*max_classes to 2"):
+        flad.run(keys, dry_run=True)
+    folder = train(keys | {"max_classes": 2})["folder"]
+    upright = Image.fromarray(np.random.default_rng(0).integers(0, 256, (20, 20, 3), np.uint8))
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    upright.save("upright.png"), upright.rotate(90).save("turned.png", exif=turned)
+    answers = flad.predict(folder, ["upright.png", "turned.png"])
+    assert answers[0]["probabilities"] == pytest.approx(answers[1]["probabilities"])
+
+
+def test_ranpacs_own_code_tests_on_the_whole_image(cifar):
+    theirs = T.Compose([T.Resize(224, T.InterpolationMode.BICUBIC), T.CenterCrop(224)])
+    found = first_test_batch(config_of("cifar224", preprocessing="ranpac", max_classes=4))
+    assert_same_pixels(found, [theirs(Image.fromarray(pixels)) for pixels in PICTURES[:6]])
 
 
 @pytest.mark.parametrize(("variant", "least"), [("pilot", 0.05), ("coda_prompt", 0.08)])

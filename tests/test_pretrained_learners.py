@@ -1,6 +1,5 @@
 """The learners on a pretrained transformer, and PILOT's files."""
 
-import csv
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +9,10 @@ from helpers import (
     ROOT,
     AtPhases,
     assert_same_run,
-    cli,
     learner_of,
     tiny,
     train,
     with_stops,
-    write_config,
 )
 from sklearn.linear_model import Ridge
 from torch.nn import functional as F
@@ -286,27 +283,23 @@ def test_coda_prompt_mixes_all_components_and_trains_the_tasks_own():
     assert CodaSchedule(1, 1, 0, 1, "cosine").factor(0) == 1
 
 
-def test_pilots_test_batches_reach_top1_alone_and_are_flagged(capsys):
+def test_pilots_test_batches_give_a_figure_of_their_own():
     keys = {"size": 12, "head_type": "prompt", "batch_size": 5, "max_classes": 4}
-    honest = train(tiny("l2p", **keys))
-    _, out, _ = cli(capsys, "--config", write_config(tiny("l2p", batchwise_test=True, **keys)))
+    by_image = train(tiny("l2p", **keys))
     results, learner, data = opened("l2p", batchwise_test=True, **keys)
-    assert results["batch_dependent"] == ["batchwise_test"] and "batch_dependent" not in honest
-    assert results["per_image_top1"] == honest["top1"] and "BATCH-DEPENDENT" in out
+    assert results["top1"] == by_image["top1"] and "batchwise_top1" not in by_image
     assert flad.evaluate(results["folder"])["reproduced"]
 
     samples, pool = union(data.test), learner.pool
     images = next(samples.batches()).images
     alone = torch.cat([learner.network(image[None]).logits for image in images[:6]])
     torch.testing.assert_close(learner.network(images).logits[:6], alone)
-    rows, features = (samples.labels == 1).nonzero()[:5, 0], learner.test_outputs(samples)[1]
+    rows, logits = (
+        (samples.labels == 1).nonzero()[:5, 0],
+        learner.other_logits(samples)["batchwise"],
+    )
     voted = pool.prompted(images[rows], pool.vote(pool.query(images[rows])))
-    torch.testing.assert_close(features[rows], voted)
-    assert not torch.allclose(features, pool(images))
-
-    train(tiny("ranpac", tuned_epoch=0, max_classes=4))  # It takes no gradient step.
-    flad.report("runs", formats=[])
-    assert "batch-dependent]" in Path("runs/report.md").read_text()
-    with Path("runs/report.csv").open(encoding="utf-8-sig") as file:
-        flags = [row["batch_dependent"].lower() for row in csv.DictReader(file)]
-    assert sorted(flags) == ["false", "false", "true"]
+    torch.testing.assert_close(logits[rows], learner.network.head(voted))
+    assert not torch.allclose(logits, learner.network(images).logits)
+    hits = logits.argmax(1) == samples.labels
+    assert results["batchwise_acc"] == pytest.approx(100 * hits.double().mean().item(), abs=0.01)

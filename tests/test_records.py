@@ -1,11 +1,13 @@
 """A table filled in pieces: files of records, and the sweeps that skip what they hold."""
 
 import json
+import pickle
 import re
 import shutil
 from pathlib import Path
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 from fakes import report
 from helpers import cli, edit_source, train, without_plots, write_config
@@ -15,6 +17,7 @@ import flad
 from flad import InputError
 from flad.runner.store.records import read_records, save_records
 from flad.runner.store.runs import find_runs, recorded_runs, save_runs
+from flad.runner.sweep import done
 
 BASE = small(max_classes=4)
 GRID = {"base": BASE, "axes": {"model_name": ["replay", "wa"], "seed": [1, 2]}}
@@ -211,3 +214,38 @@ def test_a_sweep_starts_no_process_for_a_run_that_is_finished_and_current(starte
     assert sorted(started) == ["model_name=replay seed=2", "model_name=wa seed=2"]
     edit_source(monkeypatch, "models/wa.py", "\n@register", "\nEDITED = 1\n@register")
     assert len(flad.sweep("grid.json", quiet=True).failures) == 2
+
+
+def test_table_1_goes_on_from_the_bundled_records_outside_a_checkout():
+    cell = ["benchmark=cifar100-10", "model_name=replay", "optimizer=sgd"]
+    narrow = {"model_name": "replay", "optimizer": "sgd"}
+    left = flad.sweep(
+        "exps/flad/table1.json", narrow, only=cell, done="exps/flad/measured", write_configs="out"
+    )
+    assert sorted(json.loads(path.read_text())["seed"] for path in left) == [1994, 1995]
+
+
+def test_records_of_the_same_images_in_another_order_count_as_done(monkeypatch):
+    def write_cifar(order):
+        Path("data/cifar-100-python").mkdir(parents=True, exist_ok=True)
+        pixels = np.random.default_rng(0).integers(0, 256, (100, 3072), np.uint8)[order]
+        split = {"data": pixels, "fine_labels": order.tolist()}
+        meta = {"fine_label_names": [f"c{n}" for n in range(100)]}
+        for name, content in (("train", split), ("test", split), ("meta", meta)):
+            Path("data/cifar-100-python", name).write_bytes(pickle.dumps(content))
+        done._unordered_hash.cache_clear()
+
+    def left():
+        file = write_config({"base": keys, "axes": {"seed": [1993]}}, "grid.json")
+        return flad.sweep(file, done="ours.jsonl", write_configs="out", overwrite=True)
+
+    keys = BASE | {"dataset": "cifar100", "train_per_class": None, "test_per_class": None}
+    write_cifar(np.arange(100))
+    (run,) = find_runs(train(keys)["folder"])
+    save_runs([run], "ours.jsonl")
+    monkeypatch.setattr(done, "_BUNDLED_CIFAR100", run.data)
+    monkeypatch.setattr(done, "_CIFAR100_IMAGES", done._unordered_hash("cifar100", Path("data")))
+    write_cifar(np.arange(100)[::-1])
+    assert not left()
+    write_cifar(np.arange(100) // 2)
+    assert left()

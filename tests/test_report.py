@@ -82,7 +82,7 @@ def test_a_pooled_gain_carries_the_marks_of_each_run_in_it():
     folder = fake_sweep(sweep_file(axes), lambda labels: 40 + labels["seed"])
     path = next(folder.glob("icarl-*sam-*/*/results.json"))
     path.write_text(json.dumps(json.loads(path.read_text()) | {"test_images_in_training": 3}))
-    assert section(report(folder)[0], "pooled")[1].startswith("| SAM [tested on training images] |")
+    assert section(report(folder)[0], "pooled")[1].startswith("| SAM [STALE] |")
 
 
 @pytest.mark.parametrize(

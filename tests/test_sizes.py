@@ -81,3 +81,10 @@ def test_a_budget_in_bytes_is_what_a_run_keeps_and_what_its_report_names():
     assert "MiB (18 kept)" in flad.report(formats=[])[0].read_text()
     with pytest.raises(InputError, match="memory_bytes: the backbones alone take 6,240"):
         train(config | {"model_name": "der"})
+
+
+def test_a_budget_in_bytes_pays_for_both_backbones_that_foster_is_scored_with():
+    budget = 2 * 4 * BACKBONE + 18 * 64
+    results = train(tiny("foster", **MLP, memory_bytes=budget))
+    backbones = sum(p.numel() for p in learner_of(results).network.backbone.parameters())
+    assert 4 * backbones + results["sizes"][-1]["exemplar_bytes"] == budget

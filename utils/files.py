@@ -32,6 +32,16 @@ def user_paths(paths: Paths) -> list[Path]:
     return [user_path(path) for path in ([paths] if isinstance(paths, str | Path) else paths)]
 
 
+def own_or_bundled(paths: Paths) -> list[Path]:
+    """Read paths. One under exps/ that does not exist here means the file in the package."""
+
+    def located(path: Path) -> Path:
+        shipped = path.parts[:1] == ("exps",) and (PROJECT_ROOT / path).exists()
+        return PROJECT_ROOT / path if shipped and not path.exists() else path
+
+    return [located(path) for path in user_paths(paths)]
+
+
 def without_paths(value: Any) -> Any:
     """Cut each absolute path in JSON data down to its last name."""
     if isinstance(value, dict):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...utils.files import Paths, user_path, user_paths
+from ...utils.files import Paths, own_or_bundled, user_path
 from ..published.figures import Published, bundled
 from ..report import home
 from ..report.formats import Table, markdown
@@ -40,8 +40,8 @@ def compare(
 
     `sources` are folders, files of records and sweep files. `published` names tables of your own.
     """
-    rows = [*bundled(), *(row for path in user_paths(published) for row in read_quotes(path))]
-    paths = user_paths(sources) or [Path("runs")]
+    rows = [*bundled(), *(row for path in own_or_bundled(published) for row in read_quotes(path))]
+    paths = own_or_bundled(sources) or [Path("runs")]
     found = ledger(read_sources(paths, user_path(data_dir))[0], rows)
     title, usual = home(paths)
     files = Output((usual if output is None else user_path(output)).resolve(), "compare", overwrite)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ...utils.errors import InputError
-from ...utils.files import Paths, user_path, user_paths
+from ...utils.files import Paths, own_or_bundled, user_path
 from ...utils.logs import log
 from ...utils.options import parse
 from ..store.runs import Run, save_runs
@@ -69,7 +69,7 @@ def report(
         formats = [] if formats == "none" else formats.lower().split(",")
     if unknown := [kind for kind in formats if kind not in FORMATS]:
         raise InputError(f"formats: {unknown[0]!r} is not one of {', '.join(FORMATS)}.")
-    paths = user_paths(sources) or [Path("runs")]
+    paths = own_or_bundled(sources) or [Path("runs")]
     runs, studies = read_sources(paths, user_path(data_dir))
     if save is not None:
         log.info("%s holds %d run(s).", save, save_runs(runs, save, overwrite))
@@ -81,7 +81,7 @@ def report(
         raise InputError(
             "quote: a tuning sweep shows no test accuracy to set other figures beside."
         )
-    quoted = quotes(user_paths(quote), last)
+    quoted = quotes(own_or_bundled(quote), last)
     settings = figure_settings(last[0].place.options, style) if formats else {}
     drawings = [drawing._replace(settings=settings) for drawing in _drawings(studies, parts)]
     pictures = files.add_figures(drawings, formats)

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from ...utils.config_files import SUFFIXES
 from ...utils.errors import InputError
-from ...utils.files import Paths, digest, user_paths
+from ...utils.files import Paths, digest, own_or_bundled
 from ...utils.options import parse
 from ..store.manifest import read_manifest
 from ..store.records import holds_records
-from ..store.runs import Run, find_runs
+from ..store.runs import Run, find_runs, run_name
 from ..sweep.cluster import as_it_was_run
 from ..sweep.definition import Sweep, load_sweep
 from ..sweep.file import Plot, Selection
@@ -43,7 +43,7 @@ def read_sources(sources: Paths, data_dir: Path) -> tuple[list[Run], list[Study]
 
     A sweep file stands for exactly its own runs, and the other sources then only supply results.
     """
-    paths = user_paths(sources)
+    paths = own_or_bundled(sources)
     files = list(dict.fromkeys(path for path in paths if is_sweep_file(path)))
     stores = [path for path in paths if path not in files] or [Path("runs")]
     sweeps, runs = [load_sweep(file) for file in files], find_runs(stores, data_dir)
@@ -57,7 +57,8 @@ def study_of(sweep: Sweep, found: list[Run], data_dir: Path) -> Study:
     """Fill a sweep's places with the runs that were found, whichever sweep made them."""
     copies = partition(found, lambda run: run.name)
     tasks, runs = {digest(run.identity): run.tasks for run in found}, []
-    if not tasks.keys() & {digest(cell.config.identity()) for cell in sweep.cells}:
+    experiments = {run_name(run.identity, (0, 0)) for run in found}
+    if experiments.isdisjoint(run_name(cell.config.identity(), (0, 0)) for cell in sweep.cells):
         raise InputError(
             f"None of the {len(found)} runs that were found belongs to the sweep {sweep.name}. "
             "Has it been run, and with the same keys?"

@@ -9,7 +9,7 @@ from typing import Any
 from ...utils.data import DATASETS
 from ...utils.data.scenario import content_fingerprint, read_content
 from ...utils.errors import InputError
-from ...utils.files import Paths, digest, user_path, user_paths
+from ...utils.files import Paths, digest, own_or_bundled, user_path
 from ...utils.logs import log, warn_of_input
 from ...utils.options import parse
 from .code.stamp import Stamp, describe_changes
@@ -65,13 +65,12 @@ class Run:
     @property
     def experiment(self) -> dict[str, Any]:
         """Its identity, with which classes were chosen but not in which order."""
-        order = self.identity.get("class_order")
-        return self.identity | ({"class_order": sorted(order)} if order else {})
+        identity, order = _as_compared(self.identity), self.identity.get("class_order")
+        return identity | ({"class_order": sorted(order)} if order else {})
 
     @property
     def name(self) -> str:
-        """The same for all copies of a run on like data."""
-        return digest([self.identity, self.seeds])
+        return run_name(self.identity, self.seeds)
 
     def figures(self) -> dict[str, Any] | None:
         """Return the results, or else what was measured in the tasks that are finished."""
@@ -81,9 +80,19 @@ class Run:
         return self.results or (folder.figures() if begun else None)
 
 
+def run_name(identity: dict[str, Any], seeds: tuple[int, int]) -> str:
+    """Return what is the same for all copies of a run on like data."""
+    return digest([_as_compared(identity), seeds])
+
+
+def _as_compared(identity: dict[str, Any]) -> dict[str, Any]:
+    """Compiling every phase differs from compiling the long ones only as two machines do."""
+    return {key: value for key, value in identity.items() if (key, value) != ("compile", True)}
+
+
 def find_runs(sources: Paths, data_dir: Path | None = None) -> list[Run]:
     """Return the runs in any mix of folders and files of records. A record fills a sweep's gap."""
-    paths = list(dict.fromkeys(path.resolve() for path in user_paths(sources)))
+    paths = list(dict.fromkeys(path.resolve() for path in own_or_bundled(sources)))
     runs: list[Run] = []
     for path in paths:
         if not path.exists():
@@ -136,7 +145,7 @@ def _worth(run: Run) -> tuple[bool, bool, int]:
 def recorded_runs(sources: Paths) -> list[Run]:
     """Return the runs in these files of records, and in the .jsonl files of these folders."""
     runs = []
-    for path in user_paths(sources):
+    for path in own_or_bundled(sources):
         files = filter(holds_records, sorted(path.rglob("*.jsonl"))) if path.is_dir() else [path]
         runs += [_recorded(file, record) for file in files for record in read_records(file)]
     return runs

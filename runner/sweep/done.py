@@ -1,18 +1,31 @@
 """Leaving out the runs that files of records already hold."""
 
+import zlib
 from contextlib import suppress
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
+import numpy as np
+
+from ...utils.data import DATASETS
+from ...utils.data.scenario import read_content
 from ...utils.errors import FladError
 from ...utils.files import Paths, digest
 from ...utils.logs import log
+from ...utils.options import parse
 from ..config import Config
 from ..store.code.stamp import Stamp
 from ..store.folder import RunFolder
 from ..store.records import Record
-from ..store.runs import Run, counted, current_data, recorded_runs
+from ..store.runs import Run, counted, current_data, recorded_runs, run_name
 from ..store.validity import reopen_if_damaged, verify
 from .cell import Cell
+
+#: The bundled records' copy of CIFAR-100 has its publisher's images in another order. These are its
+#: fingerprint, which depends on that order, and a hash of its images, which does not.
+_BUNDLED_CIFAR100 = "0e5101e2d0d0fa68"
+_CIFAR100_IMAGES = "924f683215fb95c0"
 
 
 def recorded(cells: list[Cell], files: Paths, data_dir: Path) -> dict[Path, Record]:
@@ -24,8 +37,10 @@ def recorded(cells: list[Cell], files: Paths, data_dir: Path) -> dict[Path, Reco
     fingerprints: dict[str, str | None] = {}
     for cell in cells:
         config = cell.config
-        copies = known.get(digest([config.identity(), (config.seed, config.train_seed)]), [])
+        copies = known.get(run_name(config.identity(), (config.seed, config.train_seed)), [])
         data = current_data(config.values(), data_dir, fingerprints) if copies else None
+        if data and any(_has_same_images(run.data, config, data_dir) for run in copies):
+            copies = [_on_data(run, data) for run in copies]
         if valid := [run for run in copies if run.record and _repeats(run.record, config, data)]:
             found[cell.folder] = (counted(valid).record or {}) | {"labels": cell.labels}
         outdated += bool(copies) and cell.folder not in found
@@ -34,6 +49,30 @@ def recorded(cells: list[Cell], files: Paths, data_dir: Path) -> dict[Path, Reco
     if known:
         log.info("%d of %d runs are in the records already.", len(found), len(cells))
     return found
+
+
+def _has_same_images(recorded: str | None, config: Config, data_dir: Path) -> bool:
+    """Say whether the run would use all the images of the bundled records, in whatever order."""
+    if recorded != _BUNDLED_CIFAR100 or config.split.train_per_class or config.split.test_per_class:
+        return False
+    return _unordered_hash(config.settings.dataset, data_dir) == _CIFAR100_IMAGES
+
+
+@cache
+def _unordered_hash(dataset: str, data_dir: Path) -> str:
+    content, hashes = read_content(parse(DATASETS[dataset], {}), data_dir), []
+    for images, labels in (content.train, content.test):
+        if not isinstance(images, np.ndarray):
+            return ""
+        pairs = zip(labels.tolist(), images, strict=True)
+        hashes.append(sorted((label, zlib.crc32(image.tobytes())) for label, image in pairs))
+    return digest(hashes)
+
+
+def _on_data(run: Run, data: str) -> Run:
+    """Return the record as one of these data, so that a report sets it beside the sweep's runs."""
+    same = run.record and run.data == _BUNDLED_CIFAR100
+    return replace(run, data=data, record=(run.record or {}) | {"data": data}) if same else run
 
 
 def _repeats(record: Record, config: Config, data: str | None) -> bool:
