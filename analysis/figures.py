@@ -46,7 +46,7 @@ def accuracy_figure(results: Mapping[str, Any], title: str) -> Any:
         panel.yaxis.set_label_coords(-0.1, 0.5)
         if len(panel.lines) <= 10:
             panel.legend(fontsize="small", loc="lower left")
-    figure.suptitle(literal(title + " [dead training]" * bool(dead_tasks(results))))
+    figure.suptitle(literal(title + (" [dead training]" if dead_tasks(results) else "")))
     return figure
 
 

@@ -10,10 +10,11 @@ from torch import Tensor
 from ..convs import FrozenBackbone
 from ..models.core.base import Learner
 from ..models.core.exemplars import ExemplarLearner
-from ..models.core.phase import Phase, Schedule, TaskData
+from ..models.core.phase import Phase, Schedule
 from ..models.core.smoothing import LabelSmoothing
 from ..models.core.state import put_back
 from ..models.core.step import StepContext, training
+from ..models.core.task_data import TaskData
 from ..optimizers import Derivatives, ParameterSpace
 from ..utils.data import Batch, Samples
 from ..utils.data.scenario import Scenario, union

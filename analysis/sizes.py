@@ -14,7 +14,7 @@ from ..models.core.base import Learner
 from ..models.core.phase import Fit, Phase
 from ..models.core.state import begin_task, learner_state
 from ..utils.data import Task
-from ..utils.data.image_files import Framing
+from ..utils.data.image_files import InputFormat
 from ..utils.errors import InputError
 from ..utils.logs import log
 from ..utils.seeding import private_randomness
@@ -23,8 +23,8 @@ from ..utils.seeding import private_randomness
 PARAMETER_BYTES = 4
 
 
-def image_bytes(framing: Framing) -> int:
-    return framing.height * framing.width * framing.channels
+def image_bytes(input_format: InputFormat) -> int:
+    return input_format.height * input_format.width * input_format.channels
 
 
 def count_parameters(*modules: nn.Module) -> int:
@@ -35,30 +35,32 @@ def count_parameters(*modules: nn.Module) -> int:
     return sum(parameter.numel() for parameter in own)
 
 
-def affordable_images(budget: int, new: Learner, tasks: Sequence[Task], framing: Framing) -> int:
+def affordable_images(
+    budget: int, new: Learner, tasks: Sequence[Task], input_format: InputFormat
+) -> int:
     """Return ⌊(budget − 4·P)/b⌋, where the `new` learner's backbones grow to P parameters."""
     with private_randomness(cpu := torch.device("cpu")):
         for task in tasks:
             begin_task(new, task, cpu)
     spent = PARAMETER_BYTES * count_parameters(*new.kept_backbones())
-    if (images := (budget - spent) // image_bytes(framing)) < 1:
+    if (images := (budget - spent) // image_bytes(input_format)) < 1:
         raise InputError(f"memory_bytes: the backbones alone take {spent:,}, so no image fits.")
     return images
 
 
 def sizes(
-    learner: Learner, phases: Iterable[Phase | Fit], kept_images: int, framing: Framing
+    learner: Learner, phases: Iterable[Phase | Fit], kept_images: int, input_format: InputFormat
 ) -> dict[str, int | None]:
     trained = {p for phase in phases if isinstance(phase, Phase) for p in phase.parameters()}
     try:
-        flops: int | None = prediction_flops(learner, framing)
+        flops: int | None = prediction_flops(learner, input_format)
     except Exception as error:  # A user's network may not bear this, and the run must go on.
         log.debug("The operations of a prediction could not be counted: %r", error)
         flops = None
     return {
         "parameters": count_parameters(learner.network),
         "trainable_parameters": sum(parameter.numel() for parameter in trained),
-        "exemplar_bytes": kept_images * image_bytes(framing),
+        "exemplar_bytes": kept_images * image_bytes(input_format),
         "state_bytes": _state_bytes(learner),
         "prediction_flops": flops,
     }
@@ -81,11 +83,11 @@ def _tensors(value: Any) -> Iterator[Tensor]:
             yield from _tensors(item)
 
 
-def prediction_flops(learner: Learner, framing: Framing) -> int:
+def prediction_flops(learner: Learner, input_format: InputFormat) -> int:
     """Count what one more image adds to a batch, so that work on the weights alone drops out."""
 
     def flops(count: int) -> int:
-        shape = count, framing.channels, framing.height, framing.width
+        shape = count, input_format.channels, input_format.height, input_format.width
         # The counter knows neither our compiled kernels nor the CPU's fused attention.
         counter = FlopCounterMode(display=False)
         with use_kernels(NATIVE), sdpa_kernel(SDPBackend.MATH), torch.no_grad(), counter:

@@ -10,7 +10,7 @@ from scenario_tables import PERMUTED, SPLIT, published_rows, rule_rows
 from studies import PRESETS, ROOT, gap, groups, pooled_gap, row, study
 
 from flad.analysis.metrics import Spread
-from flad.runner.compare import Ledger, ledger
+from flad.runner.compare import ComparisonReport, comparison_report
 from flad.runner.compare.curves import curve_drawings
 from flad.runner.config.labels import proper
 from flad.runner.published.figures import bundled
@@ -20,6 +20,7 @@ from flad.runner.report.cost_plot import cost_figure
 from flad.runner.report.drawing import Drawing
 from flad.runner.report.groups import Figure, Group, machines
 from flad.runner.store.runs import recorded_runs
+from flad.utils.errors import plural
 from flad.utils.files import write_atomically
 from flad.utils.plotting import figure_bytes
 
@@ -84,7 +85,7 @@ def against_sgd(preset: str, whole: bool = True) -> str:
         gain = "" if sgd and group.identity == sgd.identity else difference(gap(group, sgd))
         more = mean(group.spread("acc")), ratio(group, sgd, "passes"), time_ratio(group, sgd)
         rows.append([name(group), mean(group.spread("aaa")), gain, *more * whole])
-    head = ["", "AAA", "AAA − SGD's", *["Acc", "Passes ÷ SGD's", "Time ÷ SGD's"] * whole]
+    head = ["", "AAA", "AAA − SGD's", *(["Acc", "Passes ÷ SGD's", "Time ÷ SGD's"] if whole else [])]
     return progress(preset) + table(head, rows)
 
 
@@ -108,7 +109,10 @@ def flatness() -> str:
     for group in groups(preset):
         cells = [name(group)]
         for read in titles:
-            cells += [mean(group.spread(read)), difference(gap(group, sgd, read)) * (group != sgd)]
+            cells += [
+                mean(group.spread(read)),
+                difference(gap(group, sgd, read)) if group != sgd else "",
+            ]
         rows.append(cells)
     head = ["", *(text for title in titles for text in (title, "Minus SGD's"))]
     return progress(preset) + table(head, rows)
@@ -129,16 +133,16 @@ def mini() -> str:
     rows = []
     for method, title in {g.labels["method"]: g.place.name for g in found}.items():
         scores = (score(row(MINI, learner, method)) for learner in learners)
-        gain = difference(pooled_gap(MINI, method, "SGD")) * (method != "SGD")
+        gain = difference(pooled_gap(MINI, method, "SGD")) if method != "SGD" else ""
         rows.append([title, *scores, gain])
-    corner = f"AAA, {len(seeds)} seed{'s' * (len(seeds) != 1)}"
+    corner = f"AAA, {plural(len(seeds), 'seed')}"
     head = [corner, *(proper("model_name", name) for name in learners), "Pooled gain over SGD"]
     return progress(MINI) + table(head, rows)
 
 
 @cache
-def full_size() -> Ledger:
-    return ledger(recorded_runs(PRESETS / "measured" / "full_size.jsonl"), bundled())
+def full_size() -> ComparisonReport:
+    return comparison_report(recorded_runs(PRESETS / "measured" / "full_size.jsonl"), bundled())
 
 
 def ledger_block() -> str:
@@ -160,10 +164,10 @@ def methods(preset: str) -> str:
         curves = (", ".join(f"{v:.1f}" for v in results[key]) for key in ("top1", "new_top1"))
         nearest = f"{results['nme_acc']:.1f}" if results.get("nme_acc") else ""
         gain = gap(group, finetune) if group.learner != "finetune" else None
-        shown = [f"{gain.mean:+.1f}" if gain else ""] * bool(finetune)
+        shown = [f"{gain.mean:+.1f}" if gain else ""] if finetune else []
         rows.append([title, *curves, nearest, f"{results['aaa']:.1f}", *shown])
     head = ["", "Top-1 after each task", "On the task's own classes", "Last nearest mean", "AAA"]
-    return progress(preset) + table(head + ["Minus Finetune's"] * bool(finetune), rows)
+    return progress(preset) + table(head + (["Minus Finetune's"] if finetune else []), rows)
 
 
 def claims_table() -> str:

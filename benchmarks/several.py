@@ -21,11 +21,11 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from flad.runner.config import load_config
 from flad.runner.run import run_seeds
-from flad.runner.training.assembly import Launch
 from flad.runner.training.device.setup import choose_device, device_name
 from flad.runner.training.observers import Observer, View
+from flad.runner.training.trainer import Launch
+from flad.utils.distributed import process_group
 from flad.utils.logs import log
-from flad.utils.team import team
 
 WARM_UP = 2
 
@@ -49,11 +49,11 @@ class Meter(Observer):
         return True
 
     def before_step(self, view: View) -> None:
-        if team().first:
+        if process_group().is_main:
             milliseconds = 1000 * (time.perf_counter() - self._started)
             print(json.dumps([milliseconds, self._traffic]), flush=True)
             sys.stdin.readline()
-        team().from_first()
+        process_group().broadcast()
         self._traffic, self._started = Counter(), time.perf_counter()
 
 

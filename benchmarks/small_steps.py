@@ -35,7 +35,7 @@ def plain(data_dir: Path, buffer_size: int) -> float:
         optimizer.step()
         for number, row in enumerate(rows.tolist() if buffer_size else (), step * BATCH):
             slot = number if number < buffer_size else random.randrange(number + 1)
-            kept[slot : slot + 1] = [row] * (slot < buffer_size)
+            kept[slot : slot + 1] = [row] if slot < buffer_size else []
     return (time.process_time() - started) / len(batches)
 
 

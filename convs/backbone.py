@@ -2,17 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from ..utils.errors import InputError
 from ..utils.registry import Registry
-from . import seal
-
-if TYPE_CHECKING:
-    from .weights import Weights
+from . import checksums
+from .weights import Weights
 
 Stem = Literal["auto", "3x3", "3x3_pooled", "7x7"]
 
@@ -32,7 +30,7 @@ class BackboneSpec:
     timm_resize: Literal["auto", "bilinear", "published"] = "bilinear"
     timm_normalize: bool = True
     #: The weights that `pretrained` loads, in place of the published ones.
-    weights: "Weights | None" = None
+    weights: Weights | None = None
     #: The side of a timm model's input, if it is not the model's own.
     input_size: int | None = None
     #: Whether the data set has already cut the images' margins off.
@@ -104,7 +102,7 @@ class FrozenBackbone(Backbone):
         return self._latest[1]
 
     def changes(self) -> list[str]:
-        return seal.changes(self.inner)
+        return checksums.changed_weights(self.inner)
 
     def computed(self, function: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
         """Call a function that runs the frozen layers, in their precision."""

@@ -17,7 +17,7 @@ from ..utils.extras import import_extra
 from ..utils.logs import tell_of_input
 from . import hub_vit
 from .backbone import Backbone, BackboneSpec
-from .seal import changes, seal
+from .checksums import changed_weights, record_checksums
 from .weight_files import backbone_tensors
 from .weights import Weights, misfit
 
@@ -55,7 +55,7 @@ def pretrained_model(
     name: str, weights: Weights | None, dtype: torch.dtype, size: int | None
 ) -> Any:
     """Return the model with `weights`, or its published ones. All callers get the same object."""
-    if changes(_loaded(name, weights, dtype, size)):
+    if changed_weights(_loaded(name, weights, dtype, size)):
         _loaded.cache_clear()
     return _loaded(name, weights, dtype, size)
 
@@ -69,7 +69,7 @@ def _loaded(name: str, weights: Weights | None, dtype: torch.dtype, size: int | 
             raise
         except (RuntimeError, KeyError, ValueError, BadZipFile) as error:
             raise misfit(weights, PREFIX + name, error) if weights else error from None
-    seal(model.to(dtype))
+    record_checksums(model.to(dtype))
     return model
 
 
@@ -145,7 +145,7 @@ def _create(name: str, pretrained: bool, size: int | None) -> Any:
     try:
         return timm.create_model(name, pretrained, pretrained_cfg_overlay=overlay, num_classes=0)
     except (RuntimeError, OSError, AssertionError) as error:
-        hint = " If you have its weights, set pretrained to their file." * pretrained
+        hint = " If you have its weights, set pretrained to their file." if pretrained else ""
         raise InputError(f"timm could not load {name!r}: {error}{hint}") from error
 
 

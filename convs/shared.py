@@ -10,21 +10,21 @@ from torch import Tensor
 
 from ..utils.errors import InputError
 from .backbone import Backbone, BackboneSpec, FrozenBackbone
+from .checksums import changed_weights, record_checksums
 from .pretrained import TimmBackbone, pretrained_model, untrained_model
-from .seal import changes, seal
 from .weights import tensor_hash
 
 _Key = tuple[str, BackboneSpec, torch.device, torch.dtype]
 _in_use: WeakValueDictionary[_Key, TimmBackbone] = WeakValueDictionary()
 
 
-class _Loan:
+class _Reference:
     """Keeps a backbone alive where `nn.Module` does not look, and where copying does not reach."""
 
     def __init__(self, key: _Key | None = None, backbone: TimmBackbone | None = None) -> None:
         self.key, self.backbone = key, backbone
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Loan":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Reference":
         return self
 
 
@@ -42,9 +42,9 @@ class SharedBackbone(FrozenBackbone):
 
     def __init__(self, name: str, spec: BackboneSpec) -> None:
         Backbone.__init__(self)
-        self._name, self._spec, self._latest, self._loan = name, spec, None, _Loan()
+        self._name, self._spec, self._latest, self._reference = name, spec, None, _Reference()
         with torch.device("meta"):
-            self._outline = _Loan(None, TimmBackbone(name, spec, _untrained(name, spec)))
+            self._outline = _Reference(None, TimmBackbone(name, spec, _untrained(name, spec)))
         self.feature_size = self.outline.feature_size
         self.register_buffer("weights_hash", torch.zeros(8, dtype=torch.uint8))
         self.register_buffer("place", torch.zeros(()), persistent=False)
@@ -60,19 +60,19 @@ class SharedBackbone(FrozenBackbone):
     @property
     def inner(self) -> TimmBackbone:  # type: ignore[override]
         key = self._name, self._spec, self.place.device, self.place.dtype
-        if self._loan.key != key:
-            if not (found := _in_use.get(key)) or changes(found.model):
+        if self._reference.key != key:
+            if not (found := _in_use.get(key)) or changed_weights(found.model):
                 found = _in_use[key] = _placed(*key)
-            self._loan = _Loan(key, found)
-        assert self._loan.backbone
-        return self._loan.backbone
+            self._reference = _Reference(key, found)
+        assert self._reference.backbone
+        return self._reference.backbone
 
     @property
     def hash(self) -> str:
         return bytes(self.weights_hash.tolist()).hex()
 
-    def changes(self) -> list[str]:
-        return changes(self._loan.backbone.model) if self._loan.backbone else []
+    def changed_weights(self) -> list[str]:
+        return changed_weights(self._reference.backbone.model) if self._reference.backbone else []
 
     def include_weights(self) -> None:
         """Make the weights part of this module, for a file that must stand alone."""
@@ -108,7 +108,7 @@ def _placed(
 ) -> TimmBackbone:
     if not spec.pretrained:
         with torch.random.fork_rng([]):
-            seal(model := _untrained(name, spec))
+            record_checksums(model := _untrained(name, spec))
     else:
         model = _pretrained(name, spec)
         if (device.type, dtype) != ("cpu", torch.get_default_dtype()):

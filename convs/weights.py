@@ -113,7 +113,7 @@ def load_file_into(model: nn.Module, name: str, weights: Weights) -> None:
 def misfit(weights: Weights, name: str, error: Exception) -> InputError:
     """Shorten torch's list of the tensors that do not fit."""
     lines = [line.strip() for line in str(error).splitlines()]
-    faults = " ".join(line[:160] + "…" * (len(line) > 160) for line in lines[1:3] or lines)
+    faults = " ".join(line[:160] + ("…" if len(line) > 160 else "") for line in lines[1:3] or lines)
     return InputError(
         f"pretrained: {weights.source} does not fit {name}, so set convnet_type to the model that "
         f"it was saved from. {faults}"

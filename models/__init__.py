@@ -19,8 +19,9 @@ from .core.options import (
     Temperature,
     Weight,
 )
-from .core.phase import Fit, Phase, Schedule, TaskData
+from .core.phase import Fit, Phase, Schedule
 from .core.reservoir import Reservoir, ReservoirLearner
 from .core.step import StepContext, by_parameter, named_sum, note, noted
+from .core.task_data import TaskData
 from .parts.losses import distillation, new_class_cross_entropy, row_norms
 from .parts.prototypes import PrototypeHead, by_class

@@ -49,7 +49,9 @@ class APERFinetune(Learner):
         start_pretrained: bool = Field(False, description="Tune a copy in task 0, as PILOT does.")
 
         def switched_off(self) -> dict[str, str]:
-            unread = ("trained_epoch", "init_lr", "init_weight_decay") * self.start_pretrained
+            unread = (
+                ("trained_epoch", "init_lr", "init_weight_decay") if self.start_pretrained else ()
+            )
             return dict.fromkeys(unread, "start_pretrained is true")
 
         def cosine(self, epochs: int, lr: float, decay: float) -> Schedule:

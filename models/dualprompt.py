@@ -70,7 +70,9 @@ class DualPrompt(PoolLearner):
         )
 
         def batch_dependent(self) -> list[str]:
-            return super().batch_dependent() + ["scrambled_prefixes"] * self.scrambled_prefixes
+            return super().batch_dependent() + (
+                ["scrambled_prefixes"] if self.scrambled_prefixes else []
+            )
 
     @classmethod
     def translate_keys(cls, values: dict[str, Any]) -> dict[str, Any]:

@@ -133,7 +133,9 @@ class EASE(AdapterLearner):
         options, task = self.options, self.task
         if task.index == 0:
             self.vit = TokenViT(self.frozen_backbone())
-        earlier = self.feature_parts() if task.index else [self.vit] * options.use_init_ptm
+        earlier = (
+            self.feature_parts() if task.index else ([self.vit] if options.use_init_ptm else [])
+        )
         parts = [*earlier, self.new_adapters(self.vit)]
         head = self.network.head if task.index else SubspaceHead(self.vit.feature_size)
         head.grow(task.new, len(parts))

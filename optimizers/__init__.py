@@ -14,11 +14,11 @@ from . import (
     msam,
     sam,
 )
+from .accumulation import MicroBatch
 from .averaging import WeightAverage, refresh_statistics
 from .graph import NoSecondDerivative
 from .hessian import Derivatives, twice_differentiable
 from .optimizer import BASES, RuleOptimizer, create_optimizer
 from .probe import BufferCopy, Probe
 from .rule import RULES, Passes, Rule, register_optimizer
-from .shares import Share
 from .vectors import ParameterSpace, norm, orthogonal, unit

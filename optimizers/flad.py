@@ -37,7 +37,7 @@ class FLAD(Periodic):
 
     @property
     def passes(self) -> Passes:
-        first_order = (self.gamma > 0) * self.frequency
+        first_order = self.frequency if self.gamma > 0 else 0.0
         return Passes(1 + self.zeroth_order + first_order, hessian_products=2 * first_order)
 
     def switched_off(self) -> dict[str, str]:

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, Adam, AdamW
 
+from .accumulation import AccumulatingProbe, MicroBatch
 from .averaging import WeightAverage
 from .closure import Closure, call_closure
+from .distributed import Communicator, DDPCommunicator, refusing_unknown_wrappers
 from .hessian import twice_differentiable
 from .memory import Parts, Value, keep, pack, shares_memory, unpack
-from .peers import Peers, Replicas, refusing_unknown_wrappers
 from .probe import Probe
 from .rule import RULES, Plain, Rule
-from .shares import Share, SummingProbe
 from .vectors import ParameterSpace
 
 BASES: dict[str, type[torch.optim.Optimizer]] = {"sgd": SGD, "adam": Adam, "adamw": AdamW}
@@ -45,7 +45,7 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     Set `sharp = False` for plain steps, and call `scale_rho` to follow a radius schedule.
     `tally` counts the passes taken, and `average`, if there is one, follows the weights.
-    `peers`, which a `DistributedDataParallel` model brings, take each step together.
+    `communicator`, which a `DistributedDataParallel` model brings, take each step together.
     """
 
     # With this, a GradScaler shows itself by setting `found_inf`.
@@ -65,7 +65,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         self.clip_norm: float | None = None
         self.sharp = True
         self.tally = Tally()
-        self.peers: Peers | None = Replicas.of(model)
+        self.communicator: Communicator | None = DDPCommunicator.of(model)
         super().__init__(base.param_groups, base.defaults)
         self._share_base_state()
         self._require_no_rule_options()
@@ -98,7 +98,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         self._rho_scale.fill_(factor)
 
     def step(  # type: ignore[override]
-        self, closure: Closure | Iterable[Closure | Share] | None = None
+        self, closure: Closure | Iterable[Closure | MicroBatch] | None = None
     ) -> Tensor:
         """Take one step and return the loss at the weights it started from.
 
@@ -115,8 +115,8 @@ class RuleOptimizer(torch.optim.Optimizer):
         self._require_no_rule_options()
         for parameter in parameters:
             parameter.grad = None
-        if self.peers:
-            with self.peers.stepping():
+        if self.communicator:
+            with self.communicator.stepping():
                 loss = self._follow_rule([closure] if callable(closure) else closure)
         elif plain and callable(closure):
             trainable = [p for p in parameters if p.requires_grad]
@@ -199,9 +199,13 @@ class RuleOptimizer(torch.optim.Optimizer):
     def _parameters(self) -> list[Tensor]:
         return [p for group in self.param_groups for p in group["params"]]
 
-    def _follow_rule(self, loss: Closure | Iterable[Closure | Share]) -> Tensor:
+    def _follow_rule(self, loss: Closure | Iterable[Closure | MicroBatch]) -> Tensor:
         space, rule = self._current_space(), self.active_rule
-        new = partial(Probe, loss) if callable(loss) else partial(SummingProbe, loss, self.peers)
+        new = (
+            partial(Probe, loss)
+            if callable(loss)
+            else partial(AccumulatingProbe, loss, self.communicator)
+        )
         probe = new(
             self.model,
             space,

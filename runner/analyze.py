@@ -119,8 +119,8 @@ def _analyse_run(run: TrainedRun, options: AnalysisOptions, data_dir: Path) -> l
         )
         wants_path = options.landscape == "path"
         path = _training_path(run, task, objective, names) if wants_path else None
-        framing = scenario.layout.framing
-        pixels = _TYPICAL_PASSES * len(samples) * framing.height * framing.width
+        input_format = scenario.layout.input_format
+        pixels = _TYPICAL_PASSES * len(samples) * input_format.height * input_format.width
         setting = run.config.settings.compile
         with use_kernels(quickly_built_kernels(setting, objective.model, pixels, run.device)):
             found, pairs = measure(objective, options)

@@ -106,7 +106,7 @@ def _compare(
     flipped, on_gpu = round(gap * images / 100), "cuda" in (hardware["device"], run.device.type)
     rounding = on_gpu and flipped <= max(1, images // 1000)
     said = f"These differ from the stored figures, which came from {hardware['name']}."
-    log.warning(said + _ROUNDING * rounding)
+    log.warning(said + (_ROUNDING if rounding else ""))
     return {"stored": stored, "reproduced": rounding}
 
 
@@ -142,7 +142,7 @@ def _not_trained_on(run: TrainedRun, files: dict[str, int], data_dir: Path) -> d
     unseen = {}
     for file, label in files.items():
         # A run knows an image by its file if it streams, and otherwise by its pixels.
-        as_file = ImageFiles([file], run.layout.framing)
+        as_file = ImageFiles([file], run.layout.input_format)
         forms = as_file, as_file.decode([0])
         if trained_on.isdisjoint(image_hashes(form, np.arange(1))[0] for form in forms):
             unseen[file] = label
@@ -154,7 +154,7 @@ def _not_trained_on(run: TrainedRun, files: dict[str, int], data_dir: Path) -> d
 
 
 def _as_samples(run: TrainedRun, files: dict[str, int]) -> Samples:
-    images, labels = ImageFiles(list(files), run.framing), np.array(list(files.values()))
+    images, labels = ImageFiles(list(files), run.input_format), np.array(list(files.values()))
     return Source(images, labels, run.transform, run.device).select(np.arange(len(files)))
 
 

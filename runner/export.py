@@ -56,7 +56,7 @@ def export(
     _check_output(path)
     if path.exists() and not (overwrite or _is_an_export(path)):
         raise not_ours([path])
-    framing = trained.framing
+    input_format = trained.input_format
     # The exporter does not expect channels-last weights.
     model = Classifier(trained, classifier).eval()
     model.to(memory_format=torch.contiguous_format)
@@ -64,7 +64,7 @@ def export(
         module.bf16 = False  # Not every runtime has it.
         if isinstance(module, SharedBackbone):
             module.include_weights()
-    shape = (3, framing.height, framing.width, framing.channels)
+    shape = (3, input_format.height, input_format.width, input_format.channels)
     pixels = torch.randint(256, shape, dtype=torch.uint8, generator=generator("export"))
     with torch.no_grad():
         any_count = ({0: torch.export.Dim.DYNAMIC},)
@@ -74,7 +74,7 @@ def export(
         "classifier": classifier,
         "input": _INPUT,
         "output": "probabilities of shape (n, classes)",
-        "framing": without(asdict(framing), "resized_crop", "least_area"),
+        "framing": without(asdict(input_format), "resized_crop", "least_area"),
         "task": trained.task,
     }
     if path.suffix.lower() == ".onnx":

@@ -13,8 +13,8 @@ from ..utils.options import default_values
 from .config import SPLIT_KEYS, Overrides, as_pairs, load_config, without
 from .load import load
 from .run import run_seeds
-from .training.assembly import Launch
 from .training.plan import added_classes
+from .training.trainer import Launch
 
 _FIXED_BY_THE_RUN = ("image_size", "pixel_range", "mean", "std", "stream", "background")
 
@@ -52,7 +52,7 @@ def extend(
             "std": parent.layout.std,
             "shuffle": False,
             "continues": str(path),
-            "image_size": 32,  # The run's own framing counts.
+            "image_size": 32,  # The run's own input format counts.
         }
     )
     folders = user_path(output or path.parent.parent), user_path(data_dir)

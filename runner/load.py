@@ -15,7 +15,7 @@ from torch import Tensor
 from ..models import Learner, Network
 from ..models.core.state import restore_learner
 from ..utils.data import Samples
-from ..utils.data.image_files import Framing
+from ..utils.data.image_files import InputFormat
 from ..utils.data.listing import some
 from ..utils.data.scenario import Layout, Scenario, union
 from ..utils.data.transform import Transform
@@ -27,7 +27,7 @@ from ..utils.seeding import private_randomness
 from .config import Config, resolve
 from .config.plugins import load_plugins, loaded_twins, untrusted
 from .config.settings import Machine
-from .store.code.stamp import Stamp, describe_changes, is_patch
+from .store.code.version import CodeVersion, describe_changes, is_patch
 from .store.folder import RunFolder
 from .training.device.setup import choose_device, configured
 from .training.extension import load_data
@@ -61,7 +61,7 @@ def load(
         hint = f" Name one seed's folder: {', '.join(inside[:3])}" if inside else ""
         raise InputError(f"{folder.path} is not a run folder: it has no run.json.{hint}")
     config = _stored_config(folder, data_path, trust_plugins)
-    stored, current = folder.stamp(), Stamp.of(config)
+    stored, current = folder.code_version(), CodeVersion.of(config)
     # The folder's copies of the user's code have other names.
     unpaired = {name for name in stored.code.keys() ^ current.code.keys() if not is_patch(name)}
     for change in describe_changes([n for n in stored.changed_in(current) if n not in unpaired]):
@@ -128,7 +128,7 @@ class TrainedRun:
         """The learner in eval mode, without gradients."""
         checkpoints, layout = self.folder.checkpoints(), self.layout
         state, _ = checkpoints.load(checkpoints.task_path(self.task))
-        learner = new_learner(self.config, layout.framing, layout, pretrained=False)
+        learner = new_learner(self.config, layout.input_format, layout, pretrained=False)
         with private_randomness(self.device):
             tasks = layout.tasks[: self.task + 1]
             restore_learner(learner, tasks, state.get("average", state), self.device)
@@ -149,9 +149,9 @@ class TrainedRun:
         return self.folder.figures() or {}
 
     @property
-    def framing(self) -> Framing:
+    def input_format(self) -> InputFormat:
         """How new image files are read: upright, even if the run's data set is read as stored."""
-        return replace(self.layout.framing, as_stored=False)
+        return replace(self.layout.input_format, as_stored=False)
 
     @property
     def transform(self) -> Transform:
@@ -162,7 +162,7 @@ class TrainedRun:
         """Turn image files or Pillow images into the network's input, as testing does."""
         listed = [images] if isinstance(images, Picture) else images
         files = (i if isinstance(i, Image.Image) else str(user_path(i)) for i in listed)
-        pixels = np.stack([self.framing.read(file)[0] for file in files])
+        pixels = np.stack([self.input_format.read(file)[0] for file in files])
         return self.transform(torch.from_numpy(pixels).to(self.device))
 
     def samples(

@@ -72,7 +72,7 @@ def answers(
     if top is not None and top < 1:
         raise InputError(f"top: must be at least 1, not {top}.")
     files, model, known = _image_files(images), Classifier(run, classifier), run.class_names
-    source = ImageFiles(files, run.framing)
+    source = ImageFiles(files, run.input_format)
     for start in range(0, len(files), _BATCH):
         rows = range(start, min(start + _BATCH, len(files)))
         with run.arithmetic(), torch.no_grad():

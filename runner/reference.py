@@ -81,7 +81,9 @@ def _table(title: str, models: Models) -> str:
     for name, model in models.items():
         for key, field in model.model_fields.items():
             choices = [f"`{c}`" for c in get_args(field.annotation) if isinstance(c, str)]
-            meaning = (field.description or "") + f" One of {', '.join(choices)}." * bool(choices)
+            meaning = (field.description or "") + (
+                f" One of {', '.join(choices)}." if choices else ""
+            )
             rows.setdefault((key, meaning), {}).setdefault(_default(model, key), []).append(name)
     lines = [f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
     for (key, meaning), defaults in rows.items():

@@ -59,7 +59,7 @@ def _write_final_sweep(
     if not tuning.file.select:
         raise InputError(f'{tuning.name} has no "select", so it chooses nothing to rerun.')
     folder = user_path(output) / tuning.name
-    sources = [folder] * (folder.exists() or not done) + own_or_bundled(done)
+    sources = ([folder] if folder.exists() or not done else []) + own_or_bundled(done)
     found = find_runs(sources, data)
     tuning = as_it_was_run(tuning, found, data)
     study = study_of(tuning, found, data)

@@ -8,24 +8,24 @@ from typing import Any
 
 from ..analysis.metrics import classifier_note
 from ..utils.data.scenario import ScenarioData
+from ..utils.distributed import process_group
 from ..utils.extras import import_extra
 from ..utils.files import Paths, digest, user_path
 from ..utils.logs import log, to_console, to_file
-from ..utils.team import team
 from .config import Config, Overrides, as_pairs, load_config
 from .store.files import DamagedFileError
 from .store.folder import RunFolder, folder_name
 from .store.results import never_ruled
 from .store.validity import is_stale, reopen_if_damaged, verify
 from .store.warning_file import collected_warnings
-from .training.admission import admit
-from .training.assembly import Launch, train_run
+from .training.distributed.batch_split import for_processes
+from .training.distributed.launch import init_process_group
+from .training.distributed.sync import require_same_on_all_ranks
 from .training.extension import load_data
 from .training.plan import PlannedPhase, plan_run, plan_warnings
+from .training.preflight import preflight
 from .training.signals import deferred
-from .training.team.agreement import require_alike
-from .training.team.joining import joined
-from .training.team.split import for_processes
+from .training.trainer import Launch, train_run
 
 Results = dict[str, Any]
 
@@ -64,8 +64,8 @@ def run(
 
 def _planned(config: Config, launch: Launch) -> dict[str, Any]:
     plan = plan_run(config, launch.data_dir)
-    config = for_processes(config, plan, team().size)
-    admit(config, plan, launch.data_dir, fetch=False)
+    config = for_processes(config, plan, process_group().world_size)
+    preflight(config, plan, launch.data_dir, fetch=False)
     for warning in plan_warnings(config, plan):
         log.warning(warning)
     folders = [launch.output / folder_name(config.for_seed(seed)) for seed in config.seeds]
@@ -74,22 +74,34 @@ def _planned(config: Config, launch: Launch) -> dict[str, Any]:
 
 def run_seeds(config: Config, launch: Launch) -> list[Results]:
     with to_console(launch.quiet), ExitStack() as stack:
-        stack.enter_context(joined())
-        if len(set(team().gather(digest([config.identity(), config.settings.model_dump()])))) > 1:
+        stack.enter_context(init_process_group())
+        if (
+            len(
+                set(
+                    process_group().all_gather(
+                        digest([config.identity(), config.settings.model_dump()])
+                    )
+                )
+            )
+            > 1
+        ):
             stack.close()  # A script has given each process a run of its own.
         plan = plan_run(config, launch.data_dir)
-        config = for_processes(config, plan, team().size)
+        config = for_processes(config, plan, process_group().world_size)
         for name in config.machine.loggers:
             import_extra(name, name)
         configs = [config.for_seed(seed) for seed in config.seeds]
         folders = (RunFolder(launch.output / folder_name(each)) for each in configs)
         if launch.fresh or not all(folder.started for folder in folders):
-            admit(config, plan, launch.data_dir)
+            preflight(config, plan, launch.data_dir)
         if launch.fresh and len(configs) > 1:
-            set_aside([locate(each, launch)[0] for each in configs if team().first])
+            set_aside([locate(each, launch)[0] for each in configs if process_group().is_main])
             launch = replace(launch, fresh=False)
-        require_alike({"the config": digest(config.identity()), "seed": config.seeds})
-        return [(_run_seed if team().first else _assist)(each, plan, launch) for each in configs]
+        require_same_on_all_ranks({"the config": digest(config.identity()), "seed": config.seeds})
+        return [
+            (_run_seed if process_group().is_main else _run_on_other_rank)(each, plan, launch)
+            for each in configs
+        ]
 
 
 def locate(config: Config, launch: Launch) -> tuple[RunFolder, ScenarioData | None]:
@@ -141,7 +153,7 @@ def opened(config: Config, launch: Launch) -> Iterator[tuple[RunFolder, Scenario
 
 def _run_seed(config: Config, plan: list[PlannedPhase], launch: Launch) -> Results:
     with opened(config, launch) as (folder, data, stale):
-        if team().from_first(folder.finished):
+        if process_group().broadcast(folder.finished):
             log.info("Already finished: %s (--fresh runs it again)", folder.path)
         else:
             with to_file(folder.path / "train.log"):
@@ -159,15 +171,15 @@ def _run_seed(config: Config, plan: list[PlannedPhase], launch: Launch) -> Resul
             log.warning("No step of this run followed %s.", config.optimizer.options.name)
         if note := classifier_note(results):
             log.info(note)
-        return team().from_first(results | {"folder": str(folder.path), "stale": stale})
+        return process_group().broadcast(results | {"folder": str(folder.path), "stale": stale})
 
 
-def _assist(config: Config, plan: list[PlannedPhase], launch: Launch) -> Results:
+def _run_on_other_rank(config: Config, plan: list[PlannedPhase], launch: Launch) -> Results:
     """Train along with the first process, which alone reads and writes the run's folder."""
-    finished = team().from_first()
+    finished = process_group().broadcast()
     if not finished:
         data = load_data(config, launch.data_dir)
         with deferred(launch.stop_signals) as stop:
             train_run(config, plan, data, None, launch, stop)
         stop.check()
-    return team().from_first()
+    return process_group().broadcast()

@@ -84,7 +84,7 @@ def read_csv(path):
 
 def report(*sources, formats=(), **keys):
     """Return the Markdown and the rows of report.csv."""
-    markdown, table, *_ = flad.report(sources or "runs", formats=formats, **keys)
+    markdown, table, *_ = flad.report(sources or "runs", formats=formats, **keys).files
     return markdown.read_text(encoding="utf-8"), read_csv(table)
 
 

@@ -21,10 +21,10 @@ from flad.runner.run import run_seeds
 from flad.runner.store.code import edits
 from flad.runner.store.files import load_file
 from flad.runner.store.folder import folder_name
-from flad.runner.training import assembly
-from flad.runner.training.assembly import Launch
+from flad.runner.training import trainer
 from flad.runner.training.observers import Observer
 from flad.runner.training.signals import Interrupted
+from flad.runner.training.trainer import Launch
 
 ROOT = Path(__file__).resolve().parent.parent
 DATA = ROOT / "tests" / "data"
@@ -65,7 +65,7 @@ def train(config, output="runs", observers=(), **launch):
 
 def without_plots(setattr=setattr):
     """Drawing takes longer than a tiny run trains."""
-    setattr(assembly, "save_figure", Mock())
+    setattr(trainer, "save_figure", Mock())
 
 
 def learner_of(results, task=None):

@@ -14,7 +14,7 @@ from torchvision import transforms
 import flad
 from flad import InputError
 from flad.runner.config import load_config
-from flad.runner.store.code.stamp import Stamp
+from flad.runner.store.code.version import CodeVersion
 from flad.utils.data import AUGMENTATIONS, register_augmentation
 from flad.utils.data.samples import Source
 from flad.utils.data.transform import DRAWS, Transform
@@ -165,7 +165,7 @@ def test_each_transform_that_a_notebook_registers_is_watched():
     def fingerprint(*angles):
         for name, angle in zip("ab", angles, strict=True):
             flad.register_augmentation(name)(transforms.RandomRotation(angle))
-        return Stamp.of(load_config(tiny(augmentations=["a", "b"]))).code
+        return CodeVersion.of(load_config(tiny(augmentations=["a", "b"]))).code
 
     assert fingerprint(5, 9) == fingerprint(5, 9) not in (fingerprint(6, 9), fingerprint(5, 8))
 

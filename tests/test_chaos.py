@@ -110,7 +110,7 @@ class Storm:
         if number == signal.SIGKILL and target != "sweep":
             self.lost += EPOCH * (WORKERS if target == "all" else 1)
         if target == "files":
-            self.settle()
+            self.sync()
             self.cut("sweep.json", "config.json", "latest.pt", "task-*.pt")
 
     def cut(self, *patterns):
@@ -124,7 +124,7 @@ class Storm:
                 run = path.parent.parent if path.parent.name == "checkpoints" else path.parent
                 self.reopened[run.resolve()] += RunFolder(run).finished
 
-    def settle(self):
+    def sync(self):
         wait_until(lambda: not any(members(command.pid) for command in self.launched))
 
 
@@ -154,7 +154,7 @@ def test_a_sweep_in_a_storm_ends_as_a_calm_one(seed, calm, tmp_path):
     try:
         for event in storm.random.sample(HARMLESS, len(HARMLESS)):
             storm.strike(*event)
-        storm.settle()
+        storm.sync()
         assert steps() <= expected_steps and not list(Path("runs").rglob("*.failed"))
         for event in storm.random.sample(HARMFUL, len(HARMFUL)):
             storm.strike(*event)

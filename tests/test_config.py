@@ -191,7 +191,7 @@ def test_a_learners_own_image_size_does_not_resize_the_data():
             image_size: int = 0
 
     config = load_config({"model_name": "sized", "dataset": "digits", "image_size": 16})
-    assert (config.options.image_size, config.dataset.framing(Path()).width) == (16, 8)
+    assert (config.options.image_size, config.dataset.input_format(Path()).width) == (16, 8)
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,11 @@ from test_plugins import HEAD
 
 from flad.models import LEARNERS
 from flad.optimizers import RULES
-from flad.runner.check import Breach, Contract, RuleContract
-from flad.runner.check.learner import observed_feed
+from flad.runner.check import CheckFailed, Contract, RuleContract
+from flad.runner.check.learner import observed_loader
 from flad.runner.check.trials import tiny_config, trial
 from flad.runner.config import plugins
-from flad.runner.training.team.additivity import shares_add_up
+from flad.runner.training.distributed.micro_batch_check import micro_batches_add_up
 
 plugins.load_learners()
 BUILT_IN = sorted(LEARNERS)
@@ -36,7 +36,7 @@ def test_built_in_learners_keep_the_contract(name, monkeypatch):
         check()
 
     def adds_up_unless_it_says_so(view, phase):
-        assert phase.whole_batch or shares_add_up(view.learner, observed_feed(view, phase))
+        assert phase.whole_batch or micro_batches_add_up(view.learner, observed_loader(view, phase))
 
     trial(tiny_config(name, "sgd", small), AtPhases(adds_up_unless_it_says_so))
 
@@ -110,7 +110,7 @@ def test_state_in_a_global_fails_the_resume_check():
 """
     Path("mine.py").write_text(HEAD + body)
     plugins.load_plugin("mine.py")
-    with pytest.raises(Breach, match=r"After resuming: NameError.*mine\.py, line 11"):
+    with pytest.raises(CheckFailed, match=r"After resuming: NameError.*mine\.py, line 11"):
         Contract("mine", MINE).checks()["resume is exact"]()
 
 
@@ -154,5 +154,5 @@ class Mine(flad.Rule):
         return {direction}
 """)
     plugins.load_plugin("mine.py")
-    with pytest.raises(Breach, match=words):
+    with pytest.raises(CheckFailed, match=words):
         list(RuleContract("mine", MINE).checks().values())[check]()

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import BASIC, FIVE, MINI, final_state, learner_of, tiny, train, write_images
-from teams import Launched
+from ranks import Launched
 
 import flad
 from flad import ExemplarLearner, Rule, register_learner, register_optimizer

@@ -23,7 +23,7 @@ from flad.runner.config import load_config
 from flad.runner.training.extension import load_data
 from flad.runner.training.plan import new_learner
 from flad.utils.data import DATASETS
-from flad.utils.data.image_files import Framing
+from flad.utils.data.image_files import InputFormat
 from flad.utils.data.samples import Source
 from flad.utils.data.sets import cifar
 from flad.utils.data.sets.download import Remote
@@ -38,7 +38,7 @@ def data_of(**changes):
 
 def backbone_of(**changes):
     config = load_config(tiny(**changes))
-    return new_learner(config, config.dataset.framing(Path("data"))).new_backbone()
+    return new_learner(config, config.dataset.input_format(Path("data"))).new_backbone()
 
 
 def write_cifar100(folder):
@@ -153,15 +153,15 @@ def test_imagenet_is_streamed_with_the_usual_transforms():
     results = train(tiny(**keys, convnet_type="mlp", hidden_sizes=[2], image_size=16))
     assert learner_of(results).network.backbone.layers[1].in_features == 3 * 16 * 16
     assert backbone_of(**keys).stem[0].conv.kernel_size == (7, 7)
-    framing, image = (
-        DATASETS["imagenet100"]().framing(Path()),
+    input_format, image = (
+        DATASETS["imagenet100"]().input_format(Path()),
         Image.fromarray(PICTURES[0]).resize((403, 300)),
     )
     expected = transforms.CenterCrop(224)(transforms.Resize(256)(image))
-    assert np.array_equal(framing.apply(image), expected)
-    assert np.array_equal(framing.apply(image, 0.3), framing.apply(image, 0.3))
-    assert not np.array_equal(framing.apply(image, 0.3), framing.apply(image, 0.4))
-    assert Framing(8, 8, channels=1).apply(image).shape == (8, 8, 1)
+    assert np.array_equal(input_format.apply(image), expected)
+    assert np.array_equal(input_format.apply(image, 0.3), input_format.apply(image, 0.3))
+    assert not np.array_equal(input_format.apply(image, 0.3), input_format.apply(image, 0.4))
+    assert InputFormat(8, 8, channels=1).apply(image).shape == (8, 8, 1)
 
 
 def test_batch_augmentation_equals_pillows_image_by_image():
@@ -209,7 +209,7 @@ def test_image_size_shrinks_by_averaging_and_enlarges_bilinearly():
     assert np.array_equal(native.train.images, PICTURES[:6])
     # `predict` frames a file with the run's stored framing.
     assert np.array_equal(
-        small.layout.framing.apply(Image.fromarray(PICTURES[2])), small.test.images[2]
+        small.layout.input_format.apply(Image.fromarray(PICTURES[2])), small.test.images[2]
     )
 
 

@@ -21,7 +21,7 @@ from flad.runner.store.checkpoints import Checkpoints
 from flad.runner.store.files import load_file
 from flad.runner.store.folder import folder_name
 from flad.runner.store.runs import find_runs
-from flad.runner.training import long_passes
+from flad.runner.training import resumable_inference
 from flad.runner.training.plan import plan_run
 from flad.runner.training.signals import Interrupted
 from flad.utils.data.scenario import union
@@ -189,8 +189,8 @@ def test_precision_covers_a_frozen_backbones_passes(learner):
 
 def test_a_saved_pass_holds_a_transformers_features_and_not_all_its_tokens(monkeypatch):
     saved_vit()
-    monkeypatch.setattr(long_passes, "time", Mock(monotonic=count(step=20).__next__))
-    monkeypatch.setattr(long_passes, "save_file", save := Mock())
+    monkeypatch.setattr(resumable_inference, "time", Mock(monotonic=count(step=20).__next__))
+    monkeypatch.setattr(resumable_inference, "save_file", save := Mock())
     train(on_file("simplecil"))
     saved = [t for call in save.call_args_list for pair in call.args[2]["outputs"] for t in pair]
     assert saved and all(t.untyped_storage().nbytes() == t.nbytes for t in saved)
@@ -198,7 +198,7 @@ def test_a_saved_pass_holds_a_transformers_features_and_not_all_its_tokens(monke
 
 def test_a_finished_task_leaves_only_the_passes_over_its_test_images(monkeypatch):
     saved_vit()
-    monkeypatch.setattr(long_passes, "time", Mock(monotonic=count(step=20).__next__))
+    monkeypatch.setattr(resumable_inference, "time", Mock(monotonic=count(step=20).__next__))
     monkeypatch.setattr(Checkpoints, "drop_recent", Mock())
     folder = train(on_file("simplecil"))["folder"]
     saved = [load_file(p, "pass")["outputs"] for p in Path(folder).glob("*/passes/**/*.pt")]
@@ -208,7 +208,7 @@ def test_a_finished_task_leaves_only_the_passes_over_its_test_images(monkeypatch
 
 def test_a_long_pass_shows_progress_and_loses_nothing_at_a_stop(monkeypatch, caplog):
     keys = tiny("simplecil", **MINI, init_epoch=0, train_per_class=None, test_per_class=None)
-    whole, real, taken = train(keys, "whole"), long_passes.batch_outputs, []
+    whole, real, taken = train(keys, "whole"), resumable_inference.batch_outputs, []
 
     def slowly(network, samples, size):
         for output in real(network, samples, size):
@@ -216,8 +216,8 @@ def test_a_long_pass_shows_progress_and_loses_nothing_at_a_stop(monkeypatch, cap
             signal.raise_signal(signal.SIGTERM)
             yield output
 
-    monkeypatch.setattr(long_passes, "batch_outputs", slowly)
-    monkeypatch.setattr(long_passes, "time", Mock(monotonic=count(step=20).__next__))
+    monkeypatch.setattr(resumable_inference, "batch_outputs", slowly)
+    monkeypatch.setattr(resumable_inference, "time", Mock(monotonic=count(step=20).__next__))
     for _ in range(30):
         try:
             resumed = train(keys, allow_stale=True)
@@ -228,7 +228,7 @@ def test_a_long_pass_shows_progress_and_loses_nothing_at_a_stop(monkeypatch, cap
     run = flad.load(resumed["folder"]).scenario()
     assert sum(taken) == sum(map(len, run.train + run.test)) and len(taken) > 6
     assert not Path(resumed["folder"], "checkpoints/passes").exists()
-    monkeypatch.setattr(long_passes, "batch_outputs", real)
+    monkeypatch.setattr(resumable_inference, "batch_outputs", real)
     assert "128 of 287, 00:24 left" in Path(train(keys, "calm")["folder"], "train.log").read_text()
 
 

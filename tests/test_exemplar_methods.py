@@ -14,8 +14,8 @@ from flad.models import InputError, TaskData, coil, gem, infer, tagfex
 from flad.models.beef import FusedHead
 from flad.optimizers import Derivatives, ParameterSpace, twice_differentiable
 from flad.runner.config import load_config
-from flad.runner.training.feed import Feed, begin
-from flad.runner.training.plan import outline, plan_run, rehearse
+from flad.runner.training.loader import PhaseLoader, begin
+from flad.runner.training.plan import dry_run_phases, plan_run, plan_tasks
 from flad.utils.data.scenario import union
 
 COMMON = {
@@ -94,15 +94,15 @@ def step_of(learner, data, index=0, last=False):
     """Enter a phase, and return it, its parameters and its first or last prepared batch."""
     phase = learner.phases()[index]
     parameters = [p for group in phase.enter(learner) for p in group["params"]]
-    feed = Feed(phase, learner.training_samples(data), data, ("test",))
+    loader = PhaseLoader(phase, learner.training_samples(data), data, ("test",))
     with torch.no_grad():
-        raw = next(feed.steps(feed.starts[-2] if last else 0))
-        return phase, parameters, phase.prepare(begin(phase, feed.transform, raw))
+        raw = next(loader.steps(loader.starts[-2] if last else 0))
+        return phase, parameters, phase.prepare(begin(phase, loader.transform, raw))
 
 
 def rehearsed(keys):
     config = load_config(keys)
-    return rehearse(config, outline(config, Path("data")))
+    return dry_run_phases(config, plan_tasks(config, Path("data")))
 
 
 @pytest.mark.parametrize("name", CASES)

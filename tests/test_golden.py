@@ -11,7 +11,7 @@ from flad.optimizers import RULES
 from flad.runner.config import load_config
 from flad.runner.store.code import edits
 from flad.runner.store.code.revisions import REVISIONS
-from flad.runner.store.code.stamp import Stamp
+from flad.runner.store.code.version import CodeVersion
 
 STORED = json.loads(golden.FILE.read_text())
 
@@ -58,7 +58,7 @@ def test_every_file_that_takes_part_in_training_is_watched(name):
     finally:
         sys.settrace(tracer)
     files = {file for file in flad._sources if str(ROOT / file) in called}
-    names = Stamp.of(load_config(golden.CASES[name])).revisions
+    names = CodeVersion.of(load_config(golden.CASES[name])).revisions
     unwatched = {file for file in files if edits.counts_under(file) not in names}
     # These report on a run or store it, and shape none of its numbers.
     harmless = (

@@ -19,7 +19,7 @@ from flad.models.core import exemplars
 from flad.runner.config import load_config
 from flad.runner.config.plugins import load_learners
 from flad.runner.training.observers import Observer
-from flad.runner.training.plan import outline, plan_run, rehearse
+from flad.runner.training.plan import dry_run_phases, plan_run, plan_tasks
 from flad.utils.data import DATASETS, Batch
 
 K, C = 4, 6  # known and total classes in the last task
@@ -336,7 +336,7 @@ def test_joint_trains_on_everything_with_a_growing_batch():
 )
 def test_final_parameter_counts_are_pycils(learner, total):
     config = load_config(ROOT / "exps" / f"{learner}.json")
-    *_, (final, _, _) = rehearse(config, outline(config, Path("data")))
+    *_, (final, _, _) = dry_run_phases(config, plan_tasks(config, Path("data")))
     assert sum(p.numel() for p in final.network.parameters()) == total
 
 

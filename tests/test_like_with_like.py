@@ -50,7 +50,7 @@ def test_a_quote_goes_with_the_tasks_that_the_run_really_has():
 def test_areas_under_curves_of_unlike_spacing_are_not_ranked():
     for every in (6, 60):
         train(ER | {"increment": 2, "anytime_every": every})
-    text = flad.report("runs", columns="anytime_auc", formats="none")[0].read_text()
+    text = flad.report("runs", columns="anytime_auc", formats="none").files[0].read_text()
     main_table = text.split("\n## ")[1]
     assert "tested every 60 images" in main_table and "**" not in main_table
 

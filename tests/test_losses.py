@@ -12,7 +12,7 @@ from flad.models.core.exemplars import herd, unit_rows
 from flad.models.core.state import begin_task
 from flad.runner.config import load_config
 from flad.runner.training.plan import new_learner
-from flad.utils.data.image_files import Framing
+from flad.utils.data.image_files import InputFormat
 
 CASES = {case["name"]: case for case in json.loads((DATA / "losses.json").read_text())["cases"]}
 
@@ -93,7 +93,7 @@ def wave(*shape, shift=0):
 
 def in_its_second_task(name, known=2, **keys):
     """A learner of four classes whose network gives the same logits for any images."""
-    learner = new_learner(load_config(tiny(name, **keys)), Framing(8, 8, 1))
+    learner = new_learner(load_config(tiny(name, **keys)), InputFormat(8, 8, 1))
     for task in (Task(0, 0, known, planned_tasks=1), Task(1, known, 4)):
         begin_task(learner, task, torch.device("cpu"))
     learner.double().network.head.forward = lambda _: wave(4, 4, shift=2)

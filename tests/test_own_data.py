@@ -17,7 +17,7 @@ from flad import InputError, StaleRunError
 from flad.runner.config import load_config
 from flad.runner.training.extension import load_data
 from flad.utils.data import DATASETS, image_files
-from flad.utils.data.image_files import Framing, open_image
+from flad.utils.data.image_files import InputFormat, open_image
 
 NAMES = ["apple pie", "crème", "train", "zebra"]
 #: The fingerprint that release 0.1 gives the clean folder of `with_splits`.
@@ -92,9 +92,9 @@ def test_grey_16_bit_and_transparent_images():
         Image.fromarray(grey.astype(np.uint16) * 257).save("16.png"),
     )
     for name in ("8.png", "16.png"):
-        assert np.array_equal(open_image(name, Framing(1, 1)), np.stack([grey] * 3, 2))
+        assert np.array_equal(open_image(name, InputFormat(1, 1)), np.stack([grey] * 3, 2))
     Image.new("RGBA", (2, 2), (200, 100, 50, 0)).save("clear.png")
-    assert not np.any(open_image("clear.png", Framing(1, 1)))
+    assert not np.any(open_image("clear.png", InputFormat(1, 1)))
 
 
 def test_one_folder_per_class_mixed_sizes_small_classes_and_a_last_batch_of_one():
@@ -342,7 +342,8 @@ def test_a_tag_of_the_wrong_type_does_not_stop_an_image_being_turned():
     picture = Image.fromarray(coloured_images(1, 1)[0, :8])
     picture.save("plain.jpg"), picture.save("odd.jpg", exif=exif)
     assert np.array_equal(
-        open_image("odd.jpg", Framing(1, 1)), np.rot90(open_image("plain.jpg", Framing(1, 1)), -1)
+        open_image("odd.jpg", InputFormat(1, 1)),
+        np.rot90(open_image("plain.jpg", InputFormat(1, 1)), -1),
     )
 
 
@@ -350,7 +351,7 @@ def test_any_decoders_error_names_the_file(monkeypatch):
     Image.new("L", (4, 4)).save("a.png")
     monkeypatch.setattr("PIL.ImageFile.ImageFile.load", Mock(side_effect=struct.error("short")))
     with pytest.raises(InputError, match=r"a\.png.*short"):
-        open_image("a.png", Framing(1, 1))
+        open_image("a.png", InputFormat(1, 1))
 
 
 def test_large_images_within_the_limit_print_no_library_warning(monkeypatch):

@@ -62,8 +62,8 @@ def test_the_range_of_deep_images_comes_from_the_training_images(kind, white, st
         pixels = 2 * white * half(name == "b", np.random.default_rng(1))
         Image.fromarray(pixels.astype(kind)).save(f"split/test/{name}/bright.tif")
     results = train(OWN | QUICK | {"data_path": "split", "stream": stream, "num_workers": 0})
-    framing = json.loads(Path(results["folder"], "run.json").read_text())["layout"]["framing"]
-    assert framing["pixel_range"] == pytest.approx([0, white], abs=0.01 * white)
+    input_format = json.loads(Path(results["folder"], "run.json").read_text())["layout"]["framing"]
+    assert input_format["pixel_range"] == pytest.approx([0, white], abs=0.01 * white)
     assert [a["class"] for a in flad.predict(results["folder"], "split/train")] == [
         *20 * "a",
         *20 * "b",

@@ -16,7 +16,7 @@ import flad
 from flad import InputError
 from flad.runner.config import load_config
 from flad.runner.training.extension import load_data
-from flad.runner.training.plan import outline
+from flad.runner.training.plan import plan_tasks
 from flad.utils.data import DATASETS
 from flad.utils.data.scenario import Scenario
 
@@ -101,13 +101,13 @@ def test_ranpacs_own_code_tests_on_the_whole_image(cifar):
 
 @pytest.mark.parametrize(("variant", "least"), [("pilot", 0.05), ("coda_prompt", 0.08)])
 def test_training_crops_cover_the_published_areas(variant, least):
-    framing = DATASETS["cifar224"](preprocessing=variant, image_size=4).framing(Path())
+    input_format = DATASETS["cifar224"](preprocessing=variant, image_size=4).input_format(Path())
     image, areas = Image.new("RGB", (200, 200)), []
     image.crop = lambda b: (
         areas.append((b[2] - b[0]) * (b[3] - b[1]) / 200**2) or Image.new("RGB", (4, 4))
     )
     for draw in range(1000):
-        framing.apply(image, draw / 1000)
+        input_format.apply(image, draw / 1000)
     assert min(areas) == pytest.approx(least, abs=0.004) and max(areas) > 0.95
 
 
@@ -124,7 +124,7 @@ def test_training_crops_cover_the_published_areas(variant, least):
 )
 def test_a_missing_folder_can_be_planned_for_and_is_named(name, folder, classes):
     config = load_config(config_of(name))
-    assert outline(config, Path("data")).tasks[-1].total == classes
+    assert plan_tasks(config, Path("data")).tasks[-1].total == classes
     with pytest.raises(InputError, match=rf"train/CLASS/\* and test/CLASS/\* in data/{folder}\."):
         load_data(config, Path("data"))
 

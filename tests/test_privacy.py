@@ -69,7 +69,7 @@ def test_records_and_reports_name_no_path_or_host():
     for file in filter(Path.is_file, Path("paper").rglob("*")):
         for secret in (str(Path.cwd()), str(ROOT), "private", f'"{socket.gethostname()}"'):
             assert secret not in file.read_text(), file
-    assert "STALE" not in flad.report("paper/runs.jsonl", formats=[])[0].read_text()
+    assert "STALE" not in flad.report("paper/runs.jsonl", formats=[]).files[0].read_text()
 
 
 def images_in(value):
@@ -100,7 +100,7 @@ def test_an_extension_finds_the_old_test_images_in_the_cache_or_the_folder_or_do
     alone = flad.extend(folder, new, output="third", data_dir="bare")
     assert alone["untested_classes"] == 4 and alone["forgetting"] is None
     assert alone["accuracy_matrix"][-1] == [None, None, from_cache["accuracy_matrix"][-1][-1]]
-    assert "partly tested" in flad.report("third")[0].read_text()
+    assert "partly tested" in flad.report("third").files[0].read_text()
     assert cli(capsys, "evaluate", alone["folder"], "--data-dir", "bare", "--trust-plugins")[0] == 0
     with pytest.raises(InputError, match="a drawn split might test on them"):
         flad.extend(folder, write_images("grown", "a", 12, size=8), data_dir="bare")

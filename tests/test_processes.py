@@ -25,7 +25,7 @@ from helpers import (
     write_images,
 )
 from processes import small
-from teams import Launched, rank
+from ranks import Launched, rank
 from torch.nn import functional as F
 
 import flad
@@ -35,15 +35,15 @@ from flad.runner.config import load_config
 from flad.runner.config.plugins import load_learners
 from flad.runner.store.warning_file import stored_warnings
 from flad.runner.training.device.setup import choose_device
+from flad.runner.training.distributed import heartbeat
+from flad.runner.training.distributed.batch_split import BatchSplit
 from flad.runner.training.observers import Observer
 from flad.runner.training.plan import plan_run
 from flad.runner.training.sharing import Sharing, phase_keys
 from flad.runner.training.signals import Interrupted
-from flad.runner.training.team import watch
-from flad.runner.training.team.split import Split
+from flad.utils.distributed import ProcessGroup, using_group
 from flad.utils.errors import InputError
 from flad.utils.logs import to_console
-from flad.utils.team import Team, working_in
 
 SLOW = pytest.mark.skipif(not os.getenv("FLAD_TEST_TORCHRUN"), reason="set FLAD_TEST_TORCHRUN=1")
 #: Some epochs end on a batch of one image, which leaves the second process without any.
@@ -229,9 +229,9 @@ class Mishap(Observer):
 
 
 def command_with(kind, *arguments):
-    watch.GRACE = 0.5 if kind == signal.SIGSTOP else watch.GRACE
-    watch.SILENCE = 3 if kind == signal.SIGSTOP else watch.SILENCE
-    flad.runner.training.assembly.Health = Mock(return_value=Mishap(kind))
+    heartbeat.GRACE = 0.5 if kind == signal.SIGSTOP else heartbeat.GRACE
+    heartbeat.SILENCE = 3 if kind == signal.SIGSTOP else heartbeat.SILENCE
+    flad.runner.training.trainer.Health = Mock(return_value=Mishap(kind))
     sys.exit(main(list(arguments)))
 
 
@@ -282,13 +282,15 @@ def test_accumulation_is_refused_where_a_phase_needs_its_whole_batch():
 @pytest.mark.parametrize("processes", [1, 2, 3, 8])
 def test_the_shares_cover_each_batch_once_whoever_takes_them(processes):
     for size in range(1, 30):
-        splits = [Split(8, Team(rank, processes), smallest=2) for rank in range(processes)]
-        shares = [share for split in splits for share in split.own_shares(size).values()]
-        assert shares == list(Split(8, Team(), 2).own_shares(size).values())
+        splits = [
+            BatchSplit(8, ProcessGroup(rank, processes), smallest=2) for rank in range(processes)
+        ]
+        shares = [share for split in splits for share in split.own_micro_batches(size).values()]
+        assert shares == list(BatchSplit(8, ProcessGroup(), 2).own_micro_batches(size).values())
         assert [position for share in shares for position in share] == list(range(size))
         sizes = set(map(len, shares))
         assert max(sizes) - min(sizes) <= 1 and min(sizes) >= min(2, size)
-        assert 0 in splits[0].own_shares(size)
+        assert 0 in splits[0].own_micro_batches(size)
 
 
 def test_each_process_of_a_machine_takes_its_own_gpu(monkeypatch, capsys):
@@ -297,7 +299,7 @@ def test_each_process_of_a_machine_takes_its_own_gpu(monkeypatch, capsys):
     with to_console():
         assert choose_device(["2", "3"]).index == 2
     assert "torchrun --nproc-per-node 2" in capsys.readouterr().out
-    with working_in(Team(rank=3, size=4, local_rank=1, local_size=2)):
+    with using_group(ProcessGroup(rank=3, size=4, local_rank=1, local_world_size=2)):
         assert [choose_device(s).index for s in ("auto", "cuda", [3, "cuda:2", 0])] == [1, 1, 2]
         for setting, problem in ((0, "need a GPU each"), ([1, 1], "each"), ([0, 4], "no GPU 4")):
             with pytest.raises(InputError, match=problem):

@@ -131,7 +131,7 @@ def test_costs_leave_out_what_is_done(flag, file, capsys):
     arguments = ["sweep", "--config", "grid.json", "--done", file, flag]
     lines = cli(capsys, *arguments)[1].splitlines()
     assert lines[0] == "3 of 4 runs are in the records already."
-    assert lines[2].split()[:2] == ["wa", "2"] and lines[3].startswith("1 runs")
+    assert lines[2].split()[:2] == ["wa", "2"] and lines[3].startswith("1 run,")
     assert "Nothing is left" in cli(capsys, *arguments, "--only", "model_name=replay")[1]
     assert not Path("runs").exists()
 

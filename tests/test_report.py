@@ -308,6 +308,8 @@ def test_stale_runs_are_marked_and_superseded_ones_left_out(monkeypatch):
     (folder,) = Path("runs").glob("*/seed-0")
     shutil.copytree(folder, folder.with_name("seed-9.superseded-1"))
     assert "STALE" not in report()[0]
-    edit_source(monkeypatch, "runner/training/descent.py", "count += images", "count += 2 * images")
+    edit_source(
+        monkeypatch, "runner/training/phase_trainer.py", "count += images", "count += 2 * images"
+    )
     text, (row,) = report()
     assert "(n=1) [STALE]" in text and "descent.py)" in text and row["stale"] == "True"

@@ -28,9 +28,9 @@ from flad import FladError, InputError
 from flad.runner.config import load_config
 from flad.runner.run import run_seeds
 from flad.runner.store.folder import RunFolder, folder_name
-from flad.runner.training.assembly import Launch
 from flad.runner.training.observers import Observer
 from flad.runner.training.signals import Interrupted, deferred
+from flad.runner.training.trainer import Launch
 
 #: Enough for several steps an epoch, on a network with BatchNorm.
 FEW = {"train_per_class": 4, "test_per_class": 3, "memory_size": 6, "memory_per_class": 2} | MINI
@@ -342,5 +342,5 @@ def test_newer_and_foreign_checkpoints_are_refused_and_left_alone(change, messag
 
 def test_a_runs_plot_names_its_period():
     train(small(max_classes=2, optimizer={"name": "flad", "period": 8}))
-    caption = flad.runner.training.assembly.save_figure.call_args.args[0].args[1]
+    caption = flad.runner.training.trainer.save_figure.call_args.args[0].args[1]
     assert "FLAD" in caption and "period" in caption and caption.endswith("on digits")

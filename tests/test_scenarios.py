@@ -190,7 +190,7 @@ def test_a_fixed_test_set_is_never_trained_on_and_gives_no_forgetting():
     data = data_of(config := on_domains(**MLP, test_domains=["b"], step_eval={}))
     assert len(data.train.labels) == 60 and cells(data, data.test) == {(0, n): 10 for n in CLASSES}
     results = train(config)
-    assert "final accuracy by task" in flad.report(formats="png")[0].read_text()
+    assert "final accuracy by task" in flad.report(formats="png").files[0].read_text()
     assert results["domain_names"] == ["a", "c"] and results["acc"] > 90
     assert {results[key] for key in ("forgetting", "backward_transfer", "forward_transfer")} == {
         None

@@ -138,9 +138,7 @@ def test_a_failure_without_data_is_said_to_be_the_rehearsals():
         def grow(self):
             self.basis.clone()
 
-    with pytest.raises(
-        flad.InputError, match=r"rehearsal of task 1.*basis.*test_seams.*without any"
-    ):
+    with pytest.raises(flad.InputError, match=r"dry run of task 1.*basis.*test_seams.*without any"):
         train(tiny("eager"))
 
 
@@ -203,7 +201,7 @@ def test_no_table_lists_a_run_without_a_step_of_its_rule_under_the_bare_name(cap
     for optimizer in ("sgd", "sam", idle):
         train(tiny(**SMALL, optimizer=optimizer))
     assert "No step of this run followed cflat_plus" in capsys.readouterr().err
-    lines = flad.report("runs", formats=[])[0].read_text().splitlines()
+    lines = flad.report("runs", formats=[]).files[0].read_text().splitlines()
     rows = [line for line in lines if line.startswith("| Replay")]
     assert rows and all(("no C-Flat++ step" in row) == ("C-Flat++" in row) for row in rows)
     beef = flad.run(tiny("beefiso", **MINI, max_classes=4), cflat=True, quiet=True)

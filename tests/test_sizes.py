@@ -9,7 +9,7 @@ from helpers import learner_of, tiny, train, write_config
 import flad
 from flad import InputError
 from flad.runner.config import load_config
-from flad.runner.training.plan import new_learner, outline
+from flad.runner.training.plan import new_learner, plan_tasks
 
 MLP = {"convnet_type": "mlp", "hidden_sizes": [8]}
 BACKBONE = 64 * 8 + 8
@@ -19,8 +19,8 @@ def options_under(budget, learner, **keys):
     config = load_config(
         {"model_name": learner, "dataset": "cifar100", "memory_bytes": budget} | keys
     )
-    sketch = outline(config, Path("data"))
-    return new_learner(config, sketch.framing, tasks=sketch.tasks).options
+    task_plan = plan_tasks(config, Path("data"))
+    return new_learner(config, task_plan.input_format, tasks=task_plan.tasks).options
 
 
 def test_sizes_are_those_of_the_network_as_worked_out_by_hand():
@@ -78,7 +78,7 @@ def test_a_budget_in_bytes_is_what_a_run_keeps_and_what_its_report_names():
     assert results["kept_images"][-1] == learner_of(results).options.memory_size == 18
     assert train(config | {"model_name": "er"})["kept_images"][-1] == 18
     train(tiny("finetune", **MLP))
-    assert "MiB (18 kept)" in flad.report(formats=[])[0].read_text()
+    assert "MiB (18 kept)" in flad.report(formats=[]).files[0].read_text()
     with pytest.raises(InputError, match="memory_bytes: the backbones alone take 6,240"):
         train(config | {"model_name": "der"})
 

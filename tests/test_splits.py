@@ -10,7 +10,7 @@ import flad
 from flad import InputError
 from flad.runner.config import load_config
 from flad.runner.training.extension import load_data
-from flad.runner.training.plan import outline
+from flad.runner.training.plan import plan_tasks
 from flad.utils.data import TaskOptions
 
 
@@ -87,9 +87,9 @@ def test_every_domain_has_the_same_long_tail_and_none_has_shots():
     tailed = load_config(config | {"imbalance_factor": 0.25})
     data = load_data(tailed, Path("data")).train
     assert [sizes(data[np.flatnonzero(data.tasks == t)]) for t in range(3)] == [[16, 8, 4]] * 3
-    assert tailed.split.expected_images(144, outline(tailed, Path()).tasks, 0) == [28] * 3
+    assert tailed.split.expected_images(144, plan_tasks(tailed, Path()).tasks, 0) == [28] * 3
     with pytest.raises(InputError, match=r"^shots"):
-        outline(load_config(config | {"shots": 2}), Path("data"))
+        plan_tasks(load_config(config | {"shots": 2}), Path("data"))
 
 
 def test_keys_that_are_wrong_or_idle_are_pointed_out(caplog):
@@ -105,7 +105,7 @@ def test_keys_that_are_wrong_or_idle_are_pointed_out(caplog):
     [{"shots": 5, "val_fraction": 0.2}, {"imbalance_factor": 0.1, "imbalance_order": "shuffled"}],
 )
 def test_the_plan_counts_the_images(keys):
-    planned = outline(config_of(**keys), Path("data")).task_images
+    planned = plan_tasks(config_of(**keys), Path("data")).task_images
     assert planned == np.bincount(data_of(**keys).train.tasks).tolist()
 
 
@@ -116,4 +116,4 @@ def test_extend_gives_shots_to_every_added_class():
         run = flad.load(flad.extend(parent["folder"], folder, overrides, quiet=True)["folder"])
         labels = load_data(run.config, Path("data")).train.labels
         assert [(labels == added).sum() for added in (4, 5)] == [expected // 2] * 2
-        assert outline(run.config, Path("data")).task_images[-1] == expected
+        assert plan_tasks(run.config, Path("data")).task_images[-1] == expected

@@ -15,9 +15,9 @@ from flad.models.icarl import ICaRL
 from flad.runner.config import load_config
 from flad.runner.store.code import edits
 from flad.runner.store.code.revisions import REVISIONS
-from flad.runner.store.code.stamp import Stamp
 from flad.runner.store.code.syntax import syntax_hash
 from flad.runner.store.code.users_files import is_library
+from flad.runner.store.code.version import CodeVersion
 from flad.runner.store.runs import find_runs
 
 
@@ -50,16 +50,20 @@ def states(folder="runs"):
         ("convs/kernels/cpu/conv.cpp", "+=", " /* why */ +=", False),
         ("utils/data/sets/mnist.py", "255 / 16", "255 / 17", True),
         ("utils/data/sets/cifar.py", "0.4914", "0.5", False),
-        ("runner/training/descent.py", "current.step + 1", "current.step + 2", True),
+        ("runner/training/phase_trainer.py", "current.step + 1", "current.step + 2", True),
         ("runner/training/observers/console.py", "= 10", "= 20", False),
         ("analysis/spectrum.py", "return", "return 2 *", False),
     ],
 )
 def test_which_edits_count(file, old, new, counts, monkeypatch):
     config = load_config(tiny("wa", optimizer="sam"))
-    stamp = Stamp.of(config)
+    code_version = CodeVersion.of(config)
     edit_source(monkeypatch, file, old, new)
-    assert bool(stamp.changed_on_disk()) == bool(stamp.changed_in(Stamp.of(config))) == counts
+    assert (
+        bool(code_version.changed_on_disk())
+        == bool(code_version.changed_in(CodeVersion.of(config)))
+        == counts
+    )
 
 
 def test_no_file_depends_on_its_formatting():
@@ -217,14 +221,14 @@ EDITS = [
 @pytest.mark.parametrize("home", ["plugin", "notebook"])
 @pytest.mark.parametrize(("old", "new", "counts"), EDITS)
 def test_which_edits_to_a_users_learner_count(home, old, new, counts):
-    def stamp(source):
+    def code_version(source):
         if home == "notebook":
             exec(source, {"__name__": "__main__"})
         Path("mine.py").write_text(source)
-        return Stamp.of(load_config(small("mine", plugins=["mine.py"] * (home == "plugin"))))
+        return CodeVersion.of(load_config(small("mine", plugins=["mine.py"] * (home == "plugin"))))
 
     assert old in PLUGIN
-    before, after = stamp(PLUGIN), stamp(PLUGIN.replace(old, new))
+    before, after = code_version(PLUGIN), code_version(PLUGIN.replace(old, new))
     assert bool(before.changed_in(after)) == counts
     assert bool(before.changed_on_disk()) == (counts and home == "plugin")
 
@@ -263,16 +267,16 @@ def test_what_a_plugin_imports_counts_as_far_as_it_is_used(monkeypatch):
     imports = "from my_tools import used as tool\nfrom flad.models.podnet import row_norms\n"
     uses = PLUGIN.replace("x * by", "x * tool() * (row_norms and flad.distillation and 1)")
     Path("mine.py").write_text(imports + uses)
-    stamp = Stamp.of(load_config(small("mine", plugins=["mine.py"])))
+    code_version = CodeVersion.of(load_config(small("mine", plugins=["mine.py"])))
     sys.modules.pop("my_tools")
     with monkeypatch.context() as patch:
         edit_source(patch, "models/foster.py", "1 - beta", "1 + beta")
         edit_source(patch, "models/podnet.py", "1e-12", "1e-6")
-        assert stamp.changed_on_disk() == ["models/podnet.py"]
+        assert code_version.changed_on_disk() == ["models/podnet.py"]
     helper.write_text("def used(): return 1\ndef unused(): return 3\n")
-    assert stamp.changed_on_disk() == []
+    assert code_version.changed_on_disk() == []
     helper.write_text("def used(): return 4\n")
-    assert stamp.changed_on_disk() == ["file my_tools.py"]
+    assert code_version.changed_on_disk() == ["file my_tools.py"]
 
 
 def test_a_subclass_relies_on_its_parents_revision_and_file(monkeypatch):
@@ -299,9 +303,9 @@ def test_a_library_outside_site_packages_is_not_the_users_code(tmp_path):
 
 
 def test_a_part_counts_for_the_learners_that_are_built_from_it(monkeypatch):
-    stamp = Stamp.of(load_config(tiny("l2p")))
+    code_version = CodeVersion.of(load_config(tiny("l2p")))
     edit_source(monkeypatch, "models/parts/prompts.py", "-weight", "weight")
-    assert stamp.changed_on_disk() == ["models/parts/prompts.py"]
+    assert code_version.changed_on_disk() == ["models/parts/prompts.py"]
 
 
 def doubled(self, batch):

@@ -19,8 +19,8 @@ from flad.runner.sweep import slurm
 from flad.runner.sweep.definition import load_sweep
 from flad.runner.sweep.file import SlurmOptions
 from flad.runner.sweep.jobs import Job
-from flad.runner.training.assembly import Launch
 from flad.runner.training.signals import Interrupted
+from flad.runner.training.trainer import Launch
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the stand-ins are shell scripts")
 

@@ -20,8 +20,8 @@ from flad.runner.store.runs import find_runs
 from flad.runner.sweep import cost, jobs
 from flad.runner.sweep.definition import load_sweep
 from flad.runner.sweep.jobs import Job
-from flad.runner.training.assembly import Launch
 from flad.runner.training.plan import plan_run
+from flad.runner.training.trainer import Launch
 
 PRESETS = [
     p

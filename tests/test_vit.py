@@ -24,7 +24,7 @@ from flad.models.parts.adapters import AdaptedViT
 from flad.models.parts.prompts import prefix_inserts
 from flad.runner.config import load_config
 from flad.runner.training.plan import plan_run
-from flad.utils.data.image_files import Framing, ImageFiles
+from flad.utils.data.image_files import ImageFiles, InputFormat
 from flad.utils.errors import InputError
 
 
@@ -229,7 +229,7 @@ def test_an_export_carries_the_frozen_weights_and_answers_as_predict_does():
     answers = flad.predict(folder, "own", top=None)
     path = flad.export(folder)
     Path("vit.pt").unlink()
-    pixels = ImageFiles([a["image"] for a in answers], Framing(12, 12)).decode(range(20))
+    pixels = ImageFiles([a["image"] for a in answers], InputFormat(12, 12)).decode(range(20))
     found = torch.export.load(path).module()(torch.from_numpy(pixels[-3:]))
     expected = [list(answer["probabilities"].values()) for answer in answers[-3:]]
     torch.testing.assert_close(found.sort(descending=True).values, torch.tensor(expected))

@@ -59,7 +59,9 @@ def test_an_export_answers_as_predict_does(learner):
         "folder"
     ]
     run, files = flad.load(folder), sorted(Path("own").glob("*/[01].png"))
-    pixels = torch.stack([torch.tensor(run.layout.framing.read(str(file))[0]) for file in files])
+    pixels = torch.stack(
+        [torch.tensor(run.layout.input_format.read(str(file))[0]) for file in files]
+    )
     with torch.no_grad():
         expected = run.network(run.preprocess(files)).logits.softmax(1)
         found = torch.export.load(flad.export(folder)).module()(pixels)

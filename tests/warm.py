@@ -6,8 +6,8 @@ import sklearn.datasets  # noqa: F401
 from processes import small
 
 from flad.runner.config import load_config
-from flad.runner.store.code.stamp import Stamp
+from flad.runner.store.code.version import CodeVersion
 
-Stamp.of(load_config(small(optimizer="flad")))
+CodeVersion.of(load_config(small(optimizer="flad")))
 
 gc.freeze()

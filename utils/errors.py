@@ -109,3 +109,8 @@ def _is_machinery(file: Path) -> bool:
     if "torch" in sys.modules:
         folders += map(Path, sys.modules["torch"].__path__)
     return file == Path(contextlib.__file__) or any(map(file.is_relative_to, folders))
+
+
+def plural(number: int, noun: str) -> str:
+    """Write "1 run" or "2 runs"."""
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

@@ -43,8 +43,8 @@ def paper_style(changes: Mapping[str, Any] = {}) -> Iterator[None]:
     from matplotlib import style
 
     sizes = {"font.size": 7, "axes.titlesize": "large", "axes.labelsize": "large"}
-    turns = f"cycler(linestyle={DASHES}) * cycler(color={COLOURS})"
-    grid = {"axes.grid": True, "grid.alpha": 0.25, "axes.prop_cycle": turns}
+    queue = f"cycler(linestyle={DASHES}) * cycler(color={COLOURS})"
+    grid = {"axes.grid": True, "grid.alpha": 0.25, "axes.prop_cycle": queue}
     # TeX would run the user's names as code.
     own = {**changes, "text.usetex": False}
     lines = {"lines.linewidth": 1.1, "lines.markersize": 3.5, "axes.linewidth": 0.6}

@@ -12,7 +12,8 @@ from ...utils.registry import Registry
 from .freezing import all_that_learns
 from .network import Network, frozen_copy
 from .options import LearnerOptions, StandardOptions
-from .phase import Fit, Phase, TaskData
+from .phase import Fit, Phase
+from .task_data import TaskData
 
 
 class Learner(nn.Module):

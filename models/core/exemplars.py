@@ -11,7 +11,7 @@ from ...utils.errors import InputError
 from .base import Learner
 from .network import infer, unit_rows
 from .options import LearnerOptions, MemoryOptions, StandardOptions
-from .phase import TaskData
+from .task_data import TaskData
 
 #: Classes of unlike size are herded together, padded to the largest, up to this many numbers.
 _MAX_PADDED = 1 << 22

@@ -12,8 +12,9 @@ from ...convs import Backbone, FrozenBackbone, LinearHead
 from ...utils.data import Batch
 from ...utils.errors import InputError
 from .exemplars import ExemplarLearner
-from .phase import Phase, TaskData
+from .phase import Phase
 from .step import named_sum
+from .task_data import TaskData
 
 
 class Branches(Backbone):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ...convs import Backbone
 from ...convs.shared import SharedBackbone
 from ...utils.data import Batch, Samples
-from ...utils.team import ALONE, team, working_in
+from ...utils.distributed import SINGLE_PROCESS, process_group, using_group
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -69,15 +69,15 @@ def infer(network: nn.Module, samples: Samples) -> tuple[Tensor, Tensor]:
     network.eval()
     # Feature maps outgrow a CPU's cache in a large batch; a network without them gains from one.
     has_maps = any(isinstance(module, nn.Conv2d | SharedBackbone) for module in network.modules())
-    size, members = samples.source.evaluation_batch if has_maps else 2048, team()
-    if members.size == 1 or not samples:
+    size, processes = samples.source.evaluation_batch if has_maps else 2048, process_group()
+    if processes.world_size == 1 or not samples:
         with passes_through(batch_outputs) as outputs:  # A network may call `infer` itself.
             return _joined(outputs(network, samples, size))
-    numbers = members.own(math.ceil(len(samples) / size))
+    numbers = processes.shard(math.ceil(len(samples) / size))
     own = samples[numbers.start * size : numbers.stop * size]
-    with working_in(ALONE):
+    with using_group(SINGLE_PROCESS):
         found = [tensor.cpu() for tensor in infer(network, own)] if own else []
-    logits, features = _joined(filter(None, members.gather(found)))
+    logits, features = _joined(filter(None, processes.all_gather(found)))
     return logits.to(samples.source.device), features.to(samples.source.device)
 
 

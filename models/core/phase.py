@@ -10,10 +10,10 @@ from torch.nn import functional as F
 
 from ...convs import FrozenBackbone
 from ...utils.data import Batch, Samples
-from ...utils.errors import InputError
 from ...utils.options import scale_half_up
 from .freezing import is_frozen
 from .step import StepContext
+from .task_data import TaskData
 
 
 @dataclass(frozen=True)
@@ -103,25 +103,6 @@ class SinglePass(Schedule):
         longer = SinglePass.of(replace(self.usual, epochs=1000 * self.usual.epochs))
         shares = [step / 16 for step in range(16)]
         return all(math.isclose(self.factor(share), longer.factor(share)) for share in shares)
-
-
-@dataclass(frozen=True)
-class TaskData:
-    """The training images that a learner may use."""
-
-    new: Samples
-    #: Everything so far. Only an upper bound such as joint training should read it.
-    seen: Samples
-
-    def select(self, rows: Tensor) -> Samples:
-        """Return the samples whose `rows` a learner kept."""
-        samples = self.new.source.select(rows)
-        if samples.source.has_gaps and (samples.labels < 0).any():
-            raise InputError(
-                "The learner asks for training images that the earlier run did not store. "
-                "Return their rows from its kept_rows()."
-            )
-        return samples
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -14,16 +13,14 @@ from torch import Tensor
 from ...optimizers import Derivatives, ParameterSpace
 from ...utils.data import Batch
 from ...utils.errors import InputError
-
-if TYPE_CHECKING:
-    from .phase import TaskData
+from .task_data import TaskData
 
 
 @dataclass
 class StepContext:
     """The step at hand, as a phase's `before_step` and `after_step` see it."""
 
-    data: "TaskData"
+    data: TaskData
     #: The batch's training rows, on the CPU. Keep them to get its images back later.
     rows: Tensor
     #: Counts from 0, and stays below `epochs`. In a single pass, an epoch is a share of the steps.

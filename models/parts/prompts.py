@@ -75,7 +75,7 @@ class PoolOptions(PromptOptions):
 
     def batch_dependent(self) -> list[str]:
         """Name the keys that make a test image's answer depend on the others of its batch."""
-        return ["batchwise_test"] * self.batchwise_test
+        return ["batchwise_test"] if self.batchwise_test else []
 
     def new_parameter(self, *shape: int) -> nn.Parameter:
         values = torch.zeros(shape)

@@ -11,7 +11,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from ..core.base import Learner
 from ..core.network import features_of
 from ..core.options import Epochs, LearnerOptions, LearningRate, Weight
-from ..core.phase import Phase, Schedule, TaskData
+from ..core.phase import Phase, Schedule
+from ..core.task_data import TaskData
 from .class_statistics import ClassStatistics
 from .losses import row_norms
 

@@ -13,7 +13,7 @@ from ..config import Overrides, as_pairs
 from ..config.plugins import load_plugins
 from .learner import Contract
 from .rule import RuleContract
-from .trials import Breach, describe
+from .trials import CheckFailed, describe
 
 
 def check(

@@ -13,29 +13,29 @@ from ...optimizers.closure import call_closure
 from ...utils.data.scenario import union
 from ...utils.modes import kept_modes
 from ...utils.seeding import private_randomness
-from ..training.feed import Feed, begin, vector_samples
+from ..training.loader import PhaseLoader, begin, vector_samples
 from ..training.observers import Observer, View
 from ..training.plan import CPU, PlannedPhase
 from ..training.untrained import describe_untrained, untrained, used_by_loss
 from .resuming import changed_by_resuming
-from .trials import Breach, Changes, Pairs, describe, differences, snapshot, tiny_config, trial
+from .trials import Changes, CheckFailed, Pairs, describe, differences, snapshot, tiny_config, trial
 
 
-def observed_feed(view: View, phase: Phase) -> Feed:
-    """Return a feed like the one that the phase which has just started trains on."""
+def observed_loader(view: View, phase: Phase) -> PhaseLoader:
+    """Return a loader like the one that the phase which has just started trains on."""
     train = view.scenario.train[: view.learner.task.index + 1]
     data = TaskData(train[-1], union(train))
     with torch.no_grad(), kept_modes(view.learner):
         view.learner.eval()
         vectors = phase.features and vector_samples(*phase.features(data))
     samples = vectors or data.select(torch.as_tensor(view.progress.current.rows))
-    return Feed(phase, samples, data, ("check",))
+    return PhaseLoader(phase, samples, data, ("check",))
 
 
 def _first_batch(view: View, phase: Phase) -> Batch:
-    feed = observed_feed(view, phase)
+    loader = observed_loader(view, phase)
     with torch.no_grad(), training(phase.parameters()):
-        return phase.prepare(begin(phase, feed.transform, next(feed.steps(0))))
+        return phase.prepare(begin(phase, loader.transform, next(loader.steps(0))))
 
 
 class _LossTest(Observer):
@@ -56,8 +56,8 @@ class _LossTest(Observer):
 
         try:
             self._test(loss, parameters, view.learner)
-        except Breach as breach:
-            raise Breach(f"In task {plan.task}, phase {plan.name}, {breach}") from None
+        except CheckFailed as failure:
+            raise CheckFailed(f"In task {plan.task}, phase {plan.name}, {failure}") from None
         buffers.restore()
 
 
@@ -65,12 +65,12 @@ def _loss_repeats(loss: Callable[[], Tensor], parameters: list[Tensor], learner:
     first, before = loss().item(), snapshot(learner)
     second = loss().item()
     if first != second:
-        raise Breach(
+        raise CheckFailed(
             f"two calls on one batch gave {first!r} and {second!r}. Optimizers call the loss "
             "several times a step: it must keep no counter, and draw only from torch's stream."
         )
     if changed := differences(before, snapshot(learner)):
-        raise Breach(f"the loss changes {changed[0]}. Do that in a step hook or `after_task`.")
+        raise CheckFailed(f"the loss changes {changed[0]}. Do that in a step hook or `after_task`.")
 
 
 def _hessian_is_finite(
@@ -78,7 +78,7 @@ def _hessian_is_finite(
 ) -> None:
     derivatives = Derivatives(loss(), ParameterSpace(parameters), second_order=True)
     if not derivatives.hessian_product(unit(derivatives.gradient)).isfinite().all():
-        raise Breach(
+        raise CheckFailed(
             "the gradient or Hessian product is not finite, so FLAD and GAM would fail. The usual "
             "cause is a norm or square root at zero: see flad.row_norms."
         )
@@ -91,7 +91,7 @@ class _UntrainedTest(Observer):
             return
         _, used = used_by_loss(phase, _first_batch(view, phase), names)
         if used:
-            raise Breach(f"In task {plan.task}, phase {plan.name}, {describe_untrained(used)}")
+            raise CheckFailed(f"In task {plan.task}, phase {plan.name}, {describe_untrained(used)}")
 
 
 class _Predictions(Observer):
@@ -102,14 +102,14 @@ class _Predictions(Observer):
         logits, features = infer(learner.network, samples)
         # Without `class_outputs`, a head may keep outputs for future classes, and answer with them.
         if logits.shape[1] > learner.task.total and getattr(learner.network, "class_outputs", None):
-            raise Breach(
+            raise CheckFailed(
                 f"After task {learner.task.index}, `class_outputs` picks {logits.shape[1]} logits "
                 f"for {learner.task.total} classes. Update it in each task."
             )
         if parts := learner.feature_parts():
             joined = torch.cat([features_of(part, samples) for part in parts], 1)
             if joined.shape != features.shape or not joined.allclose(features, 1e-3, 1e-4):
-                raise Breach("The outputs of `feature_parts`, joined, are not its features.")
+                raise CheckFailed("The outputs of `feature_parts`, joined, are not its features.")
 
 
 class Contract:
@@ -136,11 +136,11 @@ class Contract:
             try:
                 self._run(Changes(frozen=False), name, max_classes=4)
             except Exception as error:
-                raise Breach(f"Under {name}: {describe(error)}") from None
+                raise CheckFailed(f"Under {name}: {describe(error)}") from None
 
     def _resume(self) -> None:
         if changed := changed_by_resuming(tiny_config(self._name, "sam", self._overrides)):
-            raise Breach(
+            raise CheckFailed(
                 f"{changed[0]} differs after resuming. Keep all state in the learner's attributes, "
                 "not in globals or closures, and draw only from torch's random stream."
             )

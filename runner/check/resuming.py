@@ -22,13 +22,13 @@ from ...utils.plotting import figure_bytes, new_figure
 from ..config import Config, resolve
 from ..config.plugins import load_learners
 from ..run import run_seeds
-from ..store.code.stamp import Stamp, is_live
+from ..store.code.version import CodeVersion, is_live
 from ..store.files import load_file
-from ..training.assembly import Launch
 from ..training.extension import load_data
 from ..training.observers import Observer, View
 from ..training.signals import Interrupted
-from .trials import Breach, describe, differences, flat_state, tiny_config
+from ..training.trainer import Launch
+from .trials import CheckFailed, describe, differences, flat_state, tiny_config
 
 _STOPPED = 143
 
@@ -43,7 +43,7 @@ def changed_by_resuming(config: Config) -> list[str]:
     """Name the learner's state that differs between an unbroken run and an often resumed one."""
     config = config.for_seed(config.seeds[0])
     # Code from a notebook exists in this process alone.
-    here = any(map(is_live, Stamp.of(config).code))
+    here = any(map(is_live, CodeVersion.of(config).code))
     states = []
     for stopping in (False, True):
         with tempfile.TemporaryDirectory() as output:
@@ -54,7 +54,7 @@ def changed_by_resuming(config: Config) -> list[str]:
             if code:
                 problem = Path(output, "problem")
                 reason = problem.read_text("utf-8") if problem.exists() else f"exit code {code}"
-                raise Breach(f"After resuming: {reason}" if attempts else reason)
+                raise CheckFailed(f"After resuming: {reason}" if attempts else reason)
             last = max(Path(output).rglob("task-*.pt"), key=lambda p: int(p.stem.split("-")[1]))
             state = load_file(last, "checkpoint")["learner"]
             states.append(dict(flat_state(state["attributes"] | state["modules"])))
@@ -87,7 +87,7 @@ def _ask_server(request: tuple[Any, ...]) -> int:
         _server.cache_clear()
         server.kill()
         if isinstance(error, ValueError):
-            raise Breach("A fresh Python process could not import flad.") from None
+            raise CheckFailed("A fresh Python process could not import flad.") from None
         raise
 
 
@@ -116,7 +116,7 @@ def serve() -> None:
     figure_bytes(new_figure()[0])
     load_learners()
     example = tiny_config("replay", "sam", [])
-    Stamp.of(example), load_data(example, Path("data"))
+    CodeVersion.of(example), load_data(example, Path("data"))
     gc.freeze()  # A collection in each attempt would copy all these pages.
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     for line in sys.stdin:

@@ -14,7 +14,7 @@ from ...optimizers import Passes, RuleOptimizer
 from ...utils.seeding import private_randomness
 from ..training.plan import CPU
 from .resuming import changed_by_resuming
-from .trials import Breach, Changes, Pairs, describe, tiny_config, trial
+from .trials import Changes, CheckFailed, Pairs, describe, tiny_config, trial
 
 #: A multiple of most periods.
 _STEPS = 40
@@ -64,7 +64,7 @@ class RuleContract:
         losses = torch.stack([optimizer.step(loss) for optimizer, loss in self._steps(_STEPS)])
         first, last = losses[:10].mean(), losses[-10:].mean()
         if not last < first:
-            raise Breach(
+            raise CheckFailed(
                 f"A small network's loss went from {first:.3g} to {last:.3g}. `search` returns a "
                 "gradient, and the base optimizer steps against it."
             )
@@ -73,7 +73,7 @@ class RuleContract:
         for optimizer, loss in self._steps(3, scale=0):
             optimizer.step(loss)
             if not all(p.isfinite().all() for p in optimizer.model.parameters()):
-                raise Breach("The weights are no longer finite. Divide by a norm with `unit`.")
+                raise CheckFailed("The weights are no longer finite. Divide by a norm with `unit`.")
 
     def _passes(self) -> None:
         taken = []
@@ -84,7 +84,7 @@ class RuleContract:
         # The scales span what a rule whose work depends on the data may do.
         costs, expected = [passes.cost for passes in taken], self._rule.passes
         if not 0.9 * min(costs) <= expected.cost <= 1.1 * max(costs):
-            raise Breach(
+            raise CheckFailed(
                 f"A step takes {taken[1].gradients:.3g} gradients and "
                 f"{taken[1].hessian_products:.3g} Hessian products on average, but `passes` says "
                 f"{expected.gradients:.3g} and {expected.hessian_products:.3g}. Results count the "
@@ -100,13 +100,13 @@ class RuleContract:
             with _Operations() as operations:
                 optimizer.step(loss)
             if "aten._local_scalar_dense.default" in operations.listed:
-                raise Breach(
+                raise CheckFailed(
                     "It is marked replayable, but reads a value from a tensor, which a replayed "
                     "step cannot do. Use torch.where, or remove the mark."
                 )
             # The first step of a kind is never recorded.
             if len(earlier) > 1 and earlier[-1] != operations.listed:
-                raise Breach(
+                raise CheckFailed(
                     f"It is marked replayable, but step {optimizer.tally.rule_steps - 1} does "
                     "other work than an earlier one of the same `variant`. Let `variant` tell "
                     "them apart, or remove the mark."
@@ -119,12 +119,12 @@ class RuleContract:
                 config = tiny_config(name, self._name, self._overrides, max_classes=4)
                 trial(config, Changes(frozen=False))
             except Exception as error:
-                raise Breach(f"With {name}: {describe(error)}") from None
+                raise CheckFailed(f"With {name}: {describe(error)}") from None
 
     def _resume(self) -> None:
         config = tiny_config("replay", self._name, self._overrides, max_classes=4, steps=3000)
         if changed := changed_by_resuming(config):
-            raise Breach(
+            raise CheckFailed(
                 f"{changed[0]} differs after resuming. Keep all state in `probe.store`, count "
                 "steps with `probe.step`, and draw only from torch's random stream."
             )

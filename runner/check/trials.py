@@ -18,13 +18,13 @@ from ..config import Config, load_config
 from ..store.progress import Progress
 from ..training.context import RunContext
 from ..training.device.setup import configured
+from ..training.ema import Learners
 from ..training.extension import load_data
 from ..training.loop import train
 from ..training.observers import Observer, View
 from ..training.plan import CPU, PlannedPhase, new_learner, plan_run
 from ..training.sharing import Unshared
 from ..training.signals import StopRequest
-from ..training.trainee import Trainee
 
 Pairs = list[tuple[str, Any]]
 _TINY_RUN = {
@@ -41,7 +41,7 @@ _TINY_RUN = {
 }
 
 
-class Breach(Exception):
+class CheckFailed(Exception):
     """A learner or rule broke the contract. The message says how, and what to do."""
 
 
@@ -92,12 +92,12 @@ class Changes(Observer):
         changed = set(differences(self._before, snapshot(view.learner)))
         place = f"In task {view.learner.task.index}, phase {phase.name}"
         if self._frozen and (moved := sorted(changed & self._fixed)):
-            raise Breach(
+            raise CheckFailed(
                 f"{place}, {moved[0]} is frozen but changed. Leave modes and weights to the loop: "
                 "do not call train() or write to parameters in the loss."
             )
         if not self._frozen and not changed & self._trained:
-            raise Breach(f"{place}, no parameter changed.")
+            raise CheckFailed(f"{place}, no parameter changed.")
 
 
 def tiny_config(learner: str, rule: str, overrides: Pairs, **changes: Any) -> Config:
@@ -116,10 +116,10 @@ def trial(config: Config, observer: Observer) -> None:
     plan, data = plan_run(config, Path("data")), load_data(config, Path("data"))
     with configured(CPU, config.settings.precision, config.machine.threads):
         scenario = Scenario(data, config.dataset, CPU, 0)
-        learner = new_learner(config, data.layout.framing, data.layout)
-        parts = scenario, Trainee(learner, CPU), Progress(), None, StopRequest()
+        learner = new_learner(config, data.layout.input_format, data.layout)
+        parts = scenario, Learners(learner, CPU), Progress(), None, StopRequest()
         train(RunContext(config, plan, *parts, [observer]), Unshared())
 
 
 def describe(error: Exception) -> str:
-    return str(error) if isinstance(error, Breach | FladError) else located(error)
+    return str(error) if isinstance(error, CheckFailed | FladError) else located(error)

@@ -29,7 +29,7 @@ def report(overrides: Any = (), name: Any = (), **keys: Any) -> None:
         if not equals:
             raise InputError(f"--name takes OLD=NEW, not {text!r}.")
         keys["names"] = {**keys.get("names", {}), old: new}
-    for path in flad.report(**keys):
+    for path in flad.report(**keys).files:
         print(f"Wrote {path}")
 
 
@@ -49,7 +49,7 @@ def compare(**keys: Any) -> None:
 
 
 def _print_entries(rows: Any) -> None:
-    """Print the ledger as a list, since its rows are too wide for a terminal."""
+    """Print the verdicts as a list, since its rows are too wide for a terminal."""
     heading = ""
     for setting, runs, source, aaa, acc, verdict, remarks in rows:
         if heading != (heading := printable(f"{setting}; {runs}")):

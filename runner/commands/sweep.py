@@ -7,6 +7,7 @@ from tqdm import tqdm
 
 import flad
 
+from ...utils.errors import plural
 from ...utils.files import user_path
 from .flags import LAUNCH, command
 from .printing import print_table, printable
@@ -58,7 +59,7 @@ def _print_outcome(outcome: "Outcome") -> int:
     if taken := [phase for phase in phases if phase["shared"]]:
         saved, total = (sum(phase["seconds"] for phase in some) for some in (taken, phases))
         print(
-            f"{len(taken)} phases were shared, "
+            f"Shared {plural(len(taken), 'phase')}, "
             f"saving {saved:.0f} s of {total:.0f} s of training ({saved / (total or 1):.0%})."
         )
     if read_manifest(folder)["select"]:
@@ -74,7 +75,7 @@ def _print_outcome(outcome: "Outcome") -> int:
         print(printable(f"STALE {describe(run.labels)}: {run.detail}"))
     marks = [f", {len(some)} {mark}" for mark, some in (("DEAD", dead), ("STALE", stale)) if some]
     print(
-        f"{len(runs) - len(failures)} of {len(runs)} runs finished{''.join(marks)}. "
+        f"{len(runs) - len(failures)} of {plural(len(runs), 'run')} finished{''.join(marks)}. "
         f"For the tables, use the command: report {folder}"
     )
     return 1 if failures else 0
@@ -87,7 +88,7 @@ def _dead(run: "Run") -> str:
 
 
 def _remarks(run: "Run") -> str:
-    remarks = run.detail, _dead(run), run.stale_analysis, "from a record" * bool(run.record)
+    remarks = run.detail, _dead(run), run.stale_analysis, "from a record" if run.record else ""
     return "; ".join(filter(None, remarks))
 
 
@@ -96,9 +97,10 @@ def _print_costs(costs: "Estimate", timed: bool) -> None:
     pairs, alone = zip(costs.labels, costs.runs, strict=True), sum(costs.runs)
     rows = [[*map(str, labels.values()), total / scale] for labels, total in pairs]
     print_table([[*costs.labels[0], unit], *rows])
+    saved = max(0, 1 - costs.shared / alone)
     print(
-        f"{len(rows)} runs, {unit}: {alone / scale:.2f} one by one, {costs.shared / scale:.2f} "
-        f"with shared phases (saves {max(0, 1 - costs.shared / alone):.0%})."
+        f"{plural(len(rows), 'run')}, {unit}: {alone / scale:.2f} one by one, "
+        f"{costs.shared / scale:.2f} with shared phases (saves {saved:.0%})."
     )
 
 
@@ -110,11 +112,13 @@ def status(folder: str = "runs", data_dir: str = "data") -> None:
     runs, top = find_runs(folder, user_path(data_dir)), user_path(folder).resolve()
     top = top if top.is_dir() else top.parent
     rows = [
-        [r.path.relative_to(top), r.state + ", DEAD" * bool(_dead(r)), _remarks(r)] for r in runs
+        [r.path.relative_to(top), r.state + (", DEAD" if _dead(r) else ""), _remarks(r)]
+        for r in runs
     ]
     print_table([["run", "state", ""], *rows])
     seconds = sum(run.results["seconds"] for run in runs if run.results)
     counts = ", ".join(f"{n} {state}" for state, n in Counter(run.state for run in runs).items())
-    print(f"{len(runs)} runs: {counts}. The finished ones took {tqdm.format_interval(seconds)}.")
+    took = tqdm.format_interval(seconds)
+    print(f"{plural(len(runs), 'run')}: {counts}. The finished ones took {took}.")
     if dead := sum(bool(_dead(run)) for run in runs):
         print(f"{dead} of them are DEAD: a task learned nothing. They still count in reports.")

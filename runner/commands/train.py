@@ -26,13 +26,13 @@ def extend(**keys: Any) -> None:
 
 
 def _train(verb: Callable[..., Any], keys: dict[str, Any]) -> None:
-    from ..training.team.joining import joined
+    from ..training.distributed.launch import init_process_group
 
-    with joined() as members:
+    with init_process_group() as processes:
         found = verb(**keys)
-    if members.first and "dry_run" in keys:
+    if processes.is_main and "dry_run" in keys:
         _print_plan(found)
-    elif members.first:
+    elif processes.is_main:
         _print_summary(found if isinstance(found, list) else [found])
 
 
@@ -74,7 +74,8 @@ def _print_summary(runs: list[dict[str, Any]]) -> None:
         if "balanced_top1" in shown and results["balanced_top1"][-1] == results["top1"][-1]:
             del shown["balanced_top1"]
         rows = zip(results["classes_seen"], *(results[key] for key in shown), strict=True)
-        print(f"\nSeed {results['seed']}{' (STALE)' * bool(results['stale'])}: {results['folder']}")
+        mark = " (STALE)" if results["stale"] else ""
+        print(f"\nSeed {results['seed']}{mark}: {results['folder']}")
         header = ["task", "classes", *shown.values()]
         print_table([header, *([task, *row] for task, row in enumerate(rows))])
         summary = {"AAA": results["aaa"], "Acc": results["acc"]}

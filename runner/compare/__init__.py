@@ -8,19 +8,19 @@ from ...utils.files import Paths, own_or_bundled, user_path
 from ..published.figures import Published, bundled
 from ..report import home
 from ..report.formats import Table, markdown
-from ..report.groups import group_runs
+from ..report.grouping import group_runs
 from ..report.output import Output
 from ..report.quotes import read_quotes
 from ..report.sources import read_sources
 from ..store.runs import Run
 from .curves import curve_drawings
-from .ledger import curve_tables, ledger_table, unmatched_table
 from .table1 import table1_tables
+from .tables import curve_tables, unmatched_table, verdict_table
 from .verdicts import Comparison, compare_group
 
 
 @dataclass(frozen=True)
-class Ledger:
+class ComparisonReport:
     """What `compare` found: one comparison for each setting and source, and the tables of them."""
 
     comparisons: list[Comparison]
@@ -35,30 +35,30 @@ def compare(
     data_dir: str | Path = "data",
     output: str | Path | None = None,
     overwrite: bool = False,
-) -> Ledger:
+) -> ComparisonReport:
     """Set runs beside published figures, and write compare.md with the curves.
 
     `sources` are folders, files of records and sweep files. `published` names tables of your own.
     """
     rows = [*bundled(), *(row for path in own_or_bundled(published) for row in read_quotes(path))]
     paths = own_or_bundled(sources) or [Path("runs")]
-    found = ledger(read_sources(paths, user_path(data_dir))[0], rows)
+    found = comparison_report(read_sources(paths, user_path(data_dir))[0], rows)
     title, usual = home(paths)
     files = Output((usual if output is None else user_path(output)).resolve(), "compare", overwrite)
     pictures = files.add_figures(curve_drawings(found.comparisons), ("png", "pdf"))
     page = files.add("compare.md", markdown(title, found.tables, pictures))
     files.finish()
-    return Ledger(found.comparisons, found.tables, [page, *map(page.with_name, pictures)])
+    return ComparisonReport(found.comparisons, found.tables, [page, *map(page.with_name, pictures)])
 
 
-def ledger(runs: list[Run], rows: Sequence[Published]) -> Ledger:
+def comparison_report(runs: list[Run], rows: Sequence[Published]) -> ComparisonReport:
     groups = sorted(group_runs(runs), key=lambda group: group.position)
     by_group = {group: compare_group(group, rows) for group in groups}
     comparisons = [comparison for found in by_group.values() for comparison in found]
     tables = [
-        ledger_table(comparisons),
+        verdict_table(comparisons),
         *curve_tables(comparisons),
         *table1_tables(comparisons),
         unmatched_table([group for group, found in by_group.items() if not found]),
     ]
-    return Ledger(comparisons, [table for table in tables if table.rows])
+    return ComparisonReport(comparisons, [table for table in tables if table.rows])

@@ -10,7 +10,7 @@ from ...utils.plotting import COLOURS, new_figure
 from ..published.figures import Published
 from ..report.drawing import Drawing, style, wrapped
 from ..report.statistics import partition
-from .ledger import title_of
+from .tables import title_of
 from .verdicts import Comparison
 
 _MOST_PANELS = 9

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from ...analysis.metrics import mean_of_tasks
-from ..config.labels import memory_budget, proper
+from ..config.labels import assignments, memory_budget, proper
 from ..published.figures import CLASSIFIERS, Published
 from ..published.matching import Match, counterparts
 from ..report.groups import Group
@@ -95,7 +95,9 @@ def run_name(group: Group) -> str:
     words = [proper(key, name) for key, name in keys.items()]
     words += [f"memory {budget}"] if (budget := memory_budget(group.config)) != "0" else []
     own = [str(label) for label in group.labels.values() if label not in keys.values()]
-    details = ", ".join(own) or group.runs[0].path.parent.name.rpartition("-")[2]
+    options = assignments(group.config["optimizer"], group.optimizer_keys)
+    told_apart = group.benchmark.partition(", ")[2], options, group.variant
+    details = ", ".join(own or filter(None, told_apart))
     return group.marked(f"{', '.join(words)} ({details})")
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 
 from ...convs import Backbone, BackboneSpec, FrozenBackbone, create_backbone
+from ...convs.checksums import record_checksums
 from ...convs.pretrained import PREFIX, pretrained_model, timm_name
-from ...convs.seal import seal
 from ...convs.shared import SharedBackbone
 from ...convs.weights import Weights
 from ...models.core.state import BackboneSource
-from ...utils.data.image_files import Framing
+from ...utils.data.image_files import InputFormat
 from ...utils.errors import InputError
 from .settings import Settings
 
@@ -33,7 +33,7 @@ def with_located_weights(settings: Settings) -> Settings:
 
 def backbone_source(
     settings: Settings,
-    framing: Framing,
+    input_format: InputFormat,
     mean: Sequence[float],
     std: Sequence[float],
     pretrained: bool,
@@ -41,9 +41,9 @@ def backbone_source(
     """Return a learner's `new_backbone`. Without `pretrained`, it fetches no weights for now."""
     name = settings.convnet_type
     spec = BackboneSpec(
-        framing.channels,
-        framing.height,
-        framing.width,
+        input_format.channels,
+        input_format.height,
+        input_format.width,
         tuple(mean),
         tuple(std),
         settings.stem,
@@ -53,7 +53,7 @@ def backbone_source(
         settings.timm_normalize,
         _weights(settings),
         settings.timm_input_size,
-        framing.zoom > 1,
+        input_format.zoom > 1,
     )
 
     def chosen(fetch: bool) -> BackboneSpec:
@@ -66,7 +66,7 @@ def backbone_source(
     def build_frozen(fetch: bool) -> FrozenBackbone:
         if spec.pretrained and name.startswith(PREFIX):
             return in_precision(SharedBackbone(timm_name(name), chosen(fetch)))
-        seal(backbone := create_backbone(name, chosen(fetch)))
+        record_checksums(backbone := create_backbone(name, chosen(fetch)))
         return in_precision(FrozenBackbone(backbone))
 
     def in_precision(frozen: FrozenBackbone) -> FrozenBackbone:
@@ -76,7 +76,7 @@ def backbone_source(
     return BackboneSource(build, build_frozen, pretrained)
 
 
-def require_weights(settings: Settings, framing: Framing) -> None:
+def require_weights(settings: Settings, input_format: InputFormat) -> None:
     """Load the weights now, so that missing or unfit ones are named before any work."""
     if settings.pretrained and settings.convnet_type.startswith(PREFIX):
         name = timm_name(settings.convnet_type)
@@ -89,7 +89,7 @@ def require_weights(settings: Settings, framing: Framing) -> None:
             )
     elif _weights(settings):
         with torch.random.fork_rng([]):
-            backbone_source(settings, framing, [0.0], [1.0], pretrained=True)()
+            backbone_source(settings, input_format, [0.0], [1.0], pretrained=True)()
 
 
 def _weights(settings: Settings) -> Weights | None:

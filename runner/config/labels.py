@@ -96,7 +96,7 @@ def distinguish(configs: Sequence[Mapping[str, Any]]) -> list[str]:
     for config, values in zip(configs, flat, strict=True):
         namesakes = [other for other in flat if all(other[key] == values[key] for key in names)]
         ours = is_our_variant(config["optimizer"])
-        keys = dict.fromkeys([*names, *varying(namesakes), *["optimizer.period"] * ours])
+        keys = dict.fromkeys([*names, *varying(namesakes), *(["optimizer.period"] if ours else [])])
         label = ", ".join(setting_name(key, values[key]) for key in keys if key in values)
-        labels.append(label + " (our variant)" * ours)
+        labels.append(label + (" (our variant)" if ours else ""))
     return labels

@@ -90,7 +90,7 @@ class Settings(Options):
         "shuffle", description="balanced draws every class equally often, with replacement."
     )
     accumulate: int = Field(
-        1, ge=1, description="Take each batch in this many shares, to save memory. It is one step."
+        1, ge=1, description="Split each step's batch into this many micro-batches, to save memory."
     )
     processes: int = Field(1, ge=1, description="Cut each batch as so many processes would.")
     precision: Literal["fp32", "tf32", "bf16"] = Field(

@@ -1,6 +1,7 @@
 """Tables and figures of runs."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ from .comparison import compare
 from .cost_plot import cost_drawings
 from .drawing import Drawing
 from .formats import Table, latex, markdown, page, spreadsheet
-from .groups import Group, group_runs, name_groups
+from .grouping import group_runs, name_groups
+from .groups import Group
 from .look import figure_settings
 from .main_table import main_numbers, main_table
 from .matrix_plot import matrix_drawings
@@ -35,13 +37,17 @@ Part = tuple[Study | None, list[Group]]
 _NO_ROWS_NAMED: dict[str, Any] = {"names": {}, "order": [], "stress": [], "colours": {}}
 
 
-class Report(list[Path]):
-    """The paths of the main files, with the figures and numbers for further work."""
+@dataclass(frozen=True)
+class Report:
+    """What `report` has written, with the figures and numbers for further work."""
 
+    #: The paths of the main files.
+    files: list[Path]
     #: Matplotlib's figures, by the names of their files.
     figures: dict[str, Any]
-    #: An entry for each cell of the main table, and one for each line of report-runs.csv.
+    #: An entry for each cell of the main table.
     table: list[dict[str, Any]]
+    #: An entry for each line of report-runs.csv.
     runs: list[dict[str, Any]]
 
 
@@ -89,21 +95,16 @@ def report(
     appendix = [tables.problem_table(runs, folder), tables.settings_table(everything)]
     files.add_tables(results := _tables(parts, quoted))
     shown = results + [table for table in appendix if table.rows]
-    found = Report()
-    found.figures, found.table, found.runs = (
-        files.figures,
-        main_numbers(last, quoted),
-        long_form(everything),
-    )
-    found += [
+    by_run = long_form(everything)
+    written = [
         files.add("report.md", markdown(title, shown, pictures)),
         files.add("report.csv", spreadsheet(numbers(everything))),
         files.add("report.tex", latex(title, shown)),
         files.add("report.html", page(title, shown, pictures)),
-        files.add("report-runs.csv", spreadsheet(found.runs)),
+        files.add("report-runs.csv", spreadsheet(by_run)),
     ]
     files.finish()
-    return found
+    return Report(written, files.figures, main_numbers(last, quoted), by_run)
 
 
 def comparisons(runs: list[Run], studies: list[Study], **asked: Any) -> list[Part]:
@@ -155,7 +156,7 @@ def _tables(parts: list[Part], quoted: list[Quote]) -> list[Table]:
             found += [first, *rest, *stability_tables(groups), tables.flatness_table(groups)]
         else:
             own = [first, choice_table(choose(study)), *rest, tables.flatness_table(groups)]
-            start = f"{study.name}: " * (len(parts) > 1)
+            start = f"{study.name}: " if len(parts) > 1 else ""
             found += [table._replace(title=start + table.title) for table in own]
     return [table for table in found if table.rows]
 

@@ -8,10 +8,11 @@ from typing import Any
 from ...analysis.metrics import SpreadKind
 from ...utils.plotting import literal, new_figure
 from ..config.labels import as_text, axis_name
+from .axes import Axes
 from .columns import FIGURES
 from .drawing import Drawing, add_legend, style, wrapped
-from .facets import Facets
-from .groups import Group, group_runs
+from .grouping import group_runs
+from .groups import Group
 from .sources import Study
 from .statistics import partition
 
@@ -24,7 +25,7 @@ def axis_drawings(studies: list[Study], kind: SpreadKind = "deviation") -> Itera
         runs = [run for run in study.runs if run.labels.keys() == study.runs[0].labels.keys()]
         if x and x in runs[0].labels and x != "class_order" and any(run.results for run in runs):
             what = "Validation accuracy" if study.select else "Accuracy"
-            start = f"{study.name}: " * (len(studies) > 1)
+            start = f"{study.name}: " if len(studies) > 1 else ""
             draw = partial(_along_axis, replace(study, runs=runs), x, kind)
             yield Drawing(f"{start}{what} against {axis_name(x)}", draw)
 
@@ -33,7 +34,7 @@ def _along_axis(study: Study, x: str, kind: SpreadKind) -> Any:
     groups = group_runs(study.runs)
     numeric = all(type(group.runs[0].labels[x]) in (int, float) for group in groups)
     groups.sort(key=lambda group: (group.runs[0].labels[x] if numeric else 0, group.position))
-    facets, split = Facets(groups, study.contexts), study.plot and study.plot.panels
+    facets, split = Axes(groups, study.contexts), study.plot and study.plot.panels
     rest = [axis for axis in facets.kinds if axis not in (x, split)]
     others = [a for a in rest if len({facets.title(g, [a], False) for g in groups}) > 1]
 
@@ -58,7 +59,7 @@ def _along_axis(study: Study, x: str, kind: SpreadKind) -> Any:
             slanted = max(map(len, places)) * len(places) > (44 if columns < 3 else 28)
             turn = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
             panel.set_xticks(range(len(places)), [wrapped(place, 16) for place in places], **turn)
-            up = f"{'Val ' * bool(study.select)}{FIGURES[key]} (%)"
+            up = f"Val {FIGURES[key]} (%)" if study.select else f"{FIGURES[key]} (%)"
             across = facets.heading([x]) if x == "model_name" else axis_name(x)
             panel.set(xlim=(-0.5, len(places) - 0.5), xlabel=literal(across), ylabel=up)
         panels[first].set_title(

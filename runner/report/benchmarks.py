@@ -1,16 +1,15 @@
 """Naming the data, tasks and backbone that a group of runs was measured on."""
 
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...utils.data import DATASETS, TaskOptions
+from ...utils.errors import plural
 from ...utils.files import digest
 from ..config import BACKBONE_KEYS, SPLIT_KEYS
 from ..config.labels import as_text, proper, setting_name, varying
+from .groups import Group, data_keys
 from .statistics import partition
-
-if TYPE_CHECKING:
-    from .groups import Group
 
 _CUTS = {
     "max_classes": "{} classes",
@@ -23,33 +22,29 @@ _CUTS = {
 }
 
 
-def data_keys() -> set[str]:
-    return {"dataset", "continues"}.union(*(kind.model_fields for kind in DATASETS.values()))
-
-
 def benchmark_keys() -> set[str]:
     return {*data_keys(), *TaskOptions.model_fields, *BACKBONE_KEYS}
 
 
 def benchmark_names(
-    groups: list["Group"], ignored: Collection[str] = (), spelled: bool = False
-) -> dict["Group", str]:
+    groups: list[Group], ignored: Collection[str] = (), spelled: bool = False
+) -> dict[Group, str]:
     """Name each group's data, tasks and backbone, leaving out the `ignored` keys."""
     keys, names = benchmark_keys() - {"dataset", *ignored}, dict.fromkeys(groups, "")
     splits = {"dataset", "max_classes", "class_order", "angles", *SPLIT_KEYS}
     any_tasks, any_data = splits & {*ignored}, data_keys() & {*ignored}
 
-    def setting(group: "Group") -> dict[str, Any]:
+    def setting(group: Group) -> dict[str, Any]:
         return {key: value for key, value in group.changed.items() if key.partition(".")[0] in keys}
 
-    def outline(group: "Group") -> tuple[str, ...]:
+    def outline(group: Group) -> tuple[str, ...]:
         dataset, tasks = group.config["dataset"], group.runs[0].tasks
         name = "" if "dataset" in ignored else proper("dataset", dataset) if spelled else dataset
         if any_tasks:
             return (name,)
         if spelled and (split := _split(group)):
             return (f"{name} {split}",)
-        return name, f"{tasks} task{'s' * (tasks > 1)}"
+        return name, plural(tasks, "task")
 
     for start, alike in partition(groups, outline).items():
         differing = varying([setting(group) for group in alike])
@@ -68,12 +63,12 @@ def benchmark_names(
     return names
 
 
-def _split(group: "Group") -> str:
+def _split(group: Group) -> str:
     """Name an even split as papers do: B50 Inc10 has 50 classes first, and B0 Inc10 ten."""
     config, kind = group.config, DATASETS.get(group.config["dataset"])
     if config.get("task_sizes") or config.get("continues") or getattr(kind, "has_domains", False):
         return ""
-    return f"B{config['init_cls']} Inc{config['increment']}" * (group.runs[0].tasks > 1)
+    return f"B{config['init_cls']} Inc{config['increment']}" if group.runs[0].tasks > 1 else ""
 
 
 def _cuts(setting: Mapping[str, Any], named: Collection[str]) -> str:

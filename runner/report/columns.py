@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from ...optimizers import Passes
-from ...utils.errors import InputError, letters, suggestion
+from ...utils.errors import InputError, letters, plural, suggestion
 
 Results = dict[str, Any]
 Reader = Callable[[Results], float | None]
@@ -149,9 +149,9 @@ def _all_hardware(results: Results) -> list[dict[str, Any]]:
 
 
 def _hardware_name(found: dict[str, Any]) -> str:
-    threads = f", {found['threads']} thread{'s' * (found['threads'] > 1)}"
+    threads = f", {plural(found['threads'], 'thread')}" if found["device"] == "cpu" else ""
     processes = f", {found['processes']} processes" if "processes" in found else ""
-    return found["name"] + threads * (found["device"] == "cpu") + processes
+    return found["name"] + threads + processes
 
 
 def on(machine: str, column: str) -> Reader:

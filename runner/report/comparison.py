@@ -11,8 +11,8 @@ from ..config import BACKBONE_KEYS, SEED_KEYS
 from ..config.labels import as_text, listed_place, proper
 from ..sweep.report_options import ReportOptions
 from .arrangement import arranged
+from .axes import Axes, Kind
 from .benchmarks import benchmark_keys, benchmark_names
-from .facets import Facets, Kind
 from .groups import Group, Place
 from .statistics import partition
 
@@ -55,13 +55,13 @@ def _layouts(
     """Yield the ways to lay out the groups, the most natural first."""
 
     def along(words: Sequence[str], asked: bool) -> _Layout:
-        facets = Facets(groups, contexts)
+        facets = Axes(groups, contexts)
         return _Layout(facets, [a for word in words for a in _axes(facets, word)], asked)
 
     if rows:
         yield along(rows, True)
         return
-    facets = Facets(groups, contexts)
+    facets = Axes(groups, contexts)
     if usual := [word for word in usual if word not in SEED_KEYS]:
         exact = set(usual) <= set(facets.axes)
         yield _Layout(facets, list(usual), True) if exact else along(usual, True)
@@ -85,7 +85,7 @@ def _layouts(
     yield _Layout(facets, rest, False, mixed=True)
 
 
-def _axes(facets: Facets, word: str) -> list[str]:
+def _axes(facets: Axes, word: str) -> list[str]:
     """Return the axes that a word of `rows` stands for."""
     if word in _KINDS and (word not in facets.axes or facets.kinds[word] == _KINDS[word]):
         if axes := [axis for axis, kind in facets.kinds.items() if kind == _KINDS[word]]:
@@ -109,7 +109,7 @@ def _axes(facets: Facets, word: str) -> list[str]:
 class _Layout:
     """Groups that differ only along the `rows` are peers, and share a block and a column."""
 
-    def __init__(self, facets: Facets, rows: list[str], asked: bool, mixed: bool = False) -> None:
+    def __init__(self, facets: Axes, rows: list[str], asked: bool, mixed: bool = False) -> None:
         self._facets, self._rows, groups = facets, rows, facets.groups
         self._compared = set() if mixed else set(rows)
         moved = set(rows)

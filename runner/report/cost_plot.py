@@ -22,7 +22,8 @@ def cost_drawings(groups: list[Group], figure: str = "acc") -> Iterator[Drawing]
     for column, members in drawing.by_column(groups).items():
         if len(members) < 2:
             continue
-        start = f"{column}: {'validation ' * members[0].tuning}accuracy against"
+        accuracy = "validation accuracy" if members[0].tuning else "accuracy"
+        start = f"{column}: {accuracy} against"
         # One learner's blocks, such as lengths of training, are points of one curve.
         joined = drawing.stand_apart(members) and len({group.learner for group in members}) == 1
         draw = partial(_joined_figure if joined else cost_figure, members, figure=figure)

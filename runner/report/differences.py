@@ -74,7 +74,7 @@ def pooled_table(column: str, groups: list[Group]) -> Table:
             continue
         members = [group for pair in pool.pairs for group in pair]
         dead = sum(group.dead for group in members)
-        marks = [f"{dead} dead"] * bool(dead)
+        marks = [f"{dead} dead"] if dead else []
         marks += dict.fromkeys(caveat for group in members for caveat in group.caveats)
         row: dict[str, Text] = {
             first.place.headings[1]: pool.name + (f" [{'; '.join(marks)}]" if marks else ""),

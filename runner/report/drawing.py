@@ -36,7 +36,7 @@ def by_column(groups: list[Group]) -> dict[str, list[Group]]:
 def full_name(group: Group, groups: list[Group], marked: bool = True) -> str:
     several = len({other.place.block for other in groups}) > 1
     name = ", ".join(filter(None, [group.place.block * several, group.place.name]))
-    name += " (upper bound)" * group.upper_bound
+    name += " (upper bound)" if group.upper_bound else ""
     return group.marked(name) if marked else name
 
 
@@ -58,7 +58,9 @@ def set_title(panel: Any, title: str, members: list[Group], shown: bool = True) 
 def heading(groups: list[Group]) -> str:
     """Title a panel of all these groups by their benchmark, and their block if they share one."""
     place = groups[0].place
-    return ": ".join(filter(None, [place.column, place.block * (len(by_block(groups)) == 1)]))
+    return ": ".join(
+        filter(None, [place.column, place.block if len(by_block(groups)) == 1 else ""])
+    )
 
 
 def stand_apart(groups: list[Group]) -> bool:

@@ -108,7 +108,7 @@ def _tabular(table: Table, columns: str | None = None) -> list[str]:
     lines += [line(table.header), r"\midrule"]
     for number, row in enumerate(table.rows):
         opens = _opens_block(table, number)
-        lines += [r"\midrule"] if number in table.rules else [r"\addlinespace"] * opens
+        lines += [r"\midrule"] if number in table.rules else ([r"\addlinespace"] if opens else [])
         lines.append(line(["", *row[1:]] if table.names == 2 and number and not opens else row))
     lines.append(r"\bottomrule")
     return [*lines, r"\end{tabular}}%"]
@@ -122,7 +122,8 @@ def fragment(table: Table) -> str:
         *_tabular(table),
         *(
             [rf"\par\smallskip{{\footnotesize {latex_text(table.footer)}\par}}"]
-            * bool(table.footer)
+            if table.footer
+            else []
         ),
         r"\endgroup",
     ]

@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 from ...analysis.health import describe_dead
 from ...analysis.metrics import Spread
 from ...models.core.base import LEARNERS
 from ...optimizers import BASES
-from ...utils.files import digest, without_paths
+from ...utils.data import DATASETS
+from ...utils.files import without_paths
 from ..config import (
     OBSERVER_KEYS,
     SEED_KEYS,
@@ -19,16 +19,13 @@ from ..config import (
     optimizer_choice,
     without,
 )
-from ..config.labels import as_text, assignments, axis_name, flatten, proper, varying
+from ..config.labels import as_text, axis_name, flatten, proper, varying
 from ..config.optimizer_choice import OptimizerOptions
-from ..config.plugins import load_learners
 from ..published.matching import Setting
 from ..store.results import never_ruled
-from ..store.runs import Repeat, Run, counted
+from ..store.runs import Repeat, Run
 from ..sweep.report_options import Contrast, ReportOptions
 from . import columns, statistics
-from .benchmarks import benchmark_names, data_keys
-from .statistics import partition
 
 #: The name of a column, or a function that reads a number from the results.
 Figure = str | columns.Reader
@@ -73,7 +70,7 @@ class Group:
     #: The keys, other than the optimizer's, that differ from another group of this learner.
     variant: str = ""
     #: The groups of the same learner on the same benchmark, this one included.
-    rivals: list["Group"] = field(default_factory=list)
+    same_learner: list["Group"] = field(default_factory=list)
     #: `compare` sets it.
     place: Place = field(init=False, repr=False)
 
@@ -129,7 +126,7 @@ class Group:
     @property
     def marks(self) -> list[str]:
         """What a reader must know wherever this group's figures stand."""
-        return [f"{self.dead} of {len(self.finished)} dead"] * bool(self.dead) + self.caveats
+        return ([f"{self.dead} of {len(self.finished)} dead"] if self.dead else []) + self.caveats
 
     @property
     def caveats(self) -> list[str]:
@@ -171,7 +168,7 @@ class Group:
         skipped = {"model_name", *compared}
         if self.rule != other.rule:
             shared = {f"optimizer.{key}" for key in OptimizerOptions.model_fields} - WHEN_KEYS
-            shared -= {"optimizer.name", *["optimizer.base"] * (self.rule in BASES)}
+            shared -= {"optimizer.name", *(["optimizer.base"] if self.rule in BASES else [])}
             own = {key for key in self.changed | other.changed if key.startswith("optimizer.")}
             skipped = (skipped | own) - shared
         found = {}
@@ -186,7 +183,9 @@ class Group:
     def baseline(self) -> "Group | None":
         """The rival under this rule's base alone that differs least from it, if one does."""
         base = self.config["optimizer"]["base"]
-        plain = [group for group in self.rivals if group.rule == base and self.rule not in BASES]
+        plain = [
+            group for group in self.same_learner if group.rule == base and self.rule not in BASES
+        ]
         # Runs that differ in more are a pair only where a sweep has set them side by side.
         swept = [g for g in plain if self.labels and self.labels.keys() == g.labels.keys()]
         return self.nearest([g for g in plain if g.variant == self.variant] or swept)
@@ -204,71 +203,9 @@ class Group:
         return statistics.paired(self.by_seed(figure), other.by_seed(figure))
 
 
-def group_runs(runs: list[Run]) -> list[Group]:
-    load_learners()
-    by_identity = partition(runs, lambda run: digest(run.experiment)).values()
-    groups = []
-    for same_data in (part for alike in by_identity for part in _by("data", alike)):
-        for same_code in (versions := _by("code", same_data)):
-            seeds = partition(same_code, lambda run: run.repeat).values()
-            code = next((run.code for run in same_code if run.code), "")[:6]
-            groups.append(Group([*map(counted, seeds)], code if versions[1:] else ""))
-    # An axis along which only the order changes is one of repeats, as that of the seeds is.
-    repeats = {axis for group in groups for axis in _order_axes(group.runs)}
-    for position, group in enumerate(groups):
-        group.position, group.labels = position, without(group.labels, *repeats)
-    return name_groups(groups)
-
-
-def _order_axes(runs: list[Run]) -> list[str]:
-    alike = partition(runs, lambda run: frozenset(run.labels)).values()
-    return [
-        axis
-        for some in alike
-        if len({run.repeat[2:] for run in some}) > 1
-        for axis in varying([run.labels for run in some])
-    ]
-
-
-def name_groups(groups: list[Group]) -> list[Group]:
-    """Give each group its benchmark, optimizer and variant. Sort them by learner and rule."""
-    for group, name in benchmark_names(groups).items():
-        group.benchmark = name
-    for rivals in partition(groups, lambda group: (group.benchmark, group.learner)).values():
-        _name_rivals(rivals)
-    learners = list(dict.fromkeys(group.learner for group in groups))
-    return sorted(
-        groups, key=lambda g: (learners.index(g.learner), labels.listed_place("optimizer", g.rule))
-    )
-
-
-def _by(fingerprint: str, runs: list[Run]) -> list[list[Run]]:
-    """Separate runs by their data or their code. Those that have none yet go with a current one."""
-    read = attrgetter(fingerprint)
-    usual = read(max(runs, key=lambda run: (bool(read(run)), run.state != "stale")))
-    return [*partition(runs, lambda run: read(run) or usual).values()]
+def data_keys() -> set[str]:
+    return {"dataset", "continues"}.union(*(kind.model_fields for kind in DATASETS.values()))
 
 
 def machines(groups: Iterable[Group]) -> list[str]:
     return sorted({columns.hardware(r) for group in groups for r in group.finished.values()})
-
-
-def _name_rivals(rivals: list[Group]) -> None:
-    differing = varying([flatten(without(group.identity, "optimizer")) for group in rivals])
-    sections = [group.identity["optimizer"] for group in rivals]
-    sharp = [section for section in sections if section["name"] not in BASES]
-    for group, section in zip(rivals, sections, strict=True):
-        keys = [key for key in section if key in varying(sections) and key != "name"]
-        if "apply_to" not in varying(sharp):
-            keys = [key for key in keys if key != "apply_to"]
-        # A plain optimizer is its own base.
-        keys = [key for key in keys if key != "base" or group.rule not in BASES]
-        namesakes = varying([other for other in sections if other["name"] == group.rule])
-        swept = [axis.removeprefix("optimizer.") for axis in group.labels if "optimizer." in axis]
-        ours, options = labels.is_our_variant(group.config["optimizer"]), group.config["optimizer"]
-        keys += [*namesakes, *(swept if group.rule not in BASES else ()), *["period"] * ours]
-        group.optimizer_keys = [k for k in dict.fromkeys(keys) if k in options and k != "name"]
-        details = assignments(options, group.optimizer_keys) + ", our variant" * ours
-        group.optimizer = f"{group.rule} ({details})" if details else group.rule
-        variant = assignments(flatten(group.config), differing), group.code and f"code={group.code}"
-        group.variant, group.rivals = ", ".join(filter(None, variant)), rivals

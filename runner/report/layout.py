@@ -82,7 +82,9 @@ def condensed(table: Table) -> Table:
             text = re.sub(r" [^;]* against [^;]*", "", text.replace("; ", ";")).replace(";", ", ")
         row[column] = Marked(text, cell.rank) if isinstance(cell, Marked) else text
     remarks += [f"n: {count}." for count in counts if len(counts) == 1]
-    remarks += ["†: not resolved."] * any(_UNRESOLVED.search(str(row)) for row in table.rows)
+    remarks += (
+        ["†: not resolved."] if any(_UNRESOLVED.search(str(row)) for row in table.rows) else []
+    )
     repeated = [
         column
         for column, title in enumerate(header)

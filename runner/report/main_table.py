@@ -36,15 +36,15 @@ def measured(group: Group | None, key: str) -> Text:
     scores, rank = [score(rival.mean) for rival in rivals], 0
     if column.better and not group.upper_bound:
         rank = sorted(set(scores), reverse=True).index(score(spread.mean)) + 1
-    remarks = [group.gaps, f"{lacking} {_NOT_RECORDED}" * bool(lacking), *group.marks]
+    remarks = [group.gaps, f"{lacking} {_NOT_RECORDED}" if lacking else "", *group.marks]
     if len(rivals) < len(peers):
         remarks.append(f"tested every {group.anytime_every} images")
     if key in CLOCKS and len(machines(group.place.peers)) > 1:
         remarks.append(f"on {' and '.join(machines([group]))}")
     text = spread.text(group.place.options.spread, column.style)
-    text += f" [{'; '.join(filter(None, remarks))}]" * any(remarks)
+    text += f" [{'; '.join(filter(None, remarks))}]" if any(remarks) else ""
     # The second of two is only the worse one.
-    return Marked(text, rank * (rank < len(scores)))
+    return Marked(text, rank if rank < len(scores) else 0)
 
 
 def _quoted(quote: Quote, benchmark: str, key: str) -> str:
@@ -67,17 +67,17 @@ def main_table(groups: list[Group], quotes: Sequence[Quote] = ()) -> Table:
     for line in lines:
         by_benchmark = {group.place.column: group for group in line}
         rows.append([measured(by_benchmark.get(b), key) for b in benchmarks for key in keys])
-    note = _note(groups, keys) + _ABSENT * any(_NOT_RECORDED in str(row) for row in rows)
+    note = _note(groups, keys) + (_ABSENT if any(_NOT_RECORDED in str(row) for row in rows) else "")
     for title, cells, remark in _last_columns(groups, lines):
         header, spans, note = [*header, title], [*spans, ""], f"{note} {remark}"
         rows = [[*row, cell] for row, cell in zip(rows, cells, strict=True)]
     title = "Validation accuracy" if groups[0].tuning else "Accuracy"
     title += f" on {benchmarks[0]}" if len(benchmarks) == 1 else ""
     firsts = [line[0] for line in lines]
-    table = named_table(title, firsts, header, rows, note.strip(), spans * bool(benchmarks[1:]))
+    table = named_table(title, firsts, header, rows, note.strip(), spans if benchmarks[1:] else [])
     rows = [list(row) for row in table.rows]
     for row, group in zip(rows, firsts, strict=True):
-        name = f"{row[table.names - 1]}{' (upper bound)' * group.upper_bound}"
+        name = str(row[table.names - 1]) + (" (upper bound)" if group.upper_bound else "")
         row[table.names - 1] = Marked(name, 1) if group.place.stressed else name
     bounds = [number for number, group in enumerate(firsts) if group.upper_bound]
     table = table._replace(rows=rows, rules={*bounds[:1]} - {0})
@@ -111,7 +111,9 @@ def _with_quotes(table: Table, quotes: Sequence[Quote], places: list[tuple[str, 
 
 def _note(groups: list[Group], keys: list[str]) -> str:
     images = "held-out training images" if groups[0].tuning else "the test images"
-    repeats = "seeds" + " and class orders" * any(r.repeat[2:] for g in groups for r in g.runs)
+    repeats = "seeds" + (
+        " and class orders" if any(r.repeat[2:] for g in groups for r in g.runs) else ""
+    )
     note = (
         f"Mean ± {SPREAD_WORDS[groups[0].place.options.spread]} over n {repeats}. "
         f"Accuracies are top-1 on {images}, in percent, and the head's unless named otherwise. "
@@ -119,10 +121,10 @@ def _note(groups: list[Group], keys: list[str]) -> str:
         "Among the rows that are compared, the best mean is bold and the second best underlined "
         "or italic; the table of differences says whether such a gap is resolved."
     )
-    note += " An upper bound is never bold." * any(group.upper_bound for group in groups)
+    note += " An upper bound is never bold." if any(group.upper_bound for group in groups) else ""
     if any(key.startswith("task_aware") for key in keys):
         note += " Task-aware accuracy is the mean of each task's accuracy among its own classes."
-    return note + _also_differing(groups) + _DEAD * any(group.dead for group in groups)
+    return note + _also_differing(groups) + (_DEAD if any(group.dead for group in groups) else "")
 
 
 def _last_columns(
@@ -154,7 +156,8 @@ def _contrast(line: list[Group]) -> str:
     found = (g.difference(other, g.shown(figure)) for g, other in pairs for figure in FIGURES)
     gaps = [gap.mean for gap in found if gap]
     dead = sum(group.dead + other.dead for group, other in pairs)
-    return f"{fmean(gaps):+.2f} ({len(gaps)} cells){f' [{dead} dead]' * bool(dead)}" if gaps else ""
+    mark = f" [{dead} dead]" if dead else ""
+    return f"{fmean(gaps):+.2f} ({len(gaps)} cells){mark}" if gaps else ""
 
 
 def main_numbers(groups: list[Group], quotes: Sequence[Quote] = ()) -> list[dict[str, Any]]:

@@ -38,7 +38,9 @@ def _heat_maps(groups: list[Group]) -> Any:
         image = panel.imshow(matrix := mean_matrix(group), cmap="Blues", vmin=0, vmax=100)
         ticks = range(0, len(matrix), -(-len(matrix) // _MOST_NUMBERED))
         first = panel.get_subplotspec().is_first_col()
-        panel.set(xticks=ticks, yticks=ticks, xlabel="Tested task", ylabel="After task" * first)
+        panel.set(
+            xticks=ticks, yticks=ticks, xlabel="Tested task", ylabel="After task" if first else ""
+        )
         panel.grid(False)
         drawing.set_title(panel, full_name(group, groups), [])
         for (after, tested), accuracy in np.ndenumerate(matrix):

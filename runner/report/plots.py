@@ -87,7 +87,7 @@ def curve_drawings(groups: list[Group]) -> Iterator[Drawing]:
         up = _accuracy_label(members[0])
         if main := mains[column]:
             yield Drawing(f"{column}: {what} against {main.unit}", partial(_figure, [main], False))
-        time = "Training time (s)" + ", on mixed hardware" * (len(machines(members)) > 1)
+        time = "Training time (s)" + (", on mixed hardware" if len(machines(members)) > 1 else "")
         by_time = partial(_by_time, members[0].shown("top1"))
         curves: list[tuple[str, Curve, str, str]] = [
             (f"{what} against training time", by_time, time, up)

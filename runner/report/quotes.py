@@ -37,7 +37,7 @@ def quotes(paths: Iterable[Path], groups: list[Group]) -> list[Quote]:
     for path in paths:
         for row in read_quotes(path, chosen):
             name = proper("model_name", row.method)
-            name += f", {proper('optimizer', row.optimizer)}" * bool(row.optimizer)
+            name += f", {proper('optimizer', row.optimizer)}" if row.optimizer else ""
             if (benchmark := _benchmark(path, row, benchmarks)) is None:
                 continue
             cells = found.setdefault((name, row.source), Quote(name, row.source, {})).cells
@@ -49,7 +49,7 @@ def quotes(paths: Iterable[Path], groups: list[Group]) -> list[Quote]:
                     )
     namesakes = partition(found.values(), lambda quote: quote.name)
     return [
-        quote._replace(name=f"{name} (quoted{f', {quote.source}' * (len(same) > 1)})")
+        quote._replace(name=f"{name} (quoted, {quote.source})" if same[1:] else f"{name} (quoted)")
         for name, same in namesakes.items()
         for quote in same
     ]

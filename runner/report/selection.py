@@ -10,9 +10,10 @@ from ..config import without
 from ..config.labels import is_our_variant
 from ..store.runs import Run
 from ..sweep.cell import describe
-from .facets import Facets
+from .axes import Axes
 from .formats import Table
-from .groups import Group, group_runs
+from .grouping import group_runs
+from .groups import Group
 from .sources import Study, studies_in
 from .statistics import partition
 
@@ -36,19 +37,19 @@ class Choice(NamedTuple):
         dead = sum(group.dead for group in self.candidates if group is not self.group)
         others = f"; {dead} dead run(s) among the other settings" if dead else ""
         incomplete = f"; {self.left_out} incomplete setting(s) left out" if self.left_out else ""
-        ours = " (our variant)" * is_our_variant(self.group.config["optimizer"])
+        ours = " (our variant)" if is_our_variant(self.group.config["optimizer"]) else ""
         doubts = "".join(f"; {doubt}" for doubt in self.doubts)
         return f"{self.case} {self.setting}{ours}, {score}{others}{incomplete}{doubts}".strip()
 
 
-def _cases(study: Study, over: list[str]) -> Iterator[tuple[str, list[Group], Facets]]:
+def _cases(study: Study, over: list[str]) -> Iterator[tuple[str, list[Group], Axes]]:
     """Gather the groups that differ in nothing but these axes."""
     groups = [g for g in group_runs(study.runs) if g.runs[0].labels.keys() >= {*over}]
     groups.sort(key=lambda group: group.position)
     for rest, alike in partition(groups, lambda g: describe(without(g.labels, *over))).items():
-        facets = Facets(alike, study.contexts)
-        for strays, some in partition(alike, facets.describe_strays).items():
-            yield f"{rest} {strays}".strip(), some, facets
+        facets = Axes(alike, study.contexts)
+        for launch_keys, some in partition(alike, facets.describe_launch).items():
+            yield f"{rest} {launch_keys}".strip(), some, facets
 
 
 def _most_used(offers: list[frozenset[Any]]) -> frozenset[Any]:

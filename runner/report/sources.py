@@ -15,7 +15,7 @@ from ..sweep.cluster import as_it_was_run
 from ..sweep.definition import Sweep, load_sweep
 from ..sweep.file import Plot, Selection
 from ..sweep.report_options import ReportOptions
-from ..training.plan import outline
+from ..training.plan import plan_tasks
 from .statistics import partition
 
 
@@ -66,7 +66,7 @@ def study_of(sweep: Sweep, found: list[Run], data_dir: Path) -> Study:
     for cell in sweep.cells:
         config, identity = cell.config, cell.config.identity()
         if (key := digest(identity)) not in tasks:
-            tasks[key] = len(outline(config, data_dir).tasks)
+            tasks[key] = len(plan_tasks(config, data_dir).tasks)
         planned = Run(cell.folder, identity, config.values(), tasks[key])
         same = copies.get(planned.name, [planned])
         best = [run for run in same if run.results] or [

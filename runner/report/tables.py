@@ -82,7 +82,7 @@ def flatness_table(groups: list[Group]) -> Table:
     for group in tracked:
         row: dict[str, Text] = {"Benchmark": group.place.column * several}
         row[figure_title(group, "acc")] = measured(group, "acc")
-        row |= spread_cells(group, *["forgetting"] * (not group.tuning), *FLATNESS)
+        row |= spread_cells(group, *(["forgetting"] if not group.tuning else []), *FLATNESS)
         choices = "data", "split", "samples", "loss", "batchnorm"
         rows.append(row | {"Measured on": assignments(group.config["track_flatness"], choices)})
     note = f"After the last task: mean ± {SPREAD_WORDS[groups[0].place.options.spread]}."

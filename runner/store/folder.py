@@ -19,7 +19,7 @@ from ..config.earlier import upgraded
 from ..config.plugins import loaded_sources
 from . import migrate
 from .checkpoints import Checkpoints
-from .code.stamp import Stamp
+from .code.version import CodeVersion
 from .files import (
     FORMAT_VERSION,
     DamagedFileError,
@@ -180,13 +180,13 @@ class RunFolder:
             "identity": config.identity(),
             "layout": data.layout.to_json(),
             "data": data.fingerprint,
-            **vars(stamp := Stamp.of(config)),
+            **vars(code_version := CodeVersion.of(config)),
             "environments": [],
             "stale": [],
             "mixed": [],
         }
         write_json(self.path / "run.json", record)
-        if edited := stamp.changed_on_disk():
+        if edited := code_version.changed_on_disk():
             log.warning(
                 "This process runs %s as it was when it was imported. Restart Python to use "
                 "the edit.",
@@ -209,8 +209,8 @@ class RunFolder:
         """Return where the run's own images were, or None if it has none or has lost its config."""
         return self.config_values().get("data_path") if self.has_config else None
 
-    def stamp(self) -> Stamp:
-        return Stamp.stored(self.record())
+    def code_version(self) -> CodeVersion:
+        return CodeVersion.stored(self.record())
 
     def last_seen(self) -> list[str]:
         """Return the reasons for staleness that only the latest launch could check."""

@@ -8,21 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...utils.data.image_files import File, Framing, ImageFiles
-from ...utils.data.scenario import Assigned
+from ...utils.data.image_files import File, ImageFiles, InputFormat
+from ...utils.data.scenario import LabelledImages
 from ...utils.errors import FladError, InputError
 from ...utils.hashing import checksum
 from ...utils.logs import log
-from ..config import without
 from .files import load_file, save_file
 
 
 @dataclass(frozen=True)
-class Examination:
+class StoredTestSet:
     """What an extension needs to test the earlier classes. It stays out of the run's folder."""
 
     #: The test images, unless they can be loaded by the data set's name.
-    test: Assigned | None
+    test: LabelledImages | None
     #: The `image_hashes` of the user's images that were trained on. None in format 1.
     trained_on: list[int] | None
 
@@ -38,48 +37,54 @@ class Examination:
         return name
 
     @classmethod
-    def of(cls, stored: dict[str, Any], framing: Framing) -> "Examination":
-        test = _unpack(stored["test"], framing) if "test" in stored else None
+    def of(cls, stored: dict[str, Any], input_format: InputFormat) -> "StoredTestSet":
+        test = _unpack(stored["test"], input_format) if "test" in stored else None
         return cls(test, stored.get("trained_on"))
 
 
 @dataclass(frozen=True)
 class Memory:
     #: The training images that the learner still refers to, its exemplars first.
-    kept: Assigned
+    kept: LabelledImages
     #: The length of each list of exemplars.
     list_sizes: list[int]
     #: The row of each kept image, and the number of rows in all. Older files may lack it.
     numbering: tuple[list[int], int] | None
     #: Its name in the data's cache, or None for a published data set. Older files hold it whole.
-    examination: str | Examination | None
+    test_set: str | StoredTestSet | None
 
     def save(self, path: Path) -> None:
         kept = self.kept
         if isinstance(kept.images, ImageFiles):
             files = [_content(file) for file in kept.images.files]
             kept = replace(kept, images=replace(kept.images, files=files))
-        save_file(path, "memory", without(vars(self), "kept") | {"exemplars": _pack(kept)})
+        stored: dict[str, Any] = {"exemplars": _pack(kept), "list_sizes": self.list_sizes}
+        stored |= {"numbering": self.numbering, "examination": self.test_set}
+        save_file(path, "memory", stored)
 
     @classmethod
-    def load(cls, path: Path, framing: Framing) -> "Memory":
+    def load(cls, path: Path, input_format: InputFormat) -> "Memory":
         stored = load_file(path, "memory")
         return cls(
-            _unpack(stored["exemplars"], framing),
+            _unpack(stored["exemplars"], input_format),
             stored["list_sizes"],
             stored.get("numbering"),
-            stored["examination"] if "examination" in stored else Examination.of(stored, framing),
+            stored["examination"]
+            if "examination" in stored
+            else StoredTestSet.of(stored, input_format),
         )
 
-    def examination_in(self, cache: Path, framing: Framing) -> Examination | None:
-        if not isinstance(self.examination, str):
-            return self.examination or Examination(None, [])
+    def test_set_in(self, cache: Path, input_format: InputFormat) -> StoredTestSet | None:
+        if not isinstance(self.test_set, str):
+            return self.test_set or StoredTestSet(None, [])
         try:
-            return Examination.of(load_file(cache / Path(self.examination).name, "memory"), framing)
+            return StoredTestSet.of(
+                load_file(cache / Path(self.test_set).name, "memory"), input_format
+            )
         except InputError:
             return None
 
-    def training_rows(self) -> Assigned:
+    def training_rows(self) -> LabelledImages:
         """Return the kept images, under `numbering` at their old rows. Gaps have the label −1."""
         if self.numbering is None:
             return self.kept
@@ -89,10 +94,10 @@ class Memory:
         if isinstance(kept.images, ImageFiles):
             files = dict(zip(rows, kept.images.files, strict=True))
             spread = replace(kept.images, files=[files.get(row, b"") for row in range(count)])
-            return Assigned(spread, labels, tasks)
+            return LabelledImages(spread, labels, tasks)
         images = np.zeros((count, *kept.images.shape[1:]), np.uint8)
         images[rows] = kept.images
-        return Assigned(images, labels, tasks)
+        return LabelledImages(images, labels, tasks)
 
 
 def image_hashes(images: np.ndarray | ImageFiles, rows: np.ndarray) -> list[int]:
@@ -108,7 +113,7 @@ def _content(file: File) -> bytes:
     return Path(file).read_bytes() if isinstance(file, str) else file
 
 
-def _pack(part: Assigned) -> dict[str, Any]:
+def _pack(part: LabelledImages) -> dict[str, Any]:
     images: Any = part.images
     if isinstance(images, ImageFiles):
         images = [
@@ -121,11 +126,11 @@ def _pack(part: Assigned) -> dict[str, Any]:
     return {"images": images, "labels": labels, "tasks": tasks}
 
 
-def _unpack(stored: dict[str, Any], framing: Framing) -> Assigned:
+def _unpack(stored: dict[str, Any], input_format: InputFormat) -> LabelledImages:
     images = stored["images"]
     if isinstance(images, list):
         files = [file if isinstance(file, str) else file.numpy().tobytes() for file in images]
-        images = ImageFiles(files, framing)
+        images = ImageFiles(files, input_format)
     else:
         images = images.numpy()
-    return Assigned(images, stored["labels"].numpy(), stored["tasks"].numpy())
+    return LabelledImages(images, stored["labels"].numpy(), stored["tasks"].numpy())

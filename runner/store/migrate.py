@@ -39,8 +39,8 @@ def run_record(record: Stored, config: Mapping[str, Any], folder: Path) -> Store
         own, edited = own | hashes, _edits_of_format_1(record["code"], names)
     else:
         sources, edited = record["sources"], _edits_of_format_2(record["code"])
-    stamp = {"revisions": dict.fromkeys(sorted(names), 1), "edited": edited, "code": own}
-    upgraded = record | stamp | {"sources": sources, "format_version": FORMAT_VERSION}
+    code_version = {"revisions": dict.fromkeys(sorted(names), 1), "edited": edited, "code": own}
+    upgraded = record | code_version | {"sources": sources, "format_version": FORMAT_VERSION}
     if "layout" in record:
         upgraded["layout"] = record["layout"] | {"tasks": [*map(_task, record["layout"]["tasks"])]}
     return upgraded

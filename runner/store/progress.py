@@ -26,7 +26,7 @@ class PhaseProgress:
     #: As `loss_sum` and `last_loss`, for each named term of the loss.
     term_sums: dict[str, float] = field(default_factory=dict)
     last_terms: dict[str, float] = field(default_factory=dict)
-    #: Whether a trial has shown that the loss may be taken in shares. None if there was none.
+    #: Whether the loss adds up over micro-batches. None if that has not been tried.
     additive: bool | None = None
 
 

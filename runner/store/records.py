@@ -10,7 +10,7 @@ from filelock import FileLock
 from ...utils.errors import InputError
 from ...utils.files import read_text, without_paths, write_atomically
 from ..config.earlier import upgraded
-from .code.stamp import Stamp
+from .code.version import CodeVersion
 from .files import FORMAT_VERSION, require_readable_version
 from .folder import RunFolder
 from .migrate import run_record, wrong_figures
@@ -31,7 +31,7 @@ def record_of(folder: RunFolder, labels: dict[str, Any]) -> Record:
         "identity": stored["identity"],
         "config": folder.config_values(),
         "data": stored["data"],
-        **vars(folder.stamp()),
+        **vars(folder.code_version()),
         "stale": folder.last_seen() + stored["mixed"],
         **{"results": None, kind: folder.figures()},
     }
@@ -83,7 +83,7 @@ def disagree(one: dict[str, Any] | None, other: dict[str, Any] | None) -> bool:
 
 
 def _worth(record: Record) -> tuple[bool, bool, int]:
-    current = not (record["stale"] or Stamp.stored(record).changed_on_disk())
+    current = not (record["stale"] or CodeVersion.stored(record).changed_on_disk())
     return bool(record["results"]), current, len(figures_of(record)["top1"])
 
 

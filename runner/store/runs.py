@@ -12,7 +12,7 @@ from ...utils.errors import InputError
 from ...utils.files import Paths, digest, own_or_bundled, user_path
 from ...utils.logs import log, warn_of_input
 from ...utils.options import parse
-from .code.stamp import Stamp, describe_changes
+from .code.version import CodeVersion, describe_changes
 from .folder import DATA_CHANGED, SUPERSEDED, RunFolder
 from .manifest import listed_cells
 from .migrate import CLASS_ORDER, measured_in_class_order, wrong_figures
@@ -156,10 +156,10 @@ def _recorded(file: Path, record: Record) -> Run:
     run = Run(path, record["identity"], record["config"], len(figures["classes_seen"]))
     run.labels, run.data, run.results = record["labels"], record["data"], record["results"]
     run.record, run.source, run.tasks_done = record, file, len(figures["top1"])
-    stamp = Stamp.stored(record)
-    reasons = describe_changes(stamp.changed_on_disk()) + record["stale"]
+    code_version = CodeVersion.stored(record)
+    reasons = describe_changes(code_version.changed_on_disk()) + record["stale"]
     if run.results:
-        run.code = stamp.fingerprint()
+        run.code = code_version.fingerprint()
         run.state, run.detail = "stale" if reasons else "finished", "; ".join(reasons)
     else:
         run.state = "unfinished"
@@ -207,8 +207,8 @@ def _read_run(folder: RunFolder, data_dir: Path | None, fingerprints: dict[str, 
         run.detail = f"{run.tasks_done} of {run.tasks} tasks"
         return run
     run.results, run.tasks_done = folder.results(), run.tasks
-    run.code = (stamp := folder.stamp()).fingerprint()
-    reasons = describe_changes(stamp.changed_on_disk()) + folder.last_seen()
+    run.code = (code_version := folder.code_version()).fingerprint()
+    reasons = describe_changes(code_version.changed_on_disk()) + folder.last_seen()
     reasons += wrong_figures(config, run.results)
     if data_dir and (today := current_data(config, data_dir, fingerprints)):
         reasons = [reason for reason in reasons if reason != DATA_CHANGED]

@@ -9,7 +9,7 @@ from ...utils.files import write_json
 from ...utils.logs import log
 from ..config import Config, without
 from ..config.settings import Machine
-from .code.stamp import Stamp, describe_changes, is_live
+from .code.version import CodeVersion, describe_changes, is_live
 from .files import DamagedFileError, is_damaged
 from .folder import DATA_CHANGED, RunFolder
 from .migrate import wrong_figures
@@ -59,7 +59,12 @@ def is_stale(folder: RunFolder, config: Config, data: ScenarioData) -> bool:
 
 
 def _differing_keys(stored: dict[str, Any], config: Config) -> list[str]:
-    elsewhere = "data_path", "pretrained", "train_seed", *["optimizer"] * config.optimizer.is_plain
+    elsewhere = (
+        "data_path",
+        "pretrained",
+        "train_seed",
+        *(["optimizer"] if config.optimizer.is_plain else []),
+    )
     current = without(config.values(), *Machine.model_fields, *elsewhere)
     return [key for key, value in current.items() if not _agrees(stored.get(key, value), value)]
 
@@ -72,7 +77,7 @@ def _agrees(stored: Any, current: Any) -> bool:
 
 
 def _changed_code(folder: RunFolder, config: Config) -> list[str]:
-    stored, current = folder.stamp(), Stamp.of(config)
+    stored, current = folder.code_version(), CodeVersion.of(config)
     changed = stored.changed_in(current)
     if not changed and current.sources != stored.sources:
         folder.update(code=current.code, sources=current.sources)  # The user's files have moved.

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from ..store.folder import folder_name
 from ..store.runs import Run
+from ..training.distributed.batch_split import for_processes
 from ..training.plan import PlannedPhase, plan_run
-from ..training.team.split import for_processes
 from .cell import Cell
 from .definition import Sweep
 

@@ -19,7 +19,7 @@ from ...models import Fit, Learner, Phase, Schedule
 from ...optimizers import Rule
 from ...optimizers.rule import Plain
 from ...utils.data import Batch, TaskOptions
-from ...utils.data.image_files import Framing
+from ...utils.data.image_files import InputFormat
 from ...utils.data.samples import RawBatch
 from ...utils.data.transform import DRAWS, Transform
 from ...utils.errors import InputError
@@ -33,9 +33,9 @@ from ..training.plan import (
     CPU,
     PlannedPhase,
     declared_phases,
-    outline,
+    dry_run_phases,
+    plan_tasks,
     plan_warnings,
-    rehearse,
     schedule_phases,
 )
 from ..training.sharing import phase_keys
@@ -61,7 +61,7 @@ def planned(cells: list[Cell], data_dir: Path) -> list[list[PlannedPhase]]:
         key = _structure(cell.config)
         try:
             if key not in declared:
-                declared[key] = declared_phases(cell.config, outline(cell.config, data_dir))
+                declared[key] = declared_phases(cell.config, plan_tasks(cell.config, data_dir))
             plans.append(schedule_phases(cell.config, declared[key]))
         except InputError as error:
             raise InputError(f"In the run {cell.title}: {error}") from None
@@ -104,10 +104,10 @@ class CostModel:
     def _run_cost(self, config: Config, plan: list[PlannedPhase]) -> list[float]:
         key, rule, costs = _structure(config), config.optimizer.rule, []
         if key not in self._operations:
-            sketch = outline(config, self._data_dir)
+            task_plan = plan_tasks(config, self._data_dir)
             self._operations[key] = [
-                self._counted(config, learner, phase, sketch.framing)
-                for learner, phase, _ in rehearse(config, sketch)
+                self._counted(config, learner, phase, task_plan.input_format)
+                for learner, phase, _ in dry_run_phases(config, task_plan)
             ]
         plain = self._pace(config, Plain(), plan)
         sharp = self._pace(config, rule, plan) if any(p.sharp_steps for p in plan) else 0
@@ -124,25 +124,25 @@ class CostModel:
         return costs
 
     def _counted(
-        self, config: Config, learner: Learner, phase: Phase | Fit, framing: Framing
+        self, config: Config, learner: Learner, phase: Phase | Fit, input_format: InputFormat
     ) -> tuple[float, float]:
         """Count once for all phases that differ only in the size of their head."""
         method = without(config.identity(), "optimizer", "dataset", *TaskOptions.model_fields)
-        key = digest([method, str(framing), phase.name, len(list(learner.modules()))])
+        key = digest([method, str(input_format), phase.name, len(list(learner.modules()))])
         if key not in self._counts:
-            self._counts[key] = _count(learner, phase, framing)
+            self._counts[key] = _count(learner, phase, input_format)
         return self._counts[key]
 
     def _pace(self, config: Config, rule: Rule, plan: list[PlannedPhase]) -> float:
         """Seconds per operation under `rule`, or 1."""
         if not self._timed:
             return 1.0
-        settings, sketch = config.settings, outline(config, self._data_dir)
+        settings, task_plan = config.settings, plan_tasks(config, self._data_dir)
         network = settings.convnet_type.removeprefix("cosine_").removeprefix("memo_")
         key = digest(
             [
                 network,
-                str(sketch.framing),
+                str(task_plan.input_format),
                 config.options.batch_size,
                 settings.precision,
                 settings.compile,
@@ -152,10 +152,10 @@ class CostModel:
             ]
         )
         if key not in self._paces:
-            learner, phase, _ = next(rehearse(config, sketch))
-            longest = max(phase_pixel_passes(p, rule, sketch.framing) for p in plan)
+            learner, phase, _ = next(dry_run_phases(config, task_plan))
+            longest = max(phase_pixel_passes(p, rule, task_plan.input_format) for p in plan)
             timed = _runnable(learner, phase)
-            self._paces[key] = _time(config, rule, learner, timed, sketch.framing, longest)
+            self._paces[key] = _time(config, rule, learner, timed, task_plan.input_format, longest)
         return self._paces[key]
 
 
@@ -170,15 +170,15 @@ def _runnable(learner: Learner, phase: Phase | Fit) -> Phase:
     return Phase(phase.name, phase.schedule, learner.network, frozen=frozen)
 
 
-def _count(learner: Learner, phase: Phase | Fit, framing: Framing) -> tuple[float, float]:
+def _count(learner: Learner, phase: Phase | Fit, input_format: InputFormat) -> tuple[float, float]:
     """Count the operations per image of a phase's constants, and of one gradient."""
     if isinstance(phase, Fit) or phase.features:  # Nearly all is one pass over the images.
         epochs = 1 if isinstance(phase, Fit) else phase.schedule.epochs
-        return max(1, prediction_flops(learner, framing)) / epochs, 1
+        return max(1, prediction_flops(learner, input_format)) / epochs, 1
     if (runnable := _runnable(learner, phase)) is not phase:
-        return 0, _count(learner, runnable, framing)[1] * (phase.relative_cost or 1)
+        return 0, _count(learner, runnable, input_format)[1] * (phase.relative_cost or 1)
     phase.enter(learner)
-    images = torch.rand(2, framing.channels, framing.height, framing.width)
+    images = torch.rand(2, input_format.channels, input_format.height, input_format.width)
     with FlopCounterMode(display=False) as counter:
         with torch.no_grad():
             batch = phase.prepare(Batch(images, torch.full((2,), learner.task.total - 1)))
@@ -207,12 +207,20 @@ def _median_seconds(take: Callable[[int], object], steps: list[int], warm_up: in
 
 
 def _time(
-    config: Config, rule: Rule, learner: Learner, phase: Phase, framing: Framing, pixel_passes: int
+    config: Config,
+    rule: Rule,
+    learner: Learner,
+    phase: Phase,
+    input_format: InputFormat,
+    pixel_passes: int,
 ) -> float:
-    operations, device = _count(learner, phase, framing)[1], choose_device(config.machine.device)
+    operations, device = (
+        _count(learner, phase, input_format)[1],
+        choose_device(config.machine.device),
+    )
     size = phase.schedule.batch_size
     size = min(size, max(4, round(_TIMED_FLOPS / operations))) if device == CPU else size
-    shape = (size, framing.height, framing.width, framing.channels)
+    shape = (size, input_format.height, input_format.width, input_format.channels)
     parts = torch.randint(256, shape).byte(), torch.zeros(size).long(), torch.rand(size, DRAWS)
     raw = RawBatch(*(part.to(device) for part in parts))
     with configured(device, config.settings.precision, config.machine.threads):

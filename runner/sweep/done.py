@@ -15,7 +15,7 @@ from ...utils.files import Paths, digest
 from ...utils.logs import log
 from ...utils.options import parse
 from ..config import Config
-from ..store.code.stamp import Stamp
+from ..store.code.version import CodeVersion
 from ..store.folder import RunFolder
 from ..store.records import Record
 from ..store.runs import Run, counted, current_data, recorded_runs, run_name
@@ -76,7 +76,7 @@ def _on_data(run: Run, data: str) -> Run:
 
 
 def _repeats(record: Record, config: Config, data: str | None) -> bool:
-    changed = record["stale"] or Stamp.stored(record).changed_in(Stamp.of(config))
+    changed = record["stale"] or CodeVersion.stored(record).changed_in(CodeVersion.of(config))
     return not changed and data in (None, record["data"])
 
 

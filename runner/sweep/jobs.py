@@ -27,9 +27,9 @@ from ..config import Config, resolve
 from ..config.settings import parsed_device
 from ..run import opened, run_seeds, set_aside
 from ..store.folder import BusyError, RunFolder
-from ..training.assembly import Launch
 from ..training.signals import Interrupted, deferred
-from .relay import Relay
+from ..training.trainer import Launch
+from .warning_printer import WarningPrinter
 
 #: Imported once, by the process that workers are forked from.
 PRELOADED = [__name__, "torch._dynamo", "matplotlib.figure"]
@@ -83,7 +83,7 @@ class Job:
             if not isinstance(error, FladError):
                 reason = str(explained(error) or f"{type(error).__name__}: {error}")
                 reason += f"\n{traceback.format_exc()}"
-            self.fail(_NOT_ACCEPTED * RunFolder(self.path).finished + reason)
+            self.fail((_NOT_ACCEPTED if RunFolder(self.path).finished else "") + reason)
             return False
         self.forget_failure()
         return True
@@ -214,7 +214,7 @@ class _Worker:
         return message or f"Its process ended with exit code {self._process.exitcode}."
 
 
-class Turns:
+class JobQueue:
     """Hands out jobs, passing over those whose folder another process holds."""
 
     def __init__(self, jobs: list[Job]) -> None:
@@ -231,25 +231,25 @@ class Turns:
         return None
 
 
-def run_locally(jobs: list[Job], slots: int, relay: Relay | None = None) -> None:
+def run_locally(jobs: list[Job], slots: int, printer: WarningPrinter | None = None) -> None:
     """Run each job in a process of its own, so that no failure reaches another."""
-    turns, relay, done = Turns(carry_out_fresh(jobs)), relay or Relay(), 0
+    queue, printer, done = JobQueue(carry_out_fresh(jobs)), printer or WarningPrinter(), 0
     running: dict[int, tuple[Job, _Worker]] = {}
     with deferred() as stop:
         try:
-            while (turns.waiting or running) and not stop.number:
+            while (queue.waiting or running) and not stop.number:
                 for slot in (slot for slot in range(slots) if slot not in running):
-                    if stop.number or not (job := turns.take()):
+                    if stop.number or not (job := queue.take()):
                         break
                     running[slot] = job, _Worker(_placed(job, slot, slots))
                 pipes = [worker.pipe for _, worker in running.values()]
                 ended = wait(pipes, timeout=0.5)
                 for slot, (job, worker) in list(running.items()):
-                    relay.show(job.title, job.path)
+                    printer.show(job.title, job.path)
                     if worker.pipe in ended and not stop.number:
                         del running[slot]
                         if (ending := worker.join()) == "busy":
-                            turns.waiting.append(job)
+                            queue.waiting.append(job)
                             continue
                         done += 1
                         cut_short = ending == "stopped" and job.problem()

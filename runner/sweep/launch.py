@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...utils.data import Dataset
-from ...utils.errors import InputError
+from ...utils.errors import InputError, plural
 from ...utils.extras import import_extra
 from ...utils.files import Paths, digest, read_json, user_path, write_json
 from ...utils.logs import log, to_console
@@ -19,20 +19,20 @@ from ..store.manifest import write_manifest
 from ..store.records import save_records
 from ..store.runs import Run, find_runs
 from ..store.warning_file import Warnings, collected_warnings
-from ..training.admission import admit
-from ..training.assembly import Launch
 from ..training.device.setup import device_warning
-from ..training.plan import PlannedPhase, outline
+from ..training.distributed.launch import launched_world_size
+from ..training.plan import PlannedPhase, plan_tasks
+from ..training.preflight import preflight
 from ..training.sharing import Sharing, phase_keys
-from ..training.team.joining import launched_processes
+from ..training.trainer import Launch
 from .cell import Cell
 from .cluster import on_cluster
 from .cost import estimate_cost, first_users, planned
 from .definition import Sweep, load_sweep
 from .done import finished, recorded
 from .jobs import Job, run_locally
-from .relay import Relay
 from .slurm import run_on_slurm
+from .warning_printer import WarningPrinter
 
 EXECUTORS = ("local", "slurm", "submitit-local")
 
@@ -79,7 +79,7 @@ def sweep(
         raise InputError("--jobs: must be at least 1.")
     if executor not in EXECUTORS:
         raise InputError(f"executor: must be one of {', '.join(EXECUTORS)}, not {executor!r}.")
-    if launched_processes() > 1:
+    if launched_world_size() > 1:
         raise InputError(
             "A sweep starts its own processes, so start it without torchrun. On Slurm, "
             "slurm.gpus and slurm.nodes give each of its runs several."
@@ -108,7 +108,7 @@ def sweep(
         _list_runs(folder, definition, data)
         if elsewhere:
             save_records(folder / "done.jsonl", elsewhere.values())
-        log.info("%d runs in %s", len(work), folder)
+        log.info("%s in %s", plural(len(work), "run"), folder)
         if settled := set() if fresh else finished(cells, folder, data):
             log.info("%d of them are finished already.", len(settled))
         work = [job for job in work if job.folder not in settled]
@@ -130,12 +130,12 @@ def _carry_out(
             log.warning(text)
     for job in (job for job in work if job.folder in lacking):
         job.fail(lacking[job.folder])
-    ready, relay = [job for job in work if job.folder not in lacking], Relay(shown.lines)
+    ready, printer = [job for job in work if job.folder not in lacking], WarningPrinter(shown.lines)
     if executor == "local":
-        run_locally(ready, slots, relay)
+        run_locally(ready, slots, printer)
     elif ready:
-        run_on_slurm(ready, sweep, executor != "slurm", relay)
-    relay.sum_up()
+        run_on_slurm(ready, sweep, executor != "slurm", printer)
+    printer.sum_up()
 
 
 def _list_runs(folder: Path, sweep: Sweep, data_dir: Path) -> None:
@@ -145,7 +145,7 @@ def _list_runs(folder: Path, sweep: Sweep, data_dir: Path) -> None:
             "folder": cell.folder.as_posix(),
             "labels": cell.labels,
             "context": cell.context,
-            "tasks": len(outline(cell.config, data_dir).tasks),
+            "tasks": len(plan_tasks(cell.config, data_dir).tasks),
             "identity": cell.config.identity(),
             "config": cell.config.values(),
         }
@@ -160,7 +160,7 @@ def _placed(cell: Cell, launch: Launch) -> Cell:
     return replace(cell, folder=locate(cell.config, launch)[0].path.relative_to(launch.output))
 
 
-def _admit(cells: list[Cell], plans: list[list[PlannedPhase]], launch: Launch) -> None:
+def _preflight(cells: list[Cell], plans: list[list[PlannedPhase]], launch: Launch) -> None:
     """Check the runs that are new, and fetch each backbone's pretrained weights once."""
     fetched = set()
     for name in {name for cell in cells for name in cell.config.machine.loggers}:
@@ -168,14 +168,14 @@ def _admit(cells: list[Cell], plans: list[list[PlannedPhase]], launch: Launch) -
     for cell, plan in zip(cells, plans, strict=True):
         if launch.fresh or not RunFolder(launch.output / cell.folder).started:
             weights = cell.config.settings.convnet_type, cell.config.settings.pretrained
-            admit(cell.config, plan, launch.data_dir, fetch=weights not in fetched)
+            preflight(cell.config, plan, launch.data_dir, fetch=weights not in fetched)
             fetched.add(weights)
 
 
 def _jobs(cells: list[Cell], launch: Launch, share: bool) -> list[Job]:
     """Return the jobs. Those that train a shared phase come first, so that no other need wait."""
     plans = planned(cells, launch.data_dir)
-    _admit(cells, plans, launch)
+    _preflight(cells, plans, launch)
     leaders, wanted = first_users(cells, plans)
     if share:
         launch = replace(launch, sharing=Sharing(launch.output / "shared-phases", wanted))

@@ -25,7 +25,7 @@ from ..training.signals import STOP_SIGNALS, Interrupted, deferred
 from .definition import Sweep
 from .file import SlurmOptions
 from .jobs import Job, carry_out_fresh, set_up_process
-from .relay import Relay
+from .warning_printer import WarningPrinter
 
 #: Slurm's default limit on an array's size is 1001.
 _ARRAY_SIZE = 1000
@@ -211,8 +211,8 @@ class _Cluster:
 class _Tracker:
     """Takes each job from waiting, through the queue, to its end."""
 
-    def __init__(self, queue: _Local | _Cluster, jobs: list[Job], relay: Relay) -> None:
-        self._queue, self._relay, self._total = queue, relay, len(jobs)
+    def __init__(self, queue: _Local | _Cluster, jobs: list[Job], printer: WarningPrinter) -> None:
+        self._queue, self._relay, self._total = queue, printer, len(jobs)
         self._folder = jobs[0].launch.output / "slurm"
         self.waiting, self.active = list(jobs), dict[str, Job]()
         self._ended, self._checked = 0, set[Path]()
@@ -282,12 +282,12 @@ class _Tracker:
 
 
 def run_on_slurm(
-    jobs: list[Job], sweep: Sweep, local: bool = False, relay: Relay | None = None
+    jobs: list[Job], sweep: Sweep, local: bool = False, printer: WarningPrinter | None = None
 ) -> None:
     """Submit the jobs and wait for them. With `local`, submitit runs them on this machine."""
     folder = jobs[0].launch.output / "slurm"
     queue = (_Local if local else _Cluster)(sweep.file.slurm, folder)
-    tracker, first = _Tracker(queue, jobs, relay or Relay()), True
+    tracker, first = _Tracker(queue, jobs, printer or WarningPrinter()), True
     folder.mkdir(parents=True, exist_ok=True)
     while True:
         # Held from the look at the queue to the submission, or twin sweeps would both submit.

@@ -12,18 +12,18 @@ import torch
 from ...models.core.state import require_frozen_weights
 from ...optimizers import RuleOptimizer
 from ...utils.data.scenario import Scenario
+from ...utils.distributed import process_group
 from ...utils.modes import undisturbed
 from ...utils.seeding import seed_globally
-from ...utils.team import team
 from ..config import Config
 from ..store.checkpoints import Checkpoints
 from ..store.progress import Progress
+from .ema import Learners
 from .feature_cache import FeatureCache
-from .long_passes import LongPasses
 from .observers import Observer, View
 from .plan import PlannedPhase
+from .resumable_inference import ResumableInference
 from .signals import StopRequest
-from .trainee import Trainee
 
 
 @dataclass
@@ -31,7 +31,7 @@ class RunContext:
     config: Config
     plan: list[PlannedPhase]
     scenario: Scenario
-    trainee: Trainee
+    learners: Learners
     progress: Progress
     #: Of several processes, only the first has them.
     checkpoints: Checkpoints | None
@@ -39,8 +39,8 @@ class RunContext:
     observers: Sequence[Observer] = ()
 
     def __post_init__(self) -> None:
-        self.learner, self.device = self.trainee.learner, self.trainee.device
-        self.view = View(self.trainee.tested, self.scenario, self.progress)
+        self.learner, self.device = self.learners.learner, self.learners.device
+        self.view = View(self.learners.evaluated, self.scenario, self.progress)
         self._clock, self.features = time.perf_counter(), FeatureCache(self.resumable)
 
     @property
@@ -50,19 +50,21 @@ class RunContext:
 
     def resumable(self, *name: Any, outlasts_task: bool = False) -> AbstractContextManager[None]:
         """Within this block, a long pass over images shows its progress and can be stopped."""
-        if not self.checkpoints or team().size > 1:
+        if not self.checkpoints or process_group().world_size > 1:
             return nullcontext()
         folder = self.checkpoints.run_passes if outlasts_task else self.checkpoints.task_passes
-        return LongPasses(folder, self.stop, self.config.machine.checkpoint_seconds).named(*name)
+        return ResumableInference(folder, self.stop, self.config.machine.checkpoint_seconds).named(
+            *name
+        )
 
     def call(self, purpose: str, hook: Callable[..., Any], *arguments: Any) -> Any:
         """Run a learner's hook from a state that does not depend on how it was reached."""
         self.seed(purpose)
-        for each in self.trainee.all:
+        for each in self.learners.all:
             each.eval()
         with torch.no_grad(), self.resumable(*self.name(purpose)):
             result = hook(*arguments)
-        self.trainee.settle()
+        self.learners.sync()
         return result
 
     def save(self, optimizer: RuleOptimizer | None = None) -> None:
@@ -73,12 +75,12 @@ class RunContext:
         if self.checkpoints:
             if optimizer:
                 self.progress.current.optimizer = optimizer.state_dict()
-            self.checkpoints.save(self.trainee.state(), self.progress)
+            self.checkpoints.save(self.learners.state(), self.progress)
         self.stop.check()
 
     def save_is_due(self) -> bool:
         due = self.checkpoints and self.checkpoints.due()
-        return bool(self.stop.agreed() or team().from_first(due))
+        return bool(self.stop.agreed() or process_group().broadcast(due))
 
     def notify(
         self, event: Callable[[Observer], None], observers: Sequence[Observer] | None = None
@@ -104,4 +106,4 @@ class RunContext:
         current, (wall, worked) = self.progress.current, (self.clocks() - since).tolist()
         current.seconds += wall
         if current.processor_seconds is not None:
-            current.processor_seconds += sum(team().gather(worked))
+            current.processor_seconds += sum(process_group().all_gather(worked))

@@ -12,9 +12,9 @@ from ...models.core.base import Learner
 from ...models.core.exemplars import ExemplarLearner
 from ...utils.data import Shape, Split
 from ...utils.data.decoding import read_images
-from ...utils.data.image_files import Framing, ImageFiles
+from ...utils.data.image_files import ImageFiles, InputFormat
 from ...utils.data.scenario import (
-    Assigned,
+    LabelledImages,
     Layout,
     ScenarioData,
     assign_test,
@@ -29,7 +29,7 @@ from ...utils.files import digest
 from ...utils.logs import log, warn_of_input
 from ..config import Config, resolve
 from ..store.folder import RunFolder
-from ..store.memory import Examination, Memory, image_hashes
+from ..store.memory import Memory, StoredTestSet, image_hashes
 from ..store.progress import Progress
 from .plan import earlier_layout, extended_tasks, new_learner
 
@@ -49,21 +49,23 @@ def save_memory(
         data.train[np.array(rows, np.int64)],
         [len(part) for part in lists],
         (rows, len(data.train.labels)),
-        _examination_of(config, data, data_dir).save(data_dir / "cache") if own else None,
+        _test_set_of(config, data, data_dir).save(data_dir / "cache") if own else None,
     ).save(path)
 
 
-def _examination_of(config: Config, data: ScenarioData, data_dir: Path) -> Examination:
-    earlier = _earlier_examination(config, data_dir) if config.machine.continues else None
+def _test_set_of(config: Config, data: ScenarioData, data_dir: Path) -> StoredTestSet:
+    earlier = _earlier_test_set(config, data_dir) if config.machine.continues else None
     trained_on = {*image_hashes(data.train.images, np.flatnonzero(data.train.labels >= 0))}
-    return Examination(data.test, sorted(trained_on.union((earlier and earlier.trained_on) or ())))
+    return StoredTestSet(
+        data.test, sorted(trained_on.union((earlier and earlier.trained_on) or ()))
+    )
 
 
 def training_hashes(config: Config, folder: RunFolder, data_dir: Path) -> set[int] | None:
     """Return the `image_hashes` of all that a run has trained on, if those are at hand."""
     if (memory := folder.path / "memory.pt").exists():
-        framing = folder.layout().framing
-        cached = Memory.load(memory, framing).examination_in(data_dir / "cache", framing)
+        input_format = folder.layout().input_format
+        cached = Memory.load(memory, input_format).test_set_in(data_dir / "cache", input_format)
         if cached and cached.trained_on:
             return set(cached.trained_on)
     try:
@@ -74,17 +76,17 @@ def training_hashes(config: Config, folder: RunFolder, data_dir: Path) -> set[in
         return None
     if data.fingerprint != folder.read("run.json")["data"]:
         return None
-    return set(_examination_of(config, data, data_dir).trained_on or ())
+    return set(_test_set_of(config, data, data_dir).trained_on or ())
 
 
-def _earlier_examination(config: Config, data_dir: Path) -> Examination | None:
+def _earlier_test_set(config: Config, data_dir: Path) -> StoredTestSet | None:
     """Look in the data's cache, and then where the earlier run's images were."""
-    framing = earlier_layout(config).framing
-    if found := _earlier_memory(config).examination_in(data_dir / "cache", framing):
+    input_format = earlier_layout(config).input_format
+    if found := _earlier_memory(config).test_set_in(data_dir / "cache", input_format):
         return found
     try:
         data = _all_earlier_data(config, data_dir)
-        return _examination_of(_parents_config(config), data, data_dir)
+        return _test_set_of(_parents_config(config), data, data_dir)
     except FladError:
         return None
 
@@ -98,7 +100,7 @@ def _parents_config(config: Config) -> Config:
 
 
 def _earlier_memory(config: Config) -> Memory:
-    return Memory.load(_parent(config).path / "memory.pt", earlier_layout(config).framing)
+    return Memory.load(_parent(config).path / "memory.pt", earlier_layout(config).input_format)
 
 
 def load_data(config: Config, data_dir: Path) -> ScenarioData:
@@ -108,29 +110,29 @@ def load_data(config: Config, data_dir: Path) -> ScenarioData:
 
 
 def _reads_old_data(config: Config) -> bool:
-    return new_learner(config, earlier_layout(config).framing, pretrained=False).reads_old_data
+    return new_learner(config, earlier_layout(config).input_format, pretrained=False).reads_old_data
 
 
 def _load_extension(config: Config, data_dir: Path) -> ScenarioData:
     """Put the earlier run's kept training images and its test images before the added ones."""
     old, memory = earlier_layout(config), _earlier_memory(config)
-    examination = _earlier_examination(config, data_dir)
+    test_set = _earlier_test_set(config, data_dir)
     if _reads_old_data(config):
         whole = _all_earlier_data(config, data_dir)
         old_train, old_test = whole.train, whole.test
     else:
         old_train = memory.training_rows()
-        old_test = _old_test(config, examination, data_dir) if examination else old_train[_NO_ROWS]
+        old_test = _old_test(config, test_set, data_dir) if test_set else old_train[_NO_ROWS]
     added = _added_data(config, old, isinstance(old_train.images, ImageFiles), data_dir)
     train, test = added.train, added.test
     if added.layout.tasks[len(old.tasks)].revisited:
-        _require_known_sides(config, examination)
+        _require_known_sides(config, test_set)
         known = np.unique(train.labels[train.labels < old.tasks[-1].total])
         trained, tested = (
             {*image_hashes(part.images, np.flatnonzero(np.isin(part.labels, known)))}
             for part in (old_train, old_test)
         )
-        trained.update((examination and examination.trained_on) or ())
+        trained.update((test_set and test_set.trained_on) or ())
         train, test = _without_repeats(config, added, old, trained, tested)
     test_images = fingerprint([], Split(old_test.images, old_test.labels))
     combined = digest([_parent(config).read("run.json")["data"], added.fingerprint, test_images])
@@ -144,16 +146,16 @@ def _load_extension(config: Config, data_dir: Path) -> ScenarioData:
     return ScenarioData(added.layout, train, test, None, combined, facts)
 
 
-def _require_known_sides(config: Config, examination: Examination | None) -> None:
+def _require_known_sides(config: Config, test_set: StoredTestSet | None) -> None:
     """More images of known classes may include some that the earlier run has trained on."""
     parent = _parent(config).path
-    if examination is None and not getattr(config.dataset, "has_test_split", False):
+    if test_set is None and not getattr(config.dataset, "has_test_split", False):
         raise InputError(
             f"The list of the images that {parent} was trained on is not at hand, so a drawn split "
             "might test on them. Pass the --data-dir that it was trained with, or lay the folder "
             "out as train/CLASS/* and test/CLASS/*."
         )
-    if examination and examination.trained_on is None and not _reads_old_data(config):
+    if test_set and test_set.trained_on is None and not _reads_old_data(config):
         log.warning(
             "There is no list of the images that %s was trained on. If some are among "
             "this folder's test images, the accuracy will be too high.",
@@ -170,13 +172,13 @@ def _added_data(config: Config, old: Layout, streamed: bool, data_dir: Path) -> 
         """The new images, brought to the size and channels that the network knows."""
 
         def shape(self, root: Path) -> Shape:
-            found, size = super().shape(root), old.framing
+            found, size = super().shape(root), old.input_format
             return found._replace(channels=size.channels, height=size.height, width=size.width)
 
-        def framing(self, root: Path) -> Framing:
-            return old.framing
+        def input_format(self, root: Path) -> InputFormat:
+            return old.input_format
 
-    if config.dataset.pixel_range not in ("auto", None, list(old.framing.pixel_range)):
+    if config.dataset.pixel_range not in ("auto", None, list(old.input_format.pixel_range)):
         raise InputError("pixel_range: an extension reads images as the run before it did.")
     keys = config.dataset.model_dump() | {"stream": streamed, "pixel_range": None}
     dataset = Framed.model_validate(keys)
@@ -194,7 +196,7 @@ def _added_data(config: Config, old: Layout, streamed: bool, data_dir: Path) -> 
     ends = [task.total for task in layout.tasks[len(old.tasks) :]]
     tasks = len(old.tasks) + np.searchsorted(ends, labels, "right")
     train, test = (
-        Assigned(part.images, labels[part.labels], tasks[part.labels])
+        LabelledImages(part.images, labels[part.labels], tasks[part.labels])
         for part in (data.train, data.test)
     )
     return ScenarioData(layout, train, test, None, data.fingerprint, data.facts)
@@ -202,10 +204,10 @@ def _added_data(config: Config, old: Layout, streamed: bool, data_dir: Path) -> 
 
 def _without_repeats(
     config: Config, added: ScenarioData, old: Layout, trained: set[int], tested: set[int]
-) -> tuple[Assigned, Assigned]:
+) -> tuple[LabelledImages, LabelledImages]:
     """Keep each image that the run has met on its side: a grown folder splits differently."""
 
-    def met(part: Assigned) -> np.ndarray:
+    def met(part: LabelledImages) -> np.ndarray:
         rows = np.flatnonzero(part.labels < old.tasks[-1].total)
         found = np.zeros((2, len(part.labels)), bool)
         hashes = image_hashes(part.images, rows)
@@ -240,9 +242,9 @@ def _all_earlier_data(config: Config, data_dir: Path) -> ScenarioData:
     return data
 
 
-def _old_test(config: Config, examination: Examination, data_dir: Path) -> Assigned:
+def _old_test(config: Config, test_set: StoredTestSet, data_dir: Path) -> LabelledImages:
     layout = earlier_layout(config)
-    if (test := examination.test) is None:
+    if (test := test_set.test) is None:
         earlier = _parents_config(config)
         earlier.dataset.download(data_dir)
         images = read_content(earlier.dataset, data_dir).test
@@ -250,7 +252,7 @@ def _old_test(config: Config, examination: Examination, data_dir: Path) -> Assig
     if isinstance(test.images, ImageFiles):
         # The others are held whole, so they cannot have changed.
         paths = [file for file in test.images.files if isinstance(file, str)]
-        checked = read_images(paths, layout.framing, False, data_dir / "cache").images
+        checked = read_images(paths, layout.input_format, False, data_dir / "cache").images
         assert isinstance(checked, ImageFiles)
         return replace(test, images=replace(checked, files=test.images.files, hashes=None))
     return test

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...convs import Backbone
-from ...convs.seal import marks
+from ...convs.checksums import weight_checksums
 from ...models.core.base import Learner
 from ...models.core.network import features_of, infer
 from ...utils.data import Samples
@@ -34,7 +34,7 @@ class FeatureCache:
         return torch.cat(list(scores)), features
 
     def _features(self, number: int, part: Backbone, tests: list[Samples]) -> Tensor:
-        mark = marks(part)
+        mark = weight_checksums(part)
         if part not in self._parts or self._parts[part][0] != mark:
             self._parts[part] = mark, {}
         kept = self._parts[part][1]

@@ -5,17 +5,18 @@ from functools import partial
 from typing import Any
 
 from ...analysis.sizes import sizes
-from ...models.core.phase import Fit, Phase, TaskData
+from ...models.core.phase import Fit, Phase
 from ...models.core.state import structure
+from ...models.core.task_data import TaskData
 from ...utils.data.scenario import union
 from ...utils.errors import InputError
 from ...utils.logs import log
 from ..store.progress import PhaseProgress
 from .context import RunContext
-from .curvature import require_hessian_products
-from .descent import Descent
 from .evaluation import task_record
-from .feed import phase_feed
+from .hessian_check import require_hessian_products
+from .loader import phase_loader
+from .phase_trainer import PhaseTrainer
 from .plan import PlannedPhase
 from .sharing import Unshared
 from .untrained import require_unchanged_flags, warning_of_untrained
@@ -23,33 +24,33 @@ from .untrained import require_unchanged_flags, warning_of_untrained
 
 def train(run: RunContext, shared: Unshared) -> None:
     """Take a learner from wherever the run's progress stands to the end of the last task."""
-    trainee, progress, scenario = run.trainee, run.progress, run.scenario
-    require_hessian_products(run.config, run.plan, scenario.layout.framing, run.device)
+    learners, progress, scenario = run.learners, run.progress, run.scenario
+    require_hessian_products(run.config, run.plan, scenario.layout.input_format, run.device)
     for task in scenario.layout.tasks[progress.task :]:
         if not progress.within_task:
             run.seed("grow")
-            trainee.begin(task)
+            learners.begin(task)
             run.notify(lambda observer: observer.task_started(run.view))
         data = TaskData(scenario.train[task.index], union(scenario.train[: task.index + 1]))
         modules = structure(run.learner)
-        for phase in (phases := trainee.phases())[progress.phase :]:
+        for phase in (phases := learners.phases())[progress.phase :]:
             if isinstance(phase, Fit):
                 record = shared.once(run, None, data.new.rows, partial(_fit, run, phase, data))
             else:
                 watched = warning_of_untrained(phase, run.learner, phases)
-                record = _descend(run, watched, data, shared)
+                record = _train_phase(run, watched, data, shared)
             progress.phases.append(record)
             progress.phase, progress.current = progress.phase + 1, PhaseProgress()
-        run.call("after", trainee.after_task, data)
-        run.call("remember", trainee.remember, data)
+        run.call("after", learners.after_task, data)
+        run.call("remember", learners.remember, data)
         if structure(run.learner) != modules:
             raise InputError(
                 f"{type(run.learner).__name__} changed its modules outside before_task, "
                 "so its checkpoints could not be opened."
             )
         require_unchanged_flags(run.learner, phases)
-        record = task_record(trainee.tested, scenario, run.features)
-        size = sizes(run.learner, phases, record["kept_images"], scenario.layout.framing)
+        record = task_record(learners.evaluated, scenario, run.features)
+        size = sizes(run.learner, phases, record["kept_images"], scenario.layout.input_format)
         progress.tasks.append(record | {"sizes": size})
         run.notify(lambda observer: observer.task_finished(run.view, progress.tasks[-1]))
         progress.task, progress.phase, progress.task_steps = task.index + 1, 0, 0
@@ -64,14 +65,14 @@ def _fit(run: RunContext, phase: Fit, data: TaskData) -> dict[str, Any]:
     return plan.record(run.progress.current)
 
 
-def _descend(run: RunContext, phase: Phase, data: TaskData, shared: Unshared) -> dict[str, Any]:
+def _train_phase(run: RunContext, phase: Phase, data: TaskData, shared: Unshared) -> dict[str, Any]:
     phase = replace(phase, schedule=_planned(run, phase.name, 1).schedule)
-    feed = phase_feed(run, phase, data)
-    plan, tested = _planned(run, phase.name, len(feed.samples)), run.trainee.copies(phase)[-1]
-    run.notify(lambda observer: observer.phase_started(run.view, tested, plan))
+    loader = phase_loader(run, phase, data)
+    plan, evaluated = _planned(run, phase.name, len(loader.samples)), run.learners.copies(phase)[-1]
+    run.notify(lambda observer: observer.phase_started(run.view, evaluated, plan))
     phase.enter(run.learner)  # A phase that is loaded leaves the same gradient flags.
-    rows = feed.samples.rows
-    record = shared.once(run, phase.model, rows, lambda: Descent(run, feed, plan).train())
+    rows = loader.samples.rows
+    record = shared.once(run, phase.model, rows, lambda: PhaseTrainer(run, loader, plan).train())
     if phase.after:
         run.call("after phase", phase.after)
     return record

@@ -21,7 +21,7 @@ from ...models.core.phase import Fit, Phase, Schedule, SinglePass
 from ...models.core.state import begin_task
 from ...optimizers import Passes
 from ...utils.data import Task
-from ...utils.data.image_files import Framing
+from ...utils.data.image_files import InputFormat
 from ...utils.data.scenario import Layout
 from ...utils.errors import FladError, InputError, explained, located, suggestion
 from ...utils.files import read_json
@@ -88,7 +88,7 @@ class PlannedPhase:
     def sharp_epochs(self) -> range:
         """The epochs in which those steps lie."""
         if not (sharp := self.sharp_steps) or len(sharp) == self.steps:
-            return range(self.schedule.epochs * bool(sharp))
+            return range(self.schedule.epochs if sharp else 0)
         starts = [self.schedule.first_step(e, self.images) for e in range(self.schedule.epochs)]
         return range(bisect_right(starts, sharp.start) - 1, bisect_left(starts, sharp.stop))
 
@@ -121,29 +121,29 @@ class PlannedPhase:
 
 
 @dataclass(frozen=True)
-class Outline:
+class TaskPlan:
     """What a learner does on a data set, whichever optimizer and seed it gets."""
 
     tasks: list[Task]
-    framing: Framing
+    input_format: InputFormat
     task_images: list[int]
     first_task: int
 
 
 def new_learner(
     config: Config,
-    framing: Framing,
+    input_format: InputFormat,
     layout: Layout | None = None,
     pretrained: bool = True,
     tasks: Sequence[Task] = (),
 ) -> Learner:
     """Create the learner. Without `pretrained`, it fetches no weights until it is restored."""
     mean, std = (layout.mean, layout.std) if layout else ([0.0], [1.0])
-    source = partial(backbone_source, config.settings, framing, mean, std)
+    source = partial(backbone_source, config.settings, input_format, mean, std)
     options, tasks = config.options, layout.tasks if layout else tasks
     if (budget := config.settings.memory_bytes) and tasks and options.memory_keys(0):
-        most = options.model_copy(update=options.memory_keys(budget // image_bytes(framing)))
-        images = affordable_images(budget, config.learner(most, source(False)), tasks, framing)
+        most = options.model_copy(update=options.memory_keys(budget // image_bytes(input_format)))
+        images = affordable_images(budget, config.learner(most, source(False)), tasks, input_format)
         options = options.model_copy(update=options.memory_keys(images))
     return config.learner(options, source(pretrained))
 
@@ -173,42 +173,46 @@ def extended_tasks(config: Config, earlier: Layout, data_dir: Path) -> list[Task
     return tasks
 
 
-def outline(config: Config, data_dir: Path) -> Outline:
+def plan_tasks(config: Config, data_dir: Path) -> TaskPlan:
     shape, split = config.dataset.shape(data_dir), config.split
-    framing = config.dataset.framing(data_dir)
+    input_format = config.dataset.input_format(data_dir)
     if config.machine.continues:
         parent = earlier_layout(config)
         tasks = extended_tasks(config, parent, data_dir)
-        first, framing = len(parent.tasks), parent.framing
+        first, input_format = len(parent.tasks), parent.input_format
     elif config.dataset.has_domains:
         names, domains = config.dataset.class_names(data_dir), config.dataset.domains(data_dir)
         tasks, first = split.by_domain(names, domains)[0], 0
     else:
         tasks, first = split.tasks(shape.classes), 0
     for key in ("mean", "std"):
-        if len(getattr(config.dataset, key) or [0]) not in (1, framing.channels):
+        if len(getattr(config.dataset, key) or [0]) not in (1, input_format.channels):
             raise InputError(
-                f"{key}: must have one value, or one for each of {framing.channels} channels."
+                f"{key}: must have one value, or one for each of {input_format.channels} channels."
             )
     images = split.expected_images(shape.train_size / shape.classes, tasks, config.seed, first)
-    return Outline(tasks, framing, images, first)
+    return TaskPlan(tasks, input_format, images, first)
 
 
-def rehearse(config: Config, sketch: Outline) -> Iterator[tuple[Learner, Phase | Fit, int]]:
+def dry_run_phases(
+    config: Config, task_plan: TaskPlan
+) -> Iterator[tuple[Learner, Phase | Fit, int]]:
     """Grow an untrained learner through all tasks, yielding each phase and its image count."""
-    with _rehearsing(config, 0):
-        learner = new_learner(config, sketch.framing, pretrained=False, tasks=sketch.tasks)
-    for task in sketch.tasks:
-        with _rehearsing(config, task.index):
+    with _dry_run(config, 0):
+        learner = new_learner(
+            config, task_plan.input_format, pretrained=False, tasks=task_plan.tasks
+        )
+    for task in task_plan.tasks:
+        with _dry_run(config, task.index):
             begin_task(learner, task, CPU)
             phases = learner.phases()
-            usual = learner.expected_images(sketch.task_images[: task.index + 1])
-        for phase in phases if task.index >= sketch.first_task else ():
+            usual = learner.expected_images(task_plan.task_images[: task.index + 1])
+        for phase in phases if task.index >= task_plan.first_task else ():
             yield learner, phase, getattr(phase, "expected_images", None) or usual
 
 
 @contextmanager
-def _rehearsing(config: Config, task: int) -> Iterator[None]:
+def _dry_run(config: Config, task: int) -> Iterator[None]:
     pair = f"{config.settings.model_name} with {config.settings.convnet_type}"
     try:
         with private_randomness(CPU):
@@ -219,18 +223,18 @@ def _rehearsing(config: Config, task: int) -> Iterator[None]:
         if isinstance(error, FladError) or explained(error):
             raise
         raise InputError(
-            f"{pair} failed in the rehearsal of task {task}: {located(error)}. Before training, "
+            f"{pair} failed in the dry run of task {task}: {located(error)}. Before training, "
             "before_task, grow and phases run for every task without any data, to plan the run. "
             "A checkpoint is opened in the same way. So they cannot rely on what training or "
             "after_task leaves behind: give such attributes a first value in task 0."
         ) from error
 
 
-def declared_phases(config: Config, sketch: Outline) -> list[PlannedPhase]:
+def declared_phases(config: Config, task_plan: TaskPlan) -> list[PlannedPhase]:
     """Return the phases as the learner declares them, before `schedule_phases`."""
     phases: list[PlannedPhase] = []
     tracking = config.settings.track_flatness
-    for learner, phase, images in rehearse(config, sketch):
+    for learner, phase, images in dry_run_phases(config, task_plan):
         planned = PlannedPhase(learner.task.index, phase.name, images)
         steps = isinstance(phase, Phase) and _with_steps(planned, learner, phase, not phases)
         phases.append(steps or planned)
@@ -309,8 +313,8 @@ def schedule_phases(config: Config, declared: list[PlannedPhase]) -> list[Planne
         if phase.whole_batch and config.settings.accumulate > 1:
             raise InputError(
                 f"accumulate: the loss of {config.settings.model_name}'s phase {phase.name} "
-                "couples the images of a batch, so it cannot be taken in shares. Leave the key "
-                "out, and lower batch_size if memory is short."
+                "couples the images of a batch, so it cannot be split into micro-batches. Leave "
+                "the key out, and lower batch_size if memory is short."
             )
         count = steps.get(phase.name) if isinstance(steps, dict) else steps
         schedule = replace(phase.schedule, steps=count or phase.schedule.steps)
@@ -326,7 +330,7 @@ def schedule_phases(config: Config, declared: list[PlannedPhase]) -> list[Planne
 
 def plan_run(config: Config, data_dir: Path) -> list[PlannedPhase]:
     """Return the run's phases, or refuse a combination that cannot work."""
-    return schedule_phases(config, declared_phases(config, outline(config, data_dir)))
+    return schedule_phases(config, declared_phases(config, plan_tasks(config, data_dir)))
 
 
 def plan_warnings(config: Config, plan: list[PlannedPhase]) -> list[str]:

@@ -10,19 +10,19 @@ from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
 from ...models.core.state import learner_state
+from ...utils.distributed import SINGLE_PROCESS, process_group, using_group
 from ...utils.errors import InputError
 from ...utils.files import digest
 from ...utils.hashing import checksum
 from ...utils.logs import log
-from ...utils.team import ALONE, team, working_in
 from ..config import Config, without
-from ..store.code.stamp import Stamp
+from ..store.code.version import CodeVersion
 from ..store.files import UnreadableFileError, load_file, save_file
 from ..store.progress import PhaseProgress, Progress
 from .context import RunContext
+from .distributed.sync import broadcast_tensors, load_learner_state, sync_learner
 from .plan import PlannedPhase
 from .signals import Interrupted
-from .team.agreement import copied_from_first, keep_alike, take_state
 
 Record = dict[str, Any]
 Train = Callable[[], Record]
@@ -101,10 +101,12 @@ class SharedPhases(Unshared):
         current, so_far = run.progress.current, run.plan[: run.position + 1]
         if not current.step:
             current.start = checksum([rows, _state(run, part)])
-        stamp = Stamp.of(run.config, not part, any(phase.sharp_steps for phase in so_far))
-        raised = {name: number for name, number in stamp.revisions.items() if number > 1}
+        code_version = CodeVersion.of(
+            run.config, not part, any(phase.sharp_steps for phase in so_far)
+        )
+        raised = {name: number for name, number in code_version.revisions.items() if number > 1}
         # The user's code counts by content, so that moving a plugin changes nothing.
-        code = raised, stamp.edited, sorted(stamp.code.values())
+        code = raised, code_version.edited, sorted(code_version.code.values())
         name = digest([self.keys[run.position], code, self.context, current.start])
         return self.sharing.folder / f"{name}.pt" if current.start else None
 
@@ -117,7 +119,7 @@ def _restore(run: RunContext, part: nn.Module | None, stored: dict[str, Any]) ->
     if part:
         part.load_state_dict(stored["model"])
     else:
-        take_state(run.learner, stored["learner"])
+        load_learner_state(run.learner, stored["learner"])
 
 
 def _carry_on(run: RunContext, path: Path, part: nn.Module | None, train: Train) -> Record:
@@ -170,7 +172,7 @@ def _read(path: Path) -> dict[str, Any] | None:
 
 
 @dataclass(frozen=True)
-class TeamPhases(Unshared):
+class DistributedSharedPhases(Unshared):
     """Shared phases for several processes. Only the first has `shared`, and the others follow."""
 
     shared: SharedPhases | None
@@ -182,17 +184,17 @@ class TeamPhases(Unshared):
             if isinstance(outcome, int):
                 raise Interrupted(outcome)
             return outcome
-        members, trained = team(), False
+        processes, trained = process_group(), False
 
         def train_together() -> Record:
             nonlocal trained
-            with working_in(members):
+            with using_group(processes):
                 trained = True
                 self._catch_up(run)
                 return train()
 
         try:
-            with working_in(ALONE):
+            with using_group(SINGLE_PROCESS):
                 record = self.shared.once(run, model, rows, train_together)
         except Interrupted as stop:
             if not trained:  # It was waiting for another run.
@@ -202,8 +204,8 @@ class TeamPhases(Unshared):
 
     def _catch_up(self, run: RunContext, outcome: Record | int | None = None) -> Any:
         """Bring all to where the first stands, and pass on its record, its signal or nothing."""
-        keep_alike(run.learner)
-        outcome, progress = copied_from_first((outcome, run.progress.to_data()))
+        sync_learner(run.learner)
+        outcome, progress = broadcast_tensors((outcome, run.progress.to_data()))
         if not self.shared:
             vars(run.progress).update(vars(Progress.from_data(progress)))
         return outcome
@@ -212,6 +214,6 @@ class TeamPhases(Unshared):
 def shared_phases(run: RunContext, sharing: Sharing | None, context: Any) -> Unshared:
     keys = phase_keys(run.config, run.plan)
     shared = SharedPhases(sharing, keys, context) if sharing and keys and run.checkpoints else None
-    if team().size > 1 and team().from_first(shared is not None):
-        return TeamPhases(shared)
+    if process_group().world_size > 1 and process_group().broadcast(shared is not None):
+        return DistributedSharedPhases(shared)
     return shared or Unshared()

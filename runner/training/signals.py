@@ -5,8 +5,8 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from ...utils.distributed import process_group
 from ...utils.errors import FladError
-from ...utils.team import team
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -27,7 +27,7 @@ class StopRequest:
 
     def agreed(self) -> int:
         """Return the signal that any process of the run has received, or 0. All must ask."""
-        return team().highest(self.number or 0)
+        return process_group().all_reduce_max(self.number or 0)
 
     def check(self) -> None:
         if number := self.agreed():

@@ -18,16 +18,16 @@ from ...optimizers.vectors import copy_all
 from ...utils.data import Batch
 from ...utils.data.samples import RawBatch
 from ...utils.data.transform import Transform
+from ...utils.distributed import SINGLE_PROCESS, using_group
 from ...utils.logs import log
 from ...utils.modes import kept_modes
-from ...utils.team import ALONE, working_in
-from .feed import HookedBatch, begin, whole_size
-from .team.shares import Shares
-from .team.split import Split
+from .distributed.batch_split import BatchSplit
+from .distributed.micro_batches import MicroBatches
+from .loader import HookedBatch, begin, whole_size
 
 
 class Step:
-    """Trains `phase` on one batch, in the shares of `split` if there is one.
+    """Trains `phase` on one batch, in the micro-batches of `split` if there is one.
 
     The rule's direction passes through the phase's `direction`, its masks, clipping, the base
     optimizer and the phase's `update`. `fresh` supplies more batches to a rule that asks for them.
@@ -43,7 +43,7 @@ class Step:
         fresh: Callable[[], RawBatch] | None = None,
         clip_norm: float | None = None,
         label_smoothing: float = 0.0,
-        split: Split | None = None,
+        split: BatchSplit | None = None,
     ) -> None:
         self.phase, self.optimizer, self._transform = phase, optimizer, transform
         self._bf16, self._compiled, self._clip_norm, self._split = bf16, compiled, clip_norm, split
@@ -61,7 +61,7 @@ class Step:
     def obstacle(self) -> str | None:
         """Say why no recording of a step can stand for the next one, if that is so."""
         obstacles = {
-            "takes its batch in shares": self._split,
+            "takes its batch in micro-batches": self._split,
             "runs the learner's step hooks": self.phase.has_hooks,
             "has batches of varying size": self.phase.varying_shapes,
         }
@@ -91,9 +91,13 @@ class Step:
         with self._kernels(raw, recurring=False), self._privately():
             self._passes(raw).forward()
 
-    def _passes(self, raw: RawBatch) -> "Whole | Shares":
+    def _passes(self, raw: RawBatch) -> "WholeBatch | MicroBatches":
         split = self._split
-        return Shares(self, raw, self._fresh, split) if split else Whole(self, raw, self._fresh)
+        return (
+            MicroBatches(self, raw, self._fresh, split)
+            if split
+            else WholeBatch(self, raw, self._fresh)
+        )
 
     def begin(self, raw: RawBatch) -> Batch:
         with torch.no_grad(), self._autocast(raw.labels):
@@ -118,8 +122,8 @@ class Step:
         return loss
 
     def _privately(self) -> AbstractContextManager[None]:
-        """Processes have different shares, so nothing within a step may count on the others."""
-        return working_in(ALONE) if self._split else nullcontext()
+        """Processes have different images, so nothing within a step may count on the others."""
+        return using_group(SINGLE_PROCESS) if self._split else nullcontext()
 
     def _kernels(self, raw: RawBatch, recurring: bool = True) -> AbstractContextManager[None]:
         # The short last batch has another size in every task, and each would need compiling.
@@ -173,7 +177,7 @@ class Step:
         copy_all(self._parameters, list(by_parameter(self._before + change).values()))
 
 
-class Whole:
+class WholeBatch:
     """A batch in one piece, as the closure that a rule calls in each of its passes."""
 
     def __init__(self, step: Step, raw: RawBatch, fresh: Callable[[], RawBatch] | None) -> None:

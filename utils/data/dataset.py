@@ -11,7 +11,7 @@ from ..errors import InputError
 from ..options import Options
 from ..registry import Registry
 from .augmentations import augmentation_names
-from .image_files import Framing, ImageFiles
+from .image_files import ImageFiles, InputFormat
 
 Part = Literal["train", "test"]
 
@@ -34,9 +34,9 @@ class Split(NamedTuple):
 
 
 class Content(NamedTuple):
-    """Both splits, and the framing that they were read with."""
+    """Both splits, and the format that they were read with."""
 
-    framing: Framing
+    input_format: InputFormat
     train: Split
     test: Split
     #: The domain of each training image and of each test image, if domains have their own images.
@@ -90,7 +90,7 @@ class Dataset(Options):
 
     def read(self, root: Path) -> Content:
         """Load both splits. One of them may depend on the other, as a drawn split does."""
-        return Content(self.framing(root), self.load(root, "train"), self.load(root, "test"))
+        return Content(self.input_format(root), self.load(root, "train"), self.load(root, "test"))
 
     def identities(self, images: np.ndarray | ImageFiles) -> list[bytes] | None:
         """Name each image so that copies have one name, if a drawn split must not part them."""
@@ -99,10 +99,10 @@ class Dataset(Options):
     def class_names(self, root: Path) -> list[str]:
         return [str(number) for number in range(self.shape(root).classes)]
 
-    def framing(self, root: Path) -> Framing:
+    def input_format(self, root: Path) -> InputFormat:
         """How an image file is brought to this data set's size."""
         shape = self.shape(root)
-        return Framing(shape.height, shape.width, shape.channels)
+        return InputFormat(shape.height, shape.width, shape.channels)
 
     def download(self, root: Path) -> None:
         """Fetch whatever `load` would miss."""
@@ -131,9 +131,9 @@ class Resizable(Dataset):
         None, ge=4, le=2048, description="Side of the square the model sees; null is the set's own."
     )
 
-    def framing(self, root: Path) -> Framing:
-        native, side = super().framing(root), self.image_size
-        return Framing(side, side, native.channels, averaged=True) if side else native
+    def input_format(self, root: Path) -> InputFormat:
+        native, side = super().input_format(root), self.image_size
+        return InputFormat(side, side, native.channels, averaged=True) if side else native
 
 
 DATASETS: Registry[type[Dataset]] = Registry("dataset")

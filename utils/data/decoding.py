@@ -14,7 +14,7 @@ from tqdm import tqdm
 from ..errors import FladError, InputError
 from ..files import digest, write_atomically
 from ..logs import log, warn_of_input
-from .image_files import Framing, ImageFiles, quiet_pillow
+from .image_files import ImageFiles, InputFormat, quiet_pillow
 from .listing import some
 
 _CHUNK = 256
@@ -40,12 +40,14 @@ class Decoded:
         return images
 
 
-def read_images(paths: list[str], framing: Framing, in_memory: bool, cache_folder: Path) -> Decoded:
+def read_images(
+    paths: list[str], input_format: InputFormat, in_memory: bool, cache_folder: Path
+) -> Decoded:
     """Return the pixels, or else files known to be readable. Corrupt files are all named."""
-    place = digest([os.path.abspath(paths[0]), astuple(framing), in_memory])
+    place = digest([os.path.abspath(paths[0]), astuple(input_format), in_memory])
     cache, signature = cache_folder / f"{place}.npz", digest([_stamp(path) for path in paths])
     if (found := _read_cache(cache, signature)) is None:
-        found, buffer = _decode(paths, framing, in_memory), io.BytesIO()
+        found, buffer = _decode(paths, input_format, in_memory), io.BytesIO()
         arrays: dict[str, Any] = found | {"signature": signature}
         np.savez(buffer, **arrays)
         try:
@@ -57,7 +59,9 @@ def read_images(paths: list[str], framing: Framing, in_memory: bool, cache_folde
     content, seen = found["content"], (found["extremes"], found["levels"], found["truncated"])
     if in_memory:
         return Decoded(content, *seen)
-    return Decoded(ImageFiles(paths, framing, pixel_checksum(content, hashed=True), content), *seen)
+    return Decoded(
+        ImageFiles(paths, input_format, pixel_checksum(content, hashed=True), content), *seen
+    )
 
 
 def _image_hash(pixels: np.ndarray) -> np.ndarray:
@@ -94,8 +98,8 @@ def _read_cache(cache: Path, signature: str) -> Arrays | None:
         return None
 
 
-def _decode(paths: list[str], framing: Framing, in_memory: bool) -> Arrays:
-    shape = (framing.height, framing.width, framing.channels) if in_memory else (32,)
+def _decode(paths: list[str], input_format: InputFormat, in_memory: bool) -> Arrays:
+    shape = (input_format.height, input_format.width, input_format.channels) if in_memory else (32,)
     count = len(paths)
     found: Arrays = {
         "content": np.empty((count, *shape), np.uint8),
@@ -109,7 +113,7 @@ def _decode(paths: list[str], framing: Framing, in_memory: bool) -> Arrays:
     def decode_chunk(start: int) -> None:
         for row, path in enumerate(paths[start : start + _CHUNK], start):
             try:
-                pixels, info = framing.read(path)
+                pixels, info = input_format.read(path)
             except InputError as error:
                 problems.append(str(error))
                 continue

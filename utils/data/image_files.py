@@ -37,7 +37,7 @@ def as_file(pixels: np.ndarray) -> bytes:
     return b"P6 %d %d 255\n" % (pixels.shape[1], pixels.shape[0]) + pixels.tobytes()
 
 
-def open_image(file: File | Image.Image, framing: "Framing") -> Image.Image:
+def open_image(file: File | Image.Image, input_format: "InputFormat") -> Image.Image:
     """Decode an image to upright 8-bit RGB.
 
     Its `info` says what was lost: "more_frames", "truncated" colours of 16 bits, and for greys of
@@ -48,17 +48,20 @@ def open_image(file: File | Image.Image, framing: "Framing") -> Image.Image:
             if stored.width * stored.height > MAX_PIXELS:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
             truncated = stored.mode.startswith("RGB") and ";16" in str(getattr(stored, "tile", ""))
-            image, extremes = stored if framing.as_stored else _upright(stored), (np.nan, np.nan)
+            image, extremes = (
+                stored if input_format.as_stored else _upright(stored),
+                (np.nan, np.nan),
+            )
             if image.mode.startswith("I") or image.mode == "F":
                 # Pillow's own conversion clips these at 255, which turns them white.
                 values, white = np.asarray(image), 1.0 if image.mode == "F" else 65535.0
                 low, high = extremes = float(values.min()), float(values.max())
-                own = (low, high if high > low else low + 1) if framing.stretch else ()
-                image = Image.fromarray(to_8_bits(values, framing.pixel_range or own, white))
+                own = (low, high if high > low else low + 1) if input_format.stretch else ()
+                image = Image.fromarray(to_8_bits(values, input_format.pixel_range or own, white))
             # A phone's JPEG ("MPO") has a preview or a depth map as its second frame.
             more_frames = stored.format != "MPO" and getattr(stored, "is_animated", False)
-            if image.has_transparency_data and not framing.as_stored:
-                ground = Image.new("RGBA", image.size, (*[framing.background] * 3, 255))
+            if image.has_transparency_data and not input_format.as_stored:
+                ground = Image.new("RGBA", image.size, (*[input_format.background] * 3, 255))
                 image = Image.alpha_composite(ground, image.convert("RGBA"))
             image = image.convert("RGB")
             image.info = {"extremes": extremes, "more_frames": more_frames, "truncated": truncated}
@@ -104,7 +107,7 @@ def to_8_bits(values: np.ndarray, pixel_range: Sequence[float], white: float) ->
 
 
 @dataclass(frozen=True)
-class Framing:
+class InputFormat:
     """How an image of any size becomes height × width.
 
     The centre is cut out after resizing to cover that size, enlarged by `zoom`. With
@@ -188,7 +191,7 @@ class ImageFiles:
     """Images that are decoded each time they are used. `checksum` covers their content."""
 
     files: Sequence[File]
-    framing: Framing
+    input_format: InputFormat
     checksum: str = ""
     #: A hash of each image's pixels, if they have all been decoded once.
     hashes: np.ndarray | None = None
@@ -203,4 +206,4 @@ class ImageFiles:
     def decode(self, rows: Sequence[int], draws: Sequence[float] | None = None) -> np.ndarray:
         drawn = [None] * len(rows) if draws is None else draws
         pairs = zip(rows, drawn, strict=True)
-        return np.stack([self.framing.read(self.files[row], draw)[0] for row, draw in pairs])
+        return np.stack([self.input_format.read(self.files[row], draw)[0] for row, draw in pairs])

@@ -83,7 +83,7 @@ class Source:
         self._device_labels = self.labels.to(device)
         streamed = isinstance(self.images, ImageFiles)
         self.evaluation_batch = 512 if device.type == "cuda" and not streamed else 128
-        side = images.framing.height if isinstance(images, ImageFiles) else images.shape[1]
+        side = images.input_format.height if isinstance(images, ImageFiles) else images.shape[1]
         if device.type == "cpu" and side > 128:  # A ViT would take a minute for a batch.
             self.evaluation_batch = 32
 

@@ -14,7 +14,7 @@ from ..files import digest
 from ..logs import warn_of_input
 from .dataset import Content, Dataset, Part, Shape, Split
 from .decoding import image_hashes, pixel_checksum
-from .image_files import Framing, ImageFiles
+from .image_files import ImageFiles, InputFormat
 from .listing import some
 from .samples import Samples, Source
 from .tasks import Task, TaskOptions, held_out, thinned, with_noisy_labels
@@ -31,7 +31,7 @@ class Layout:
     tasks: list[Task]
     class_order: list[int]
     class_names: list[str]
-    framing: Framing
+    input_format: InputFormat
     mean: list[float]
     std: list[float]
 
@@ -41,36 +41,38 @@ class Layout:
         object.__setattr__(self, "tasks", named)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        stored = asdict(self)
+        return {"framing" if key == "input_format" else key: value for key, value in stored.items()}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Layout":
         tasks = [Task(**task) for task in stored["tasks"]]
-        framing = Framing(**stored["framing"])
-        framing = replace(framing, pixel_range=tuple(framing.pixel_range))
-        return cls(**{**stored, "tasks": tasks, "framing": framing})
+        input_format = InputFormat(**stored["framing"])
+        input_format = replace(input_format, pixel_range=tuple(input_format.pixel_range))
+        classes = stored["class_order"], stored["class_names"]
+        return cls(tasks, *classes, input_format, stored["mean"], stored["std"])
 
 
 @dataclass(frozen=True)
-class Assigned:
+class LabelledImages:
     """Images with their labels in the run, and the task each belongs to (−1 for none)."""
 
     images: np.ndarray | ImageFiles
     labels: np.ndarray
     tasks: np.ndarray
 
-    def __getitem__(self, rows: np.ndarray) -> "Assigned":
-        return Assigned(self.images[rows], self.labels[rows], self.tasks[rows])
+    def __getitem__(self, rows: np.ndarray) -> "LabelledImages":
+        return LabelledImages(self.images[rows], self.labels[rows], self.tasks[rows])
 
 
-def join(parts: list[Assigned]) -> Assigned:
+def join(parts: list[LabelledImages]) -> LabelledImages:
     images: Any = [part.images for part in parts]
     if isinstance(images[0], ImageFiles):
         images = replace(images[0], files=[f for part in images for f in part.files], hashes=None)
     else:
         images = np.concatenate(images)
     labels, tasks = zip(*((part.labels, part.tasks) for part in parts), strict=True)
-    return Assigned(images, np.concatenate(labels), np.concatenate(tasks))
+    return LabelledImages(images, np.concatenate(labels), np.concatenate(tasks))
 
 
 @dataclass(frozen=True)
@@ -78,9 +80,9 @@ class ScenarioData:
     """A run's images, before they go to a device."""
 
     layout: Layout
-    train: Assigned
-    test: Assigned
-    validation: Assigned | None
+    train: LabelledImages
+    test: LabelledImages
+    validation: LabelledImages | None
     fingerprint: str
     #: What results.json should say of these images.
     facts: Mapping[str, Any] = field(default_factory=dict)
@@ -93,17 +95,17 @@ class Scenario:
         self, content: ScenarioData, dataset: Dataset, device: torch.device, workers: int | None = 0
     ) -> None:
         self.content, self.layout, self.has_domains = content, content.layout, dataset.has_domains
-        framing, padding = self.layout.framing, dataset.crop_padding
+        input_format, padding = self.layout.input_format, dataset.crop_padding
         self.transform = Transform(
             self.layout.mean,
             self.layout.std,
-            min(framing.height, framing.width) // 8 if padding is None else padding,
+            min(input_format.height, input_format.width) // 8 if padding is None else padding,
             dataset.flip,
             dataset.brightness,
             dataset.augmentations,
         )
 
-        def by_task(part: Assigned) -> list[Samples]:
+        def by_task(part: LabelledImages) -> list[Samples]:
             source = Source(part.images, part.labels, self.transform, device, workers)
             return [source.select(np.flatnonzero(part.tasks == t.index)) for t in self.layout.tasks]
 
@@ -170,7 +172,7 @@ def load_scenario(
         content, facts["test_copies_left_out"] = _without_leaks(content, names)
     train, (origins, test_origins) = content.train, content.origins or (None, None)
     mean, std = _normalisation(dataset, train)
-    layout = Layout(tasks, order, [names[c] for c in order], content.framing, mean, std)
+    layout = Layout(tasks, order, [names[c] for c in order], content.input_format, mean, std)
     assign = partial(_assign, dataset, train, origins, layout)
     kept = _first_of_each_class(train, origins, layout, options.train_per_class)
     if options.label_noise:
@@ -216,7 +218,7 @@ def _long_tailed_or_few_shot(
 
 def assign_test(
     dataset: Dataset, options: TaskOptions, test: Split, layout: Layout, origins: Origins = None
-) -> Assigned:
+) -> LabelledImages:
     rows = _first_of_each_class(test, origins, layout, options.test_per_class)
     return _assign(dataset, test, origins, layout, rows)
 
@@ -239,19 +241,19 @@ def _first_of_each_class(
 
 def _assign(
     dataset: Dataset, split: Split, origins: Origins, layout: Layout, rows: list[np.ndarray]
-) -> Assigned:
+) -> LabelledImages:
     images, tasks = split.images[chosen := np.concatenate(rows)], layout.tasks
-    if layout.framing.averaged and isinstance(images, np.ndarray):
-        images = layout.framing.apply_to_pixels(images)
+    if layout.input_format.averaged and isinstance(images, np.ndarray):
+        images = layout.input_format.apply_to_pixels(images)
     labels = np.repeat(np.arange(len(rows)), [len(class_rows) for class_rows in rows])
     arrivals = np.searchsorted([task.total for task in tasks], labels, "right")
     if not dataset.has_domains:
-        return Assigned(images, labels, arrivals)
+        return LabelledImages(images, labels, arrivals)
     if origins is not None:  # No image is asked for before its class has come.
-        return Assigned(images, labels, np.maximum(arrivals, origins[chosen]))
+        return LabelledImages(images, labels, np.maximum(arrivals, origins[chosen]))
     assert isinstance(images, np.ndarray)
     domains = ((dataset.in_domain(images, task.index), task.index) for task in tasks)
-    return join([Assigned(shown, labels, labels * 0 + index) for shown, index in domains])
+    return join([LabelledImages(shown, labels, labels * 0 + index) for shown, index in domains])
 
 
 def _normalisation(dataset: Dataset, train: Split) -> tuple[list[float], list[float]]:

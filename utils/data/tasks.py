@@ -281,4 +281,4 @@ def _number(name: str, names: Sequence[str]) -> int:
 
 def _quoted(names: Sequence[str], limit: int = 12) -> str:
     shown = [json.dumps(name, ensure_ascii=False) for name in names[:limit]]
-    return ", ".join(shown + ["…"] * (len(names) > limit))
+    return ", ".join(shown + (["…"] if len(names) > limit else []))

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import torch
 
-from ..team import team
+from ..distributed import process_group
 
 Item = TypeVar("Item")
 #: More workers than this only take memory, and on a CPU four decode faster than any network steps.
@@ -25,7 +25,7 @@ def usable_cores() -> int:
 
 def spare_cores(device: torch.device, decodes: bool) -> int:
     """Count the cores that workers can have without slowing the training process."""
-    cores = max(1, usable_cores() // team().local_size)
+    cores = max(1, usable_cores() // process_group().local_world_size)
     spare = cores - (torch.get_num_threads() if device.type == "cpu" else 1)
     return min(max(spare, min(cores, _DECODERS) * decodes), _MOST_WORKERS)
 

@@ -30,7 +30,7 @@ def is_users(module: str | None) -> bool:
     return bool(file) and str(module).partition(".")[0] != "flad" and not is_library(str(file))
 
 
-class Behaviour:
+class LiveCodeHash:
     """The code and constants that a class or function can reach, as plain data.
 
     What that code itself changes, such as a list that it logs to, is no constant.

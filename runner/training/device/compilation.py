@@ -9,7 +9,7 @@ from ....convs.kernels import Kernels, choose_kernels
 from ....convs.kernels.cpu.check import check_cpu_kernels
 from ....convs.layers import Norm
 from ....optimizers import Rule
-from ....utils.data.image_files import Framing
+from ....utils.data.image_files import InputFormat
 from ....utils.logs import log
 from ..plan import PlannedPhase
 
@@ -17,11 +17,11 @@ from ..plan import PlannedPhase
 _WORTHWHILE = {"cpu": 1e8, "cuda": 2e11}
 
 
-def phase_pixel_passes(plan: PlannedPhase, rule: Rule, framing: Framing) -> int:
+def phase_pixel_passes(plan: PlannedPhase, rule: Rule, input_format: InputFormat) -> int:
     """Count the pixels that a phase takes gradients of."""
     batch = min(plan.schedule.batch_size, plan.images)
     passes = plan.passes_before(plan.steps, rule.passes).cost
-    return round(passes * batch * framing.height * framing.width)
+    return round(passes * batch * input_format.height * input_format.width)
 
 
 def should_compile(

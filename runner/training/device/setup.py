@@ -15,10 +15,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .... import __version__
+from ....utils.distributed import process_group
 from ....utils.errors import FladError, InputError
 from ....utils.logs import log
 from ....utils.seeding import private_randomness
-from ....utils.team import team
 from ...config.settings import parsed_device
 from .float32 import float32_products
 
@@ -40,10 +40,10 @@ def device_warning(setting: str | int | list[str | int]) -> str | None:
 
 def choose_device(setting: str | int | list[str | int]) -> torch.device:
     """Return this process's device. A machine's n-th process takes the n-th of the GPUs."""
-    (kind, listed), members = parsed_device(setting), team()
+    (kind, listed), processes = parsed_device(setting), process_group()
     if kind == "cpu":
         return torch.device("cpu")
-    if len(listed) > 1 and members.size == 1:
+    if len(listed) > 1 and processes.world_size == 1:
         log.info(
             f"This process takes only the first of the GPUs {listed}. To use them all, start the "
             f"run with: torchrun --nproc-per-node {len(listed)}"
@@ -57,16 +57,16 @@ def choose_device(setting: str | int | list[str | int]) -> torch.device:
         if warning := device_warning(setting):
             log.warning(warning)
         return torch.device("cpu")
-    taken = (listed or list(range(members.local_size)))[: members.local_size]
-    if len(set(taken)) < members.local_size:
+    taken = (listed or list(range(processes.local_world_size)))[: processes.local_world_size]
+    if len(set(taken)) < processes.local_world_size:
         raise InputError(
-            f"device: {members.local_size} processes on this machine need a GPU each, and "
+            f"device: {processes.local_world_size} processes on this machine need a GPU each, and "
             f'{setting!r} names {len(set(taken))}. List more, or set it to "auto".'
         )
     if max(taken) >= torch.cuda.device_count():
         count = torch.cuda.device_count()
         raise InputError(f"device: there is no GPU {max(taken)}, only {count} in all.")
-    return torch.device("cuda", taken[members.local_rank])
+    return torch.device("cuda", taken[processes.local_rank])
 
 
 @contextmanager
@@ -140,5 +140,5 @@ def environment(device: torch.device) -> dict[str, Any]:
             "threads": torch.get_num_threads(),
             "system": f"{platform.system()} {platform.machine()}",
         }
-        | ({"processes": team().size} if team().size > 1 else {}),
+        | ({"processes": process_group().world_size} if process_group().world_size > 1 else {}),
     }

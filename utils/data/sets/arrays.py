@@ -10,7 +10,7 @@ import numpy as np
 from ...errors import InputError
 from ...logs import warn_of_input
 from ..dataset import Content, Shape, Split, register_dataset
-from ..image_files import Framing, to_8_bits
+from ..image_files import InputFormat, to_8_bits
 from ..listing import some
 from .own import FEW_LEVELS, OwnData, found_range
 
@@ -40,23 +40,33 @@ class Arrays(OwnData):
             parts, suffixes = [(images[rows], labels[rows]) for rows in (~tested, tested)], ("", "")
         else:
             self.note_given_split()
-        framing = self._framing(parts[0][0])
+        input_format = self._framing(parts[0][0])
         train, test = (
-            Split(_pixels(images, f"x{suffix}", framing.pixel_range), labels)
+            Split(_pixels(images, f"x{suffix}", input_format.pixel_range), labels)
             for (images, labels), suffix in zip(parts, suffixes, strict=True)
         )
-        return names, Content(framing, train, test)
+        return names, Content(input_format, train, test)
 
-    def _framing(self, training: np.ndarray) -> Framing:
+    def _framing(self, training: np.ndarray) -> InputFormat:
         _, height, width, channels = training.shape
-        framing = self.ranged(Framing(height, width, channels))
+        input_format = self.ranged(InputFormat(height, width, channels))
         low, high, white = float(training.min()), float(training.max()), _white(training)
         usual = low >= 0 and high <= white and (white == 255 or high - low >= FEW_LEVELS / 255)
-        return framing if usual or not framing.stretch else found_range(framing, low, high)
+        return (
+            input_format
+            if usual or not input_format.stretch
+            else found_range(input_format, low, high)
+        )
 
     def shape(self, root: Path) -> Shape:
-        names, (framing, train, *_) = self._content
-        return Shape(len(names), framing.channels, framing.height, framing.width, len(train.labels))
+        names, (input_format, train, *_) = self._content
+        return Shape(
+            len(names),
+            input_format.channels,
+            input_format.height,
+            input_format.width,
+            len(train.labels),
+        )
 
     def class_names(self, root: Path) -> list[str]:
         return self._content[0]

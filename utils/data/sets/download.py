@@ -47,7 +47,7 @@ def download(remote: Remote, folder: Path) -> Path:
                 log.info("Downloading %s", remote.url)
                 _keep_if_intact(_fetch(remote, scratch), remote, target)
     except OSError as error:
-        kept = "The same command goes on from the bytes that arrived. " * bool(_size(scratch))
+        kept = "The same command goes on from the bytes that arrived. " if _size(scratch) else ""
         raise InputError(
             f"Could not download {remote.url} ({error}). {kept}Get {remote.name} another way and "
             f"put it in {folder.resolve()}, or point --data-dir at the folder that holds the data."

@@ -12,7 +12,7 @@ from pydantic import Field
 from ...errors import InputError
 from ..dataset import Content, Dataset, Part, Resizable, Shape, Split, register_dataset
 from ..decoding import Decoded, read_images
-from ..image_files import Framing, ImageFiles
+from ..image_files import ImageFiles, InputFormat
 from ..listing import some
 from .layouts import list_classes, list_splits, require_plain_classes
 from .lists import Listing, listed_splits
@@ -41,7 +41,9 @@ class ImageFolders(Dataset):
 
     def load(self, root: Path, part: Part) -> Split:
         paths, labels = _flat(self.listing(root)[part])
-        decoded = read_images(paths, self.framing(root), self.fits_memory(root), root / "cache")
+        decoded = read_images(
+            paths, self.input_format(root), self.fits_memory(root), root / "cache"
+        )
         return Split(decoded.images, labels)
 
 
@@ -131,8 +133,8 @@ class Folder(OwnData):
         count = sum(max(1, min(size - (share < 1), round(size * share))) for size in sizes)
         return Shape(len(sizes), 3, self.image_size, self.image_size, count)
 
-    def framing(self, root: Path) -> Framing:
-        return replace(super().framing(root), background=_GREYS[self.background])
+    def input_format(self, root: Path) -> InputFormat:
+        return replace(super().input_format(root), background=_GREYS[self.background])
 
     def read(self, root: Path) -> Content:
         parts = [_flat(classes) for classes in self._listing.values()]
@@ -150,19 +152,19 @@ class Folder(OwnData):
         self, root: Path, paths: list[str], labels: np.ndarray, split: Callable[[Any], np.ndarray]
     ) -> tuple[Content, np.ndarray]:
         """Read the files. `split` gets their images and marks those to test on, as returned."""
-        framing = self.framing(root)
+        input_format = self.input_format(root)
         small = len(paths) * 3 * self.image_size**2 <= MAX_BYTES_IN_MEMORY
         in_memory = small if self.stream == "auto" else not self.stream
-        decoded = read_images(paths, framing, in_memory, root / "cache")
+        decoded = read_images(paths, input_format, in_memory, root / "cache")
         tested = split(decoded.images)
         if self.pixel_range == "auto":
             if not np.isnan(extremes := decoded.extremes[~tested]).all():
-                framing = found_range(framing, np.nanmin(extremes), np.nanmax(extremes))
-                decoded = read_images(paths, framing, in_memory, root / "cache")
+                input_format = found_range(input_format, np.nanmin(extremes), np.nanmax(extremes))
+                decoded = read_images(paths, input_format, in_memory, root / "cache")
             _require_contrast(paths, decoded)
         rows = np.flatnonzero(~tested), np.flatnonzero(tested)
         train, test = (Split(decoded.part(own), labels[own]) for own in rows)
-        return Content(framing, train, test), tested
+        return Content(input_format, train, test), tested
 
 
 def _require_contrast(paths: list[str], decoded: Decoded) -> None:

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from ...errors import InputError
 from ..dataset import Resizable, Shape, register_dataset
-from ..image_files import Framing
+from ..image_files import InputFormat
 from .download import Remote, download_folder
 from .folder import ImageFolders, LaidOutFolders
 from .layouts import list_classes
@@ -56,9 +56,9 @@ class ImageNet100(LaidOutFolders):
     folder, classes, images_per_class = "imagenet100", 100, 1281
     origin = "ImageNet cannot be downloaded. Put train/CLASS/* and val/CLASS/* in {}"
 
-    def framing(self, root: Path) -> Framing:
+    def input_format(self, root: Path) -> InputFormat:
         side = self.image_size or 224
-        return Framing(side, side, zoom=256 / 224, resized_crop=True)
+        return InputFormat(side, side, zoom=256 / 224, resized_crop=True)
 
 
 @register_dataset("imagenet1000")

@@ -14,7 +14,7 @@ from ...logs import tell_of_input, warn_of_input
 from ...options import changed_values
 from ..dataset import Dataset, Part, Split
 from ..decoding import image_hashes
-from ..image_files import Framing, ImageFiles
+from ..image_files import ImageFiles, InputFormat
 from ..tasks import held_out
 
 DataPath = Annotated[str, AfterValidator(lambda text: str(user_path(text).absolute()))]
@@ -49,12 +49,12 @@ class OwnData(Dataset):
             raise ValueError("must be [black, white], with black the lower.")
         return ends
 
-    def framing(self, root: Path) -> Framing:
-        return self.ranged(super().framing(root))
+    def input_format(self, root: Path) -> InputFormat:
+        return self.ranged(super().input_format(root))
 
-    def ranged(self, framing: Framing) -> Framing:
+    def ranged(self, input_format: InputFormat) -> InputFormat:
         given = tuple(self.pixel_range) if isinstance(self.pixel_range, list) else ()
-        return replace(framing, pixel_range=given, stretch=self.pixel_range == "auto")
+        return replace(input_format, pixel_range=given, stretch=self.pixel_range == "auto")
 
     def load(self, root: Path, part: Part) -> Split:
         return getattr(self.read(root), part)
@@ -88,9 +88,9 @@ class OwnData(Dataset):
         return tested
 
 
-def found_range(framing: Framing, low: float, high: float) -> Framing:
-    """Return the framing that maps the training images' values to all grey levels."""
+def found_range(input_format: InputFormat, low: float, high: float) -> InputFormat:
+    """Return the format that maps the training images' values to all grey levels."""
     tell_of_input(
         f"Black is {low:g} and white is {high:g}, as in the training images (pixel_range)."
     )
-    return replace(framing, pixel_range=(float(low), float(high if high > low else low + 1)))
+    return replace(input_format, pixel_range=(float(low), float(high if high > low else low + 1)))

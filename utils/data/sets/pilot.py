@@ -8,7 +8,7 @@ from pydantic import Field
 
 from ..dataset import Part, Resizable, Shape, Split, register_dataset
 from ..decoding import pixel_checksum
-from ..image_files import Framing, ImageFiles, as_file
+from ..image_files import ImageFiles, InputFormat, as_file
 from .cifar import CIFAR100
 from .folder import LaidOutFolders
 from .lists import Listing
@@ -20,9 +20,11 @@ class PilotImages(Resizable):
     defaults = {"mean": [0.0] * 3, "std": [1.0] * 3}
     defaults |= {"crop_padding": 0, "flip": True, "brightness": 0.0}
 
-    def framing(self, root: Path) -> Framing:
+    def input_format(self, root: Path) -> InputFormat:
         side = self.image_size or 224
-        return Framing(side, side, zoom=256 / 224, resized_crop=True, least_area=0.05, bicubic=True)
+        return InputFormat(
+            side, side, zoom=256 / 224, resized_crop=True, least_area=0.05, bicubic=True
+        )
 
 
 class WithVariants(PilotImages):
@@ -36,8 +38,8 @@ class WithVariants(PilotImages):
         "or as RanPAC's own code does.",
     )
 
-    def framing(self, root: Path) -> Framing:
-        usual = super().framing(root)
+    def input_format(self, root: Path) -> InputFormat:
+        usual = super().input_format(root)
         if self.preprocessing == "coda_prompt":
             return replace(usual, zoom=self.other_zoom, least_area=0.08, bicubic=False)
         return replace(usual, zoom=self.other_zoom) if self.preprocessing == "ranpac" else usual
@@ -57,7 +59,7 @@ class CIFAR224(WithVariants, CIFAR100):
         pixels, labels = super().load(root, part)
         assert not isinstance(pixels, ImageFiles)
         files = [as_file(image) for image in pixels]
-        return Split(ImageFiles(files, self.framing(root), pixel_checksum(pixels)), labels)
+        return Split(ImageFiles(files, self.input_format(root), pixel_checksum(pixels)), labels)
 
 
 class PilotFolders(PilotImages, LaidOutFolders):
@@ -68,8 +70,8 @@ class PilotFolders(PilotImages, LaidOutFolders):
         "unpack there the archive that the README of github.com/LAMDA-CL/LAMDA-PILOT links to"
     )
 
-    def framing(self, root: Path) -> Framing:
-        return replace(super().framing(root), as_stored=True)
+    def input_format(self, root: Path) -> InputFormat:
+        return replace(super().input_format(root), as_stored=True)
 
     def listing(self, root: Path) -> Listing:
         # torchvision's order, which matters to a method that votes over each test batch.

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from ...errors import InputError
 from ..dataset import Domain, Shape, register_dataset
-from ..image_files import Framing
+from ..image_files import InputFormat
 from .domains import Domains
 from .imagenet import ImageNet100
 from .own import DataPath
@@ -59,8 +59,8 @@ class PublishedDomains(Domains):
             return super().shape(root)
         return Shape(self.classes, 3, self.image_size, self.image_size, self.images_per_domain)
 
-    def framing(self, root: Path) -> Framing:
-        return replace(super().framing(root), zoom=256 / 224, resized_crop=True)
+    def input_format(self, root: Path) -> InputFormat:
+        return replace(super().input_format(root), zoom=256 / 224, resized_crop=True)
 
 
 @register_dataset("domainnet")

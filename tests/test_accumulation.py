@@ -7,13 +7,13 @@ from functools import partial
 
 import pytest
 import torch
-from teams import Launched, rank
+from ranks import Launched, rank
 from torch import distributed as dist
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
-from flad.optimizers import RULES, Share, create_optimizer
+from flad.optimizers import RULES, MicroBatch, create_optimizer
 
 OPTIONS = {
     "entropy": {"inner_steps": 3, "noise": 0.0},
@@ -53,7 +53,7 @@ def loss(model, x, y):
 
 def shares(model, x, y, count):
     parts = zip(x.tensor_split(count), y.tensor_split(count), strict=True)
-    return [Share(partial(loss, model, *part), len(part[0])) for part in parts]
+    return [MicroBatch(partial(loss, model, *part), len(part[0])) for part in parts]
 
 
 def trained(name, model, cut=None, sizes=SIZES, **options):

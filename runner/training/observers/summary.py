@@ -8,8 +8,8 @@ from ....convs.pretrained import PREFIX, own_input_size
 from ....models.core.exemplars import ExemplarLearner
 from ....models.core.phase import Phase
 from ....utils.data import Task
+from ....utils.distributed import process_group
 from ....utils.logs import log
-from ....utils.team import team
 from ...config import Config
 from ..device.setup import device_name
 from ..plan import PlannedPhase
@@ -19,15 +19,15 @@ from . import Observer, View
 _SHOWN = 10
 
 
-class Briefing(Observer):
+class RunSummary(Observer):
     def __init__(self, config: Config, view: View, device: torch.device) -> None:
         self._announced = -1
         threads = f", {torch.get_num_threads()} thread(s)" if device.type == "cpu" else ""
         log.info("Device: %s (%s%s)", device, device_name(device), threads)
-        if team().size > 1:
-            log.info("Processes: %d, which share each batch", team().size)
-        settings, framing = config.settings, view.scenario.layout.framing
-        sizes = f"{framing.width}×{framing.height} pixels"
+        if process_group().world_size > 1:
+            log.info("Processes: %d, which share each batch", process_group().world_size)
+        settings, input_format = config.settings, view.scenario.layout.input_format
+        sizes = f"{input_format.width}×{input_format.height} pixels"
         if settings.convnet_type.startswith(PREFIX):
             side = settings.timm_input_size or own_input_size(settings.convnet_type)
             sizes += f", which the backbone takes at {side}×{side} (timm_input_size)"
@@ -36,7 +36,8 @@ class Briefing(Observer):
         if domains := view.scenario.content.facts.get("domain_names"):
             log.info("Domains: %s", ", ".join(domains))
         shown = " | ".join(_classes(task, _SHOWN) for task in tasks[:_SHOWN])
-        log.info(f"Classes of the {len(tasks)} task(s): {shown}{' | …' * (len(tasks) > _SHOWN)}")
+        more = " | …" if len(tasks) > _SHOWN else ""
+        log.info(f"Classes of the {len(tasks)} task(s): {shown}{more}")
         log.info("Memory: %s", view.learner.describe_memory())
 
     def phase_started(self, view: View, phase: Phase, plan: PlannedPhase) -> None:

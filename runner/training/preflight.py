@@ -14,12 +14,12 @@ from ..store.folder import RunFolder
 from .plan import CPU, PlannedPhase, earlier_layout, new_learner
 
 
-def admit(config: Config, plan: list[PlannedPhase], data_dir: Path, fetch: bool = True) -> None:
+def preflight(config: Config, plan: list[PlannedPhase], data_dir: Path, fetch: bool = True) -> None:
     """Refuse keys that would not do what they say. With `fetch`, also load pretrained weights."""
     if config.dataset.users_own:
         config.split.require_one_reading(config.dataset.class_names(data_dir))
     if config.machine.continues:
-        _admit_extension(config)
+        _check_extension(config)
         return
     _require_whole_data_set(config, data_dir)
     _require_published_weights(config)
@@ -39,7 +39,7 @@ def admit(config: Config, plan: list[PlannedPhase], data_dir: Path, fetch: bool 
                 "no accuracy until the task ends."
             )
     if fetch:
-        require_weights(config.settings, config.dataset.framing(data_dir))
+        require_weights(config.settings, config.dataset.input_format(data_dir))
 
 
 def _require_whole_data_set(config: Config, data_dir: Path) -> None:
@@ -67,7 +67,7 @@ def _require_published_weights(config: Config) -> None:
         )
 
 
-def _admit_extension(config: Config) -> None:
+def _check_extension(config: Config) -> None:
     if config.split.val_fraction:
         raise InputError(
             "val_fraction: an extension has no held-out images of the earlier classes, so it "
@@ -77,7 +77,7 @@ def _admit_extension(config: Config) -> None:
     earlier, layout = resolve(stored | {"plugins": []}), earlier_layout(config)
 
     def shapes(each: Config) -> object:
-        learner = new_learner(each, layout.framing, layout, pretrained=False)
+        learner = new_learner(each, layout.input_format, layout, pretrained=False)
         with private_randomness(CPU):
             for task in layout.tasks:
                 begin_task(learner, task, CPU)

@@ -27,7 +27,7 @@ def title_of(comparison: Comparison) -> str:
     return comparison.run + classifier
 
 
-def ledger_table(comparisons: list[Comparison]) -> Table:
+def verdict_table(comparisons: list[Comparison]) -> Table:
     rows: list[list[Text]] = []
     for each in comparisons:
         row, state = each.published, f"{len(each.curves)} finished"

@@ -11,36 +11,36 @@ import torch
 
 from ...analysis.figures import accuracy_figure
 from ...utils.data.scenario import Layout, Scenario, ScenarioData
+from ...utils.distributed import process_group
 from ...utils.files import write_json
 from ...utils.logs import log
 from ...utils.plotting import save_figure
-from ...utils.team import team
 from ..config import Config, without
 from ..config.labels import distinguish
 from ..store.checkpoints import Checkpoints
-from ..store.code.stamp import Stamp
+from ..store.code.version import CodeVersion
 from ..store.folder import RunFolder
 from ..store.progress import Progress
 from ..store.results import summarise
 from .context import RunContext
 from .device.setup import choose_device, configured, environment
+from .distributed.sync import broadcast_tensors, require_same_on_all_ranks
+from .ema import Learners, LearnersWithEMA
 from .extension import inherited_state, save_memory
 from .loop import train
 from .observers import Observer, View
 from .observers.accuracy import EpochAccuracy, StepAccuracy
 from .observers.anytime import Anytime, answers_throughout
-from .observers.briefing import Briefing
 from .observers.console import Console
 from .observers.flatness import Flatness, Snapshots
 from .observers.health import Health
 from .observers.loggers import LOGGERS
 from .observers.published import PublishedCurves
+from .observers.summary import RunSummary
 from .observers.transfer import FixedTestSet, Transfer
 from .plan import PlannedPhase, new_learner, plan_warnings
 from .sharing import Sharing, shared_phases
 from .signals import STOP_SIGNALS, StopRequest
-from .team.agreement import copied_from_first, require_alike
-from .trainee import Averaged, Trainee
 
 
 @dataclass(frozen=True)
@@ -79,38 +79,40 @@ def train_run(
         configured(device, settings.precision, machine.threads, machine.deterministic),
         ExitStack() as stack,
     ):
-        if team().size > 1:
-            require_alike(_facts(config, data, device))
+        if process_group().world_size > 1:
+            require_same_on_all_ranks(_facts(config, data, device))
         keep_all = machine.keep_checkpoints == "all"
         checkpoints = folder.checkpoints(machine.checkpoint_seconds, keep_all) if folder else None
         state, progress, current = None, Progress(), environment(device)
         if folder and checkpoints:
             state, progress = _restored(config, checkpoints)
             current = _record_environment(folder, device, progress, len(data.layout.tasks))
-        state, position = copied_from_first((state, progress.to_data()))
+        state, position = broadcast_tensors((state, progress.to_data()))
         progress = progress if folder else Progress.from_data(position)
-        trainee = _trainee(config, data.layout, state, progress, device)
+        learners = _learners(config, data.layout, state, progress, device)
         scenario = Scenario(data, config.dataset, device, machine.num_workers)
-        run = RunContext(config, plan, scenario, trainee, progress, checkpoints, stop)
+        run = RunContext(config, plan, scenario, learners, progress, checkpoints, stop)
         observers = [*launch.observers, *_observers(run, folder, launch.quiet or not folder)]
         run.observers = [stack.enter_context(closing(observer)) for observer in observers]
         train(run, shared_phases(run, launch.sharing, [data.fingerprint, _rounding(current)]))
         if folder:
-            save_memory(folder.path / "memory.pt", config, trainee.all, data, launch.data_dir)
+            save_memory(folder.path / "memory.pt", config, learners.all, data, launch.data_dir)
             _finish(config, data, folder, run.view, observers, current)
-        team().from_first()  # Until the results are written, no process may heed a signal.
+        process_group().broadcast()  # Until the results are written, no process may heed a signal.
 
 
 def _facts(config: Config, data: ScenarioData, device: torch.device) -> dict[str, Any]:
     """Return what all processes of a run must have in common."""
-    found, settings, stamp = environment(device), config.settings, Stamp.of(config)
+    found, settings, code_version = environment(device), config.settings, CodeVersion.of(config)
     return {
         "train_seed": settings.train_seed,
         "the data": data.fingerprint,
         **{f"the version of {name}": version for name, version in found["versions"].items()},
         **{
             f"the revision of {name}": each
-            for name, each in (stamp.revisions | stamp.edited | stamp.code).items()
+            for name, each in (
+                code_version.revisions | code_version.edited | code_version.code
+            ).items()
         },
         "the device": found["hardware"]["name"],
         "threads": found["hardware"]["threads"] if device.type == "cpu" else None,
@@ -151,20 +153,22 @@ def _finish(
     log.debug("Finished.")
 
 
-def _trainee(
+def _learners(
     config: Config,
     layout: Layout,
     state: dict[str, Any] | None,
     progress: Progress,
     device: torch.device,
-) -> Trainee:
+) -> Learners:
     """Return a new learner, or the one that `state` holds."""
-    new = partial(new_learner, config, layout.framing, layout, pretrained=state is None)
+    new = partial(new_learner, config, layout.input_format, layout, pretrained=state is None)
     decay = config.optimizer.options.average_decay
-    trainee = Trainee(new(), device) if decay is None else Averaged(new(), new(), decay, device)
+    learners = (
+        Learners(new(), device) if decay is None else LearnersWithEMA(new(), new(), decay, device)
+    )
     if state:
-        trainee.restore(layout.tasks[: progress.task + progress.within_task], state)
-    return trainee
+        learners.restore(layout.tasks[: progress.task + progress.within_task], state)
+    return learners
 
 
 def _record_environment(
@@ -213,4 +217,4 @@ def _observers(run: RunContext, folder: RunFolder | None, quiet: bool) -> list[O
         loggers = (LOGGERS[name] for name in config.machine.loggers)
         observers += [logger(folder.path, config.values(), view) for logger in loggers]
     observers += [Console(config, run.plan, view, quiet), PublishedCurves(config)]
-    return [*observers, Briefing(config, view, run.device), Health()]
+    return [*observers, RunSummary(config, view, run.device), Health()]

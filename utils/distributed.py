@@ -1,4 +1,4 @@
-"""The processes that make one run. Without torchrun the team is one process, and costs nothing.
+"""The processes that make one run. Without torchrun the group has one, and costs nothing.
 
 Every process must call the methods that exchange something, and in the same order.
 """
@@ -16,42 +16,42 @@ Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     rank: int = 0
-    size: int = 1
+    world_size: int = 1
     #: The same among the processes of this machine.
     local_rank: int = 0
-    local_size: int = 1
+    local_world_size: int = 1
     #: The group that carries Python values. Tensors among them must be on the CPU.
     group: Any = None
     #: The groups that carry a step's tensors, by the type of their device.
     tensor_groups: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def first(self) -> bool:
+    def is_main(self) -> bool:
         """Whether this is the process that prints and writes files."""
         return self.rank == 0
 
-    def own(self, count: int) -> range:
+    def shard(self, count: int) -> range:
         """Return which of `count` pieces of work are this process's. The first has piece 0."""
-        return range(*(-(-count * rank // self.size) for rank in (self.rank, self.rank + 1)))
+        return range(*(-(-count * rank // self.world_size) for rank in (self.rank, self.rank + 1)))
 
-    def gather(self, value: Value) -> list[Value]:
+    def all_gather(self, value: Value) -> list[Value]:
         """Return every process's value, in their order."""
-        values = [value] * self.size
-        if self.size > 1:
+        values = [value] * self.world_size
+        if self.world_size > 1:
             dist.all_gather_object(values, value, self.group)
         return values
 
-    def from_first(self, value: Any = None) -> Any:
+    def broadcast(self, value: Any = None) -> Any:
         """Return the first process's value."""
         values = [value]
-        if self.size > 1:
+        if self.world_size > 1:
             dist.broadcast_object_list(values, 0, self.group)
-        return value if self.first else values[0]
+        return value if self.is_main else values[0]
 
-    def highest(self, number: int) -> int:
-        if self.size == 1:
+    def all_reduce_max(self, number: int) -> int:
+        if self.world_size == 1:
             return number
         dist.all_reduce(found := torch.tensor(number), dist.ReduceOp.MAX, self.group)
         return int(found)
@@ -63,18 +63,18 @@ class Team:
         return self.tensor_groups[device.type]
 
 
-ALONE = Team()
-_current: ContextVar[Team] = ContextVar("team", default=ALONE)
+SINGLE_PROCESS = ProcessGroup()
+_current: ContextVar[ProcessGroup] = ContextVar("process_group", default=SINGLE_PROCESS)
 
 
-def team() -> Team:
+def process_group() -> ProcessGroup:
     return _current.get()
 
 
 @contextmanager
-def working_in(members: Team) -> Iterator[None]:
-    """Use `ALONE` for work that the other processes do not join."""
-    token = _current.set(members)
+def using_group(processes: ProcessGroup) -> Iterator[None]:
+    """Use `SINGLE_PROCESS` for work that the other processes do not join."""
+    token = _current.set(processes)
     try:
         yield
     finally:

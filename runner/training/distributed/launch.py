@@ -12,48 +12,50 @@ from typing import Any
 
 from torch import distributed as dist
 
+from ....utils.distributed import ProcessGroup, process_group, using_group
 from ....utils.errors import FladError, explained
 from ....utils.logs import log
-from ....utils.team import Team, team, working_in
-from .watch import LOST, STARTING, Watch, with_advice
+from .heartbeat import LOST, STARTING, Heartbeat, with_advice
 
 #: The others wait while the first downloads data, or waits for another run's phase. A process
-#: that has died is found by the `Watch`, and not by this limit.
-_PATIENCE = timedelta(days=7)
-_meetings = itertools.count()
+#: that has died is found by the `Heartbeat`, and not by this limit.
+_TIMEOUT = timedelta(days=7)
+_launches = itertools.count()
 
 
 class LostProcess(FladError):
     """Another process of the run has failed."""
 
 
-def launched_processes() -> int:
+def launched_world_size() -> int:
     under_torchrun = dist.is_available() and dist.is_torchelastic_launched()
     return int(os.getenv("WORLD_SIZE", "1")) if under_torchrun else 1
 
 
 @contextmanager
-def joined() -> Iterator[Team]:
-    """Work as one team in this block. A failure in any process ends the block in all."""
-    if team().size > 1 or launched_processes() == 1:
-        yield team()
+def init_process_group() -> Iterator[ProcessGroup]:
+    """Join the run's process group for this block. A failure in any process ends it in all."""
+    if process_group().world_size > 1 or launched_world_size() == 1:
+        yield process_group()
         return
-    store, rank, size = _meet()
-    watch, groups, muted = Watch(store, rank, size), dict[str, Any](), log.disabled
+    store, rank, size = _rendezvous()
+    heartbeat, groups, muted = Heartbeat(store, rank, size), dict[str, Any](), log.disabled
     try:
         log.disabled = muted or rank > 0
         groups["values"] = _new_group(store, rank, size)
         local = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
-        with working_in(members := Team(rank, size, *local, groups["values"], groups)):
-            yield members
-        members.highest(0)
-        watch.stop()
-        members.highest(0)  # The store may be the first process's, so that one must stay till now.
+        with using_group(processes := ProcessGroup(rank, size, *local, groups["values"], groups)):
+            yield processes
+        processes.all_reduce_max(0)
+        heartbeat.stop()
+        processes.all_reduce_max(
+            0
+        )  # The store may be the first process's, so that one must stay till now.
     except BaseException as error:
         try:
-            _share_failure(error, watch, rank)
+            _share_failure(error, heartbeat, rank)
         finally:
-            watch.linger()
+            heartbeat.linger()
             if "cuda" in groups:  # NCCL would wait for work that can no longer end.
                 groups["cuda"].abort()
         raise
@@ -61,11 +63,11 @@ def joined() -> Iterator[Team]:
         for group in reversed(groups.values()):
             with suppress(RuntimeError):
                 dist.destroy_process_group(group)
-        watch.stop()
+        heartbeat.stop()
         log.disabled = muted
 
 
-def _meet() -> tuple[Any, int, int]:
+def _rendezvous() -> tuple[Any, int, int]:
     from torch.distributed import PrefixStore, rendezvous
 
     try:
@@ -75,29 +77,29 @@ def _meet() -> tuple[Any, int, int]:
         reason = str(error).partition("\n")[0]
         raise FladError(f"The run's processes could not meet at {place}: {reason}") from None
     # The store outlasts one run, and torchrun's restarts.
-    name = f"flad/{os.getenv('TORCHELASTIC_RESTART_COUNT')}/{next(_meetings)}"
+    name = f"flad/{os.getenv('TORCHELASTIC_RESTART_COUNT')}/{next(_launches)}"
     return PrefixStore(name, store), rank, size
 
 
 def _new_group(store: Any, rank: int, size: int) -> Any:
     if dist.is_initialized():  # by the user's script
-        return dist.new_group(backend="gloo", timeout=_PATIENCE)
+        return dist.new_group(backend="gloo", timeout=_TIMEOUT)
     hook = sys.excepthook
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
     sys.excepthook = hook  # torch would wrap it once more for every run.
     return dist.group.WORLD
 
 
-def _share_failure(error: BaseException, watch: Watch, rank: int) -> None:
+def _share_failure(error: BaseException, heartbeat: Heartbeat, rank: int) -> None:
     """Tell the others of this error, or raise the failure that has led to it."""
     place = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
     if isinstance(error, RuntimeError) and place.is_relative_to(Path(dist.__file__).parent):
         said = str(error).strip().partition("\n")[0]
         lost = f"{LOST} (torch.distributed: {said.partition('. ')[0]})"
-        raise LostProcess(with_advice(watch.report(lost))) from error
+        raise LostProcess(with_advice(heartbeat.report(lost))) from error
     known = error if isinstance(error, FladError | OSError) else explained(error)
     reason = str(known or f"{type(error).__name__}: {error}").strip(".: ")
     own = f"Process {rank} failed: {reason}."
-    first = watch.report(own)
+    first = heartbeat.report(own)
     if first != own and first.endswith(f" failed: {reason}."):
         vars(error)["already_shown"] = True  # The command line shows once what all have run into.

@@ -10,7 +10,7 @@ from ....utils.files import digest
 from ...config import Config
 from ...config.plugins import loaded_sources
 from .edits import edited_files, file_hash, module_words, used_files
-from .live import Behaviour
+from .live import LiveCodeHash
 from .patches import patches
 from .revisions import chosen, names_in_use, revision
 from .syntax import parsed, syntax_hash
@@ -21,7 +21,7 @@ _PATCHED = ", as assigned in Python"
 
 
 @dataclass(frozen=True)
-class Stamp:
+class CodeVersion:
     """What a run records of its code."""
 
     #: By registered name.
@@ -34,12 +34,12 @@ class Stamp:
     sources: dict[str, Any]
 
     @classmethod
-    def of(cls, config: Config, learner: bool = True, rule: bool = True) -> "Stamp":
+    def of(cls, config: Config, learner: bool = True, rule: bool = True) -> "CodeVersion":
         """Describe the code that this process would run, or would with any learner or no rule."""
         values, paths = config.values(), map(Path, config.machine.plugins)
         parts = chosen(values, learner, rule)
         files = UsersFiles({p: loaded_sources[p] for p in paths if p in loaded_sources}, parts)
-        live = {name: Behaviour(part) for name, part in _live_code(parts, files).items()}
+        live = {name: LiveCodeHash(part) for name, part in _live_code(parts, files).items()}
         words = [
             *(module_words(f.source) for f in files.values()),
             *(b.words for b in live.values()),
@@ -54,7 +54,7 @@ class Stamp:
         )
 
     @classmethod
-    def stored(cls, record: Mapping[str, Any]) -> "Stamp":
+    def stored(cls, record: Mapping[str, Any]) -> "CodeVersion":
         return cls(*(record[field.name] for field in fields(cls)))
 
     def changed_on_disk(self) -> list[str]:
@@ -75,7 +75,7 @@ class Stamp:
         raised = {name: number for name, number in self.revisions.items() if number > 1}
         return digest([[raised, self.edited] if outdated else None, sorted(self.code.values())])
 
-    def changed_in(self, current: "Stamp") -> list[str]:
+    def changed_in(self, current: "CodeVersion") -> list[str]:
         """Name what differs in the code that this process has loaded."""
         changed = self._changed_in_toolbox(current.revisions, current.edited, loaded=True)
         # The user's files may have been moved or renamed, so they are matched by content.
@@ -101,12 +101,12 @@ def is_patch(name: str) -> bool:
     return name.endswith(_PATCHED)
 
 
-def _patched(used: Iterable[str], files: UsersFiles) -> dict[str, Behaviour]:
+def _patched(used: Iterable[str], files: UsersFiles) -> dict[str, LiveCodeHash]:
     """Describe what was assigned to the methods' code. A plugin's is part of its file."""
     codes = [code for file in files.values() if (code := parsed(file.source))]
     methods = [file for file in sorted(used) if file.startswith(("models/", "optimizers/"))]
     return {
-        f"class {name}{_PATCHED}": Behaviour(value)
+        f"class {name}{_PATCHED}": LiveCodeHash(value)
         for name, value in patches(methods).items()
         if not any(set(name.split(".")) <= code.words for code in codes)
     }

@@ -6,7 +6,7 @@ import torch
 
 from ...convs import BACKBONES, Backbone
 from ...optimizers import Derivatives, NoSecondDerivative, ParameterSpace, twice_differentiable
-from ...utils.data.image_files import Framing
+from ...utils.data.image_files import InputFormat
 from ...utils.errors import InputError
 from ...utils.registry import is_built_in
 from ...utils.seeding import private_randomness
@@ -15,7 +15,7 @@ from .plan import PlannedPhase, new_learner
 
 
 def require_hessian_products(
-    config: Config, plan: list[PlannedPhase], framing: Framing, device: torch.device
+    config: Config, plan: list[PlannedPhase], input_format: InputFormat, device: torch.device
 ) -> None:
     """Try a Hessian product of an untrained backbone, if the run will take any."""
     in_steps = config.optimizer.rule.passes.hessian_products and any(p.sharp_steps for p in plan)
@@ -24,9 +24,9 @@ def require_hessian_products(
     if _is_built_in(config.settings.convnet_type):
         return
     with private_randomness(device):
-        backbone = new_learner(config, framing, pretrained=False).new_backbone()
+        backbone = new_learner(config, input_format, pretrained=False).new_backbone()
         try:
-            _try_product(backbone.to(device), framing, device)
+            _try_product(backbone.to(device), input_format, device)
         except NoSecondDerivative as error:
             user = config.optimizer.options.name if in_steps else "track_flatness"
             raise InputError(
@@ -41,9 +41,11 @@ def _is_built_in(name: str) -> bool:
     return bool(plain_vit) or (name in BACKBONES and is_built_in(BACKBONES[name]))
 
 
-def _try_product(backbone: Backbone, framing: Framing, device: torch.device) -> None:
+def _try_product(backbone: Backbone, input_format: InputFormat, device: torch.device) -> None:
     if parameters := [p for p in backbone.parameters() if p.requires_grad]:
-        images = torch.randn(2, framing.channels, framing.height, framing.width, device=device)
+        images = torch.randn(
+            2, input_format.channels, input_format.height, input_format.width, device=device
+        )
         with torch.enable_grad(), twice_differentiable():
             features = backbone.train()(images)
             if features.requires_grad:

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .vectors import copy_all
 
 
-class Peers:
+class Communicator:
     """A `torch.distributed` group whose processes hold equal weights and equal random streams."""
 
     #: Whether their random streams may differ after all. A rule's draws must not.
@@ -29,28 +29,28 @@ class Peers:
     def stepping(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def add_up(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
         dist.all_reduce(tensor, group=self.group)
 
-    def share_buffers(self, model: nn.Module) -> None:
+    def broadcast_buffers(self, model: nn.Module) -> None:
         """Give all the first process's buffers, such as BatchNorm's running statistics."""
         by_type: dict[torch.dtype, list[Tensor]] = {}
         for buffer in model.buffers():
             by_type.setdefault(buffer.dtype, []).append(buffer)
         for buffers in by_type.values():
-            flat = self._from_first(torch.cat([buffer.flatten() for buffer in buffers]))
+            flat = self._broadcast(torch.cat([buffer.flatten() for buffer in buffers]))
             parts = flat.split([buffer.numel() for buffer in buffers])
             copy_all(buffers, [part.view_as(b) for part, b in zip(parts, buffers, strict=True)])
 
-    def seed_alike(self, device: torch.device, step: int) -> None:
+    def sync_seed(self, device: torch.device, step: int) -> None:
         """Start the same random streams in every process."""
 
-    def _from_first(self, tensor: Tensor) -> Tensor:
+    def _broadcast(self, tensor: Tensor) -> Tensor:
         dist.broadcast(tensor, dist.get_global_rank(self.group, 0), self.group)
         return tensor
 
 
-class Replicas(Peers):
+class DDPCommunicator(Communicator):
     """The processes of a `DistributedDataParallel` model, whose own averaging is switched off.
 
     It averages only what `backward()` leaves in `.grad`, which a rule's passes never do.
@@ -63,7 +63,7 @@ class Replicas(Peers):
         self._seed: int | None = None
 
     @classmethod
-    def of(cls, model: nn.Module) -> "Replicas | None":
+    def of(cls, model: nn.Module) -> "DDPCommunicator | None":
         wrappers = (m for m in model.modules() if isinstance(m, DistributedDataParallel))
         return next(map(cls, wrappers), None)
 
@@ -74,7 +74,7 @@ class Replicas(Peers):
     @contextmanager
     def stepping(self) -> Iterator[None]:
         wrapper, static = self.wrapper, self.wrapper.static_graph
-        # Either would exchange messages within a pass, which a process without a share misses.
+        # Either would exchange messages within a pass, which a process without images misses.
         wrapper.require_forward_param_sync = wrapper.static_graph = False
         try:
             with wrapper.no_sync():
@@ -82,14 +82,14 @@ class Replicas(Peers):
         finally:
             wrapper.static_graph = static
 
-    def share_buffers(self, model: nn.Module) -> None:
+    def broadcast_buffers(self, model: nn.Module) -> None:
         if self.wrapper.broadcast_buffers:
-            super().share_buffers(model)
+            super().broadcast_buffers(model)
 
-    def seed_alike(self, device: torch.device, step: int) -> None:
+    def sync_seed(self, device: torch.device, step: int) -> None:
         if self._seed is None:
             own = torch.tensor(torch.initial_seed() % 2**31, device=device)
-            self._seed = int(self._from_first(own))
+            self._seed = int(self._broadcast(own))
         seed = hash((self._seed, step)) % 2**63
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":

@@ -21,7 +21,7 @@ def with_advice(reason: str) -> str:
     return f"{reason} The same command goes on from the last checkpoint."
 
 
-class Watch:
+class Heartbeat:
     """Ends this process if another has failed, wherever its main thread may be stuck.
 
     Each process counts up in torch's key-value store, and follows the count of the next one.

@@ -8,7 +8,7 @@ from ...utils.logs import log
 from ..store.warning_file import stored_warnings
 
 
-class Relay:
+class WarningPrinter:
     """Shows each text once, except those in `known`, and counts the runs that gave it."""
 
     def __init__(self, known: Collection[str] = ()) -> None:

@@ -10,15 +10,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...models.core.phase import Phase, SinglePass, TaskData
+from ...models.core.phase import Phase, SinglePass
 from ...models.core.step import StepContext
+from ...models.core.task_data import TaskData
 from ...utils.data import Batch, Samples
 from ...utils.data.samples import RawBatch, Request, Source
 from ...utils.data.transform import DRAWS, Transform
+from ...utils.distributed import process_group
 from ...utils.errors import InputError
 from ...utils.modes import kept_modes
 from ...utils.seeding import generator
-from ...utils.team import team
 from .context import RunContext
 
 
@@ -64,7 +65,7 @@ def vector_samples(vectors: Tensor, labels: Tensor) -> Samples:
 
 
 @dataclass
-class Feed:
+class PhaseLoader:
     """Serves one phase. A batch depends on `name` and on its position alone."""
 
     phase: Phase
@@ -175,7 +176,7 @@ class Feed:
         return Batch(self._image_transform(raw.pixels, raw.draws), raw.labels)
 
 
-def phase_feed(run: RunContext, phase: Phase, data: TaskData) -> Feed:
+def phase_loader(run: RunContext, phase: Phase, data: TaskData) -> PhaseLoader:
     """Choose the phase's images or vectors. Images that were chosen before a stop are kept."""
     current, features = run.progress.current, phase.features
 
@@ -187,10 +188,12 @@ def phase_feed(run: RunContext, phase: Phase, data: TaskData) -> Feed:
 
     if not features and current.rows is None:
         chosen = run.call("samples", phase.samples or run.learner.training_samples, data)
-        current.rows = team().from_first(chosen.rows)
+        current.rows = process_group().broadcast(chosen.rows)
     samples = vectors(0) if features else data.select(torch.as_tensor(current.rows))
     balanced = run.config.settings.sampler == "balanced"
-    return Feed(phase, samples, data, run.name(), balanced, vectors if phase.redraw else None)
+    return PhaseLoader(
+        phase, samples, data, run.name(), balanced, vectors if phase.redraw else None
+    )
 
 
 def _as_part(raw: RawBatch, request: Request) -> BatchPart:

@@ -29,7 +29,7 @@ class Kind(IntEnum):
     BENCHMARK = 4
 
 
-class Facet(NamedTuple):
+class AxisValue(NamedTuple):
     """A group's place on one axis: the value as the user wrote it, and as a reader sees it."""
 
     value: Any
@@ -52,18 +52,18 @@ def kind_of(keys: Iterable[str]) -> Kind:
     return Kind.OTHER
 
 
-class Facets:
+class Axes:
     """Every group's place on every axis. No two groups of a benchmark have the same places."""
 
     def __init__(self, groups: list[Group], contexts: Mapping[Path, str] | None = None) -> None:
         self.groups = groups = sorted(groups, key=lambda group: group.position)
-        self.of: dict[Group, dict[str, Facet]] = {group: {} for group in groups}
+        self.of: dict[Group, dict[str, AxisValue]] = {group: {} for group in groups}
         self.kinds: dict[str, Kind] = {}
         shared = len({frozenset(group.labels) for group in groups}) == 1
         #: The sweep's axes, if all groups have the same ones.
         self.axes = list(groups[0].labels) if shared else []
         #: The keys outside those axes that tell the sweep's launches apart.
-        self.strays: set[str] = set()
+        self.launch_keys: set[str] = set()
         if self.axes:
             self._read_axes()
             self._separate_launches(contexts or {})
@@ -82,7 +82,7 @@ class Facets:
         for group in self.groups if groups is None else groups:
             if key in group.values and key not in self.of[group]:
                 value = group.values[key]
-                self.of[group][key] = Facet(value, setting_name(key, value))
+                self.of[group][key] = AxisValue(value, setting_name(key, value))
 
     def changed_along(self, axis: str) -> set[str]:
         """Return the keys that differ between groups that only this axis of the sweep separates."""
@@ -107,9 +107,9 @@ class Facets:
             texts[bearer] += "" if "our variant" in texts[bearer] else mark
         return ", ".join(filter(None, (text for axis, text in texts.items() if axis in wanted)))
 
-    def describe_strays(self, group: Group) -> str:
+    def describe_launch(self, group: Group) -> str:
         own = self.of[group]
-        return describe({key: facet.value for key, facet in own.items() if key in self.strays})
+        return describe({key: facet.value for key, facet in own.items() if key in self.launch_keys})
 
     def heading(self, axes: list[str]) -> str:
         """Say what these axes vary."""
@@ -120,7 +120,7 @@ class Facets:
         names = dict.fromkeys(words.get(self.kinds[axis], axis_name(axis)) for axis in order)
         return ", ".join(names) if len(names) <= 2 else "Setting"
 
-    def _rank(self, axis: str, facet: Facet) -> tuple[bool, bool]:
+    def _rank(self, axis: str, facet: AxisValue) -> tuple[bool, bool]:
         """Learners come first, and names before options."""
         return self.kinds[axis] != Kind.LEARNER, "=" in facet.text and not facet.named
 
@@ -131,9 +131,9 @@ class Facets:
             for group in self.groups:
                 value = group.labels[axis]
                 if named:
-                    self.of[group][axis] = Facet(value, _group_name(group, axis), True)
+                    self.of[group][axis] = AxisValue(value, _group_name(group, axis), True)
                 elif not _lacks(group, axis):
-                    self.of[group][axis] = Facet(value, setting_name(axis, value))
+                    self.of[group][axis] = AxisValue(value, setting_name(axis, value))
         for key, kind in (("model_name", Kind.LEARNER), ("optimizer.name", Kind.OPTIMIZER)):
             stated = key in self.axes or key.partition(".")[0] in self.axes
             spelled = any(
@@ -147,8 +147,8 @@ class Facets:
                 self.kinds[key] = kind
 
     @staticmethod
-    def _name(group: Group, key: str) -> Facet:
-        return Facet(group.values[key], setting_name(key, group.values[key]))
+    def _name(group: Group, key: str) -> AxisValue:
+        return AxisValue(group.values[key], setting_name(key, group.values[key]))
 
     def _separate_launches(self, contexts: Mapping[Path, str]) -> None:
         """Add the keys in which launches differ, such as a smoke test's and the real one."""
@@ -160,14 +160,16 @@ class Facets:
             launches.setdefault((context, seen[place]), []).append(group)
         swept = {key: set(varying([g.changed for g in some])) for key, some in launches.items()}
         explained = set().union(*swept.values())
-        strays = [key for key in varying([g.changed for g in self.groups]) if key not in explained]
+        launch_keys = [
+            key for key in varying([g.changed for g in self.groups]) if key not in explained
+        ]
         for namesakes in partition(self.groups, lambda group: digest(_as_written(group))).values():
-            strays += varying([group.changed for group in namesakes])
+            launch_keys += varying([group.changed for group in namesakes])
         stated = {key for group in self.groups for key in flatten(group.labels)}
         stated |= {"optimizer.name"} if "optimizer" in self.axes else set()
-        for key in dict.fromkeys(strays):
+        for key in dict.fromkeys(launch_keys):
             if key not in stated:
-                self.strays.add(key)
+                self.launch_keys.add(key)
                 for launch, members in launches.items():
                     self.add_key(key, [] if key in swept[launch] else members)
 
@@ -177,8 +179,8 @@ class Facets:
         for group in self.groups:
             for key in group.optimizer_keys:
                 self.add_key(f"optimizer.{key}", [group])
-        for rivals in partition(self.groups, lambda g: (g.benchmark, g.learner)).values():
-            for key in varying([group.changed for group in rivals]):
+        for same_learner in partition(self.groups, lambda g: (g.benchmark, g.learner)).values():
+            for key in varying([group.changed for group in same_learner]):
                 if key.partition(".")[0] not in ("optimizer", *INCIDENTAL):
                     self.add_key(key)
 
@@ -189,21 +191,21 @@ class Facets:
 
         for alike in twins():
             for key in varying([group.changed for group in alike]):
-                self.strays |= {key} - {*self.axes}
+                self.launch_keys |= {key} - {*self.axes}
                 # The latest launch's group is the one that the sweep's own name stands for.
                 self.add_key(key, alike[1:] if launched else alike)
         for group in (group for alike in twins() for group in alike):
             self.kinds["variant"] = Kind.OTHER
-            self.of[group]["variant"] = Facet(group.variant, group.variant)
+            self.of[group]["variant"] = AxisValue(group.variant, group.variant)
 
     def _separate_data(self) -> None:
         """Keep a sweep's runs apart if its images changed between them."""
         for alike in partition(self.groups, lambda group: digest(group.dataset)).values():
             if self.axes and len({group.data for group in alike if group.data}) > 1:
-                self.strays.add("data")
+                self.launch_keys.add("data")
                 self.kinds["data"] = Kind.BENCHMARK
                 for group in (group for group in alike if group.data):
-                    self.of[group]["data"] = Facet(f"{group.data:.6}", f"data {group.data:.6}")
+                    self.of[group]["data"] = AxisValue(f"{group.data:.6}", f"data {group.data:.6}")
 
 
 def _as_written(group: Group) -> dict[str, str]:

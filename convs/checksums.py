@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 
-def marks(model: nn.Module) -> dict[str, int]:
+def weight_checksums(model: nn.Module) -> dict[str, int]:
     """Sum each tensor's bits as whole numbers, which gives one answer on any device."""
     tensors = dict(chain(model.named_parameters(), model.named_buffers()))
     sums = [
@@ -18,15 +18,17 @@ def marks(model: nn.Module) -> dict[str, int]:
     return found | {f"a hook on {name}": 0 for name in hooked}
 
 
-def seal(model: nn.Module, *_: Any) -> None:
+def record_checksums(model: nn.Module, *_: Any) -> None:
     """Note the weights as they are now, and again whenever a state is loaded into them."""
-    if "seal" not in vars(model):
-        model.register_load_state_dict_post_hook(seal)
-    vars(model)["seal"] = marks(model)
+    if "checksums" not in vars(model):
+        model.register_load_state_dict_post_hook(record_checksums)
+    vars(model)["checksums"] = weight_checksums(model)
 
 
-def changes(model: nn.Module) -> list[str]:
-    """Name the tensors and hooks that a sealed model has gained, or that differ."""
-    if (sealed := vars(model).get("seal")) is None:
+def changed_weights(model: nn.Module) -> list[str]:
+    """Name the tensors and hooks that differ from the recorded ones, or are new."""
+    if (recorded := vars(model).get("checksums")) is None:
         return []
-    return [name for name, mark in marks(model).items() if sealed.get(name) != mark]
+    return [
+        name for name, checksum in weight_checksums(model).items() if recorded.get(name) != checksum
+    ]

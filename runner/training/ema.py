@@ -1,4 +1,4 @@
-"""The learner as the loop drives it: alone, or with a twin that averages its weights."""
+"""The learner as the loop drives it: alone, or with an EMA model that averages its weights."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,29 +9,30 @@ import torch
 from ...models.core.base import Learner
 from ...models.core.exemplars import ExemplarLearner, class_means
 from ...models.core.network import infer
-from ...models.core.phase import Fit, Phase, TaskData
+from ...models.core.phase import Fit, Phase
 from ...models.core.state import begin_task, learner_state, place_attributes, restore_learner
+from ...models.core.task_data import TaskData
 from ...optimizers import WeightAverage
 from ...utils.data import Task
 from ...utils.modes import kept_modes
 from ...utils.seeding import private_randomness
-from .team.agreement import keep_alike
+from .distributed.sync import sync_learner
 
 Hook = Callable[..., Any]
 
 
-class Trainee:
+class Learners:
     def __init__(self, learner: Learner, device: torch.device) -> None:
         self.learner, self.device = learner, device
         #: The learner that is evaluated.
-        self.tested = learner
+        self.evaluated = learner
         self.all = [learner]
 
     def begin(self, task: Task) -> None:
         for each in self.all:
             with private_randomness(self.device):
                 begin_task(each, task, self.device)
-            keep_alike(each)
+            sync_learner(each)
 
     def phases(self) -> Sequence[Phase | Fit]:
         return self.learner.phases()
@@ -49,11 +50,11 @@ class Trainee:
     def remember(self, data: TaskData) -> None:
         self.learner.remember(data)
 
-    def settle(self) -> None:
+    def sync(self) -> None:
         """Put what a hook has made on the device, and make it the same in all processes."""
         for each in self.all:
             place_attributes(each, self.device)
-            keep_alike(each)
+            sync_learner(each)
 
     def state(self) -> dict[str, Any]:
         return learner_state(self.learner)
@@ -62,73 +63,73 @@ class Trainee:
         restore_learner(self.learner, tasks, state, self.device)
 
 
-class Averaged(Trainee):
-    """The twin grows and is post-processed like the learner, but takes no step of its own.
+class LearnersWithEMA(Learners):
+    """The EMA model grows and is post-processed like the learner, but takes no step of its own.
 
     Its weights follow the learner's as a running average, and it is the one that is evaluated.
     """
 
-    def __init__(self, learner: Learner, twin: Learner, decay: float, device: torch.device) -> None:
+    def __init__(self, learner: Learner, ema: Learner, decay: float, device: torch.device) -> None:
         super().__init__(learner, device)
-        self.tested, self.all, self._decay = twin, [learner, twin], decay
-        self._twins: dict[Any, Phase] = {}
+        self.evaluated, self.all, self._decay = ema, [learner, ema], decay
+        self._ema_phases: dict[Any, Phase] = {}
 
     def phases(self) -> Sequence[Phase | Fit]:
-        """Return the learner's phases, with hooks that also run the twin's."""
-        self._twins = {}
-        return [*map(self._joined, self.learner.phases(), self.tested.phases())]
+        """Return the learner's phases, with hooks that also run the EMA model's."""
+        self._ema_phases = {}
+        return [*map(self._joined, self.learner.phases(), self.evaluated.phases())]
 
-    def _joined(self, own: Any, twin: Any) -> Phase | Fit:
+    def _joined(self, own: Any, ema: Any) -> Phase | Fit:
         if isinstance(own, Fit):
-            return replace(own, compute=self._both(own.compute, twin.compute))
+            return replace(own, compute=self._both(own.compute, ema.compute))
 
-        def twins_after_step(*arguments: Any) -> None:
-            with kept_modes(twin.model):
-                twin.after_step(*arguments)
+        def ema_after_step(*arguments: Any) -> None:
+            with kept_modes(ema.model):
+                ema.after_step(*arguments)
 
-        self._twins[own.name, own.model] = twin
+        self._ema_phases[own.name, own.model] = ema
         choices = (
             own.samples or self.learner.training_samples,
-            twin.samples or self.tested.training_samples,
+            ema.samples or self.evaluated.training_samples,
         )
         return replace(
             own,
             samples=self._both(*choices),
-            features=own.features and self._both(own.features, twin.features),
-            after_step=own.after_step and self._both(own.after_step, twins_after_step),
-            after=own.after and self._both(own.after, twin.after),
+            features=own.features and self._both(own.features, ema.features),
+            after_step=own.after_step and self._both(own.after_step, ema_after_step),
+            after=own.after and self._both(own.after, ema.after),
         )
 
-    def _both(self, own: Hook, twins: Hook) -> Hook:
+    def _both(self, own: Hook, emas: Hook) -> Hook:
         def both(*arguments: Any) -> Any:
             with private_randomness(self.device):  # Both draw the same numbers.
-                twins(*arguments)
+                emas(*arguments)
             return own(*arguments)
 
         return both
 
     def copies(self, phase: Phase) -> list[Phase]:
-        return [phase, replace(self._twins[phase.name, phase.model], schedule=phase.schedule)]
+        return [phase, replace(self._ema_phases[phase.name, phase.model], schedule=phase.schedule)]
 
     def average_of(self, phase: Phase) -> WeightAverage:
-        (twin := self.copies(phase)[-1]).enter(self.tested)
-        return WeightAverage(twin.model, phase.model, self._decay)
+        (ema := self.copies(phase)[-1]).enter(self.evaluated)
+        return WeightAverage(ema.model, phase.model, self._decay)
 
     def after_task(self, data: TaskData) -> None:
-        self._both(self.learner.after_task, self.tested.after_task)(data)
+        self._both(self.learner.after_task, self.evaluated.after_task)(data)
 
     def remember(self, data: TaskData) -> None:
-        """Give the twin the learner's exemplars, so that averaging stores no further image."""
-        learner, twin = self.learner, self.tested
-        self._both(learner.remember, twin.remember)(data)
-        if isinstance(twin, ExemplarLearner) and isinstance(learner, ExemplarLearner):
-            twin.exemplars = list(learner.exemplars)
-            if twin.class_means is not None and (memory := twin.memory(data)):
-                twin.class_means = class_means(memory, infer(twin.network, memory)[1])
+        """Give the EMA model the learner's exemplars, so that it stores no further image."""
+        learner, ema = self.learner, self.evaluated
+        self._both(learner.remember, ema.remember)(data)
+        if isinstance(ema, ExemplarLearner) and isinstance(learner, ExemplarLearner):
+            ema.exemplars = list(learner.exemplars)
+            if ema.class_means is not None and (memory := ema.memory(data)):
+                ema.class_means = class_means(memory, infer(ema.network, memory)[1])
 
     def state(self) -> dict[str, Any]:
-        return super().state() | {"average": learner_state(self.tested)}
+        return super().state() | {"average": learner_state(self.evaluated)}
 
     def restore(self, tasks: list[Task], state: dict[str, Any]) -> None:
         super().restore(tasks, state)
-        restore_learner(self.tested, tasks, state.get("average", state), self.device)
+        restore_learner(self.evaluated, tasks, state.get("average", state), self.device)

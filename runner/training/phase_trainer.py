@@ -9,42 +9,42 @@ from torch import Tensor
 
 from ...models.core.step import training
 from ...optimizers import NoSecondDerivative, RuleOptimizer, refresh_statistics
-from ...optimizers.peers import Peers
+from ...optimizers.distributed import Communicator
 from ...utils.data.samples import RawBatch
+from ...utils.distributed import process_group
 from ...utils.errors import FladError, InputError
 from ...utils.modes import kept_modes
-from ...utils.team import team
 from ..store import migrate
 from .context import RunContext
 from .device.compilation import phase_pixel_passes, should_compile
 from .device.cuda_graph import GraphedStep
 from .device.setup import tuned_for_shapes
-from .feed import Feed, HookedBatch, whole_size
+from .distributed.micro_batch_check import choose_split
+from .loader import HookedBatch, PhaseLoader, whole_size
 from .plan import PlannedPhase
 from .step import Step
-from .team.additivity import choose_split
 
 
-class Descent:
+class PhaseTrainer:
     """Takes a phase from wherever the run's progress stands to its last step."""
 
-    def __init__(self, run: RunContext, feed: Feed, plan: PlannedPhase) -> None:
-        self._run, self._feed, self._plan = run, feed, plan
-        self._phase, self._current = feed.phase, run.progress.current
+    def __init__(self, run: RunContext, loader: PhaseLoader, plan: PlannedPhase) -> None:
+        self._run, self._loader, self._plan = run, loader, plan
+        self._phase, self._current = loader.phase, run.progress.current
         self._optimizer = self._make_optimizer()
 
     def train(self) -> dict[str, Any]:
         """Return the phase's record."""
-        run, feed, plan, choice = self._run, self._feed, self._plan, self._run.config.optimizer
-        pixels = phase_pixel_passes(plan, choice.rule, run.scenario.layout.framing)
+        run, loader, plan, choice = self._run, self._loader, self._plan, self._run.config.optimizer
+        pixels = phase_pixel_passes(plan, choice.rule, run.scenario.layout.input_format)
         phase = self._phase
         compiled = should_compile(run.config.settings.compile, phase.model, pixels, run.device)
         eager = self._make_step(compiled)
         graphed = run.device.type == "cuda" and run.config.machine.cuda_graph
-        step, batches = GraphedStep(eager) if graphed else eager, feed.steps(self._current.step)
+        step, batches = GraphedStep(eager) if graphed else eager, loader.steps(self._current.step)
         try:
             with training(phase.parameters()), tuned_for_shapes(not phase.varying_shapes):
-                for epoch, end in enumerate(feed.starts[1:], 1):
+                for epoch, end in enumerate(loader.starts[1:], 1):
                     if self._current.step < end:
                         self._train_epoch(step, batches, end)
                         self._finish_epoch(epoch)
@@ -53,7 +53,7 @@ class Descent:
         except NoSecondDerivative as error:
             raise InputError(f"Phase {plan.name} has no Hessian: {error}.") from None
         run.learner.zero_grad(set_to_none=True)
-        run.trainee.settle()
+        run.learners.sync()
         tally = self._optimizer.tally
         return plan.record(self._current) | {
             "optimizer": choice.options.name if plan.sharp_steps else choice.options.base,
@@ -70,8 +70,12 @@ class Descent:
         run, phase, plan, current = self._run, self._phase, self._plan, self._current
         choice = run.config.optimizer
         optimizer = choice.build(phase.model, phase.enter(run.learner), phase.schedule)
-        optimizer.average = run.trainee.average_of(phase)
-        optimizer.peers = Peers(team().tensor_group(run.device)) if team().size > 1 else None
+        optimizer.average = run.learners.average_of(phase)
+        optimizer.communicator = (
+            Communicator(process_group().tensor_group(run.device))
+            if process_group().world_size > 1
+            else None
+        )
         if current.optimizer:
             passes = plan.passes_before(current.step, choice.rule.passes)
             stored = migrate.optimizer(current.optimizer, plan.sharp_before(current.step), passes)
@@ -81,19 +85,19 @@ class Descent:
         return optimizer
 
     def _make_step(self, compiled: bool) -> Step:
-        feed, current, config = self._feed, self._current, self._run.config
-        split = choose_split(self._run, feed, self._plan)
-        feed.part = split.own_images if split else None
-        spare = feed.spare("fresh", lambda: current.step, current.fresh_batches)
+        loader, current, config = self._loader, self._current, self._run.config
+        split = choose_split(self._run, loader, self._plan)
+        loader.part = split.own_images if split else None
+        spare = loader.spare("fresh", lambda: current.step, current.fresh_batches)
 
         def fresh() -> RawBatch:
             current.fresh_batches += 1
             return next(spare)
 
         return Step(
-            feed.phase,
+            loader.phase,
             self._optimizer,
-            feed.transform,
+            loader.transform,
             config.settings.precision == "bf16",
             compiled,
             fresh,
@@ -104,12 +108,12 @@ class Descent:
 
     def _refresh_statistics(self, step: Step) -> int:
         """Fit BatchNorm to the weights in one epoch of forward passes, and return their number."""
-        feed = self._feed
-        count, passes = math.ceil(len(feed.samples) / step.phase.schedule.batch_size), 0
-        for each in map(step.for_phase, self._run.trainee.copies(self._phase)):
+        loader = self._loader
+        count, passes = math.ceil(len(loader.samples) / step.phase.schedule.batch_size), 0
+        for each in map(step.for_phase, self._run.learners.copies(self._phase)):
             self._run.seed("refresh")
             # Full batches, so that each has the same weight in the mean.
-            batches = feed.spare("refresh", lambda: feed.starts[-1] - 1, 0, count)
+            batches = loader.spare("refresh", lambda: loader.starts[-1] - 1, 0, count)
             passes += refresh_statistics(each.phase.model, batches, each.forward)
         return passes
 
@@ -125,7 +129,7 @@ class Descent:
                 run.notify(lambda observer: observer.before_step(run.view), watching)
                 started += run.clocks() - paused
             if current.step == first or phase.schedule.by_step:
-                self._follow_schedule(self._feed.epoch_at(current.step))
+                self._follow_schedule(self._loader.epoch_at(current.step))
             self._optimizer.sharp, raw = current.step in sharp, next(batches)
             run.seed("step", current.step)
             total.add_(step(raw), alpha=(images := whole_size(raw)))
@@ -158,9 +162,9 @@ class Descent:
         self._optimizer.scale_rho(self._run.config.optimizer.rho_factor(schedule.position(epoch)))
 
     def _finish_epoch(self, epoch: int) -> None:
-        run, phase, current = self._run, self._run.trainee.copies(self._phase)[-1], self._current
+        run, phase, current = self._run, self._run.learners.copies(self._phase)[-1], self._current
         if phase.has_hooks:
-            run.trainee.settle()
+            run.learners.sync()
         loss = current.last_loss = current.loss_sum / current.loss_count
         if not math.isfinite(loss):
             raise FladError(

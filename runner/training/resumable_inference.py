@@ -22,7 +22,7 @@ _LONG_SECONDS = 10
 Outputs = list[tuple[Tensor, Tensor]]
 
 
-class LongPasses:
+class ResumableInference:
     """Keeps the outputs of `infer` in `folder`, so that a resumed run need not compute them again.
 
     A pass is known by its name, its number under that name, its images and its network's weights.

@@ -1,0 +1,1 @@
+"""Cutting batches into micro-batches, and keeping several processes together."""

@@ -1,1 +1,0 @@
-"""Cutting batches into shares, and keeping several processes together."""
