@@ -1,11 +1,12 @@
-"""Rewrite the marked blocks of docs/results.md, and their pictures, from exps/flad/measured/."""
+"""Rewrite the marked blocks of the results page and the README from exps/flad/measured/."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from itertools import compress
 
-from claims import FULL, MINI, RULES, claims, verdict
+import table1_grid
+from claims import MINI, RULES, claims, verdict
 from scenario_tables import PERMUTED, SPLIT, published_rows, rule_rows
 from studies import PRESETS, ROOT, gap, groups, pooled_gap, row, study
 
@@ -25,8 +26,10 @@ from flad.utils.files import write_atomically
 from flad.utils.plotting import figure_bytes
 
 PAGE = ROOT / "docs" / "results.md"
+PAGES = (PAGE, ROOT / "README.md")
 ABLATIONS = ("directions", "rho", "gamma", "decomposition", "transition", "period")
-SHORT = "../short_methods"
+SHORT, PRETRAINED = "../short_methods", "../pretrained/all_learners"
+DEFAULTS = ("radius", "backbone_rate", "rules_cifar", "rules_mnist", "bic")
 _BLOCK = re.compile(r"(<!-- from the records: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -78,29 +81,41 @@ def time_ratio(group: Group, base: Group | None) -> str:
     return ratio(group, base, "processor_seconds") if alike else ""
 
 
-def against_sgd(preset: str, whole: bool = True) -> str:
+def against_sgd(preset: str) -> str:
     """Tabulate a study on noisy MNIST, whose baseline is the same SGD runs for all."""
     sgd, rows = row(RULES, "SGD"), []
     for group in groups(preset):
         gain = "" if sgd and group.identity == sgd.identity else difference(gap(group, sgd))
-        more = mean(group.spread("acc")), ratio(group, sgd, "passes"), time_ratio(group, sgd)
-        rows.append([name(group), mean(group.spread("aaa")), gain, *more * whole])
-    head = ["", "AAA", "AAA − SGD's", *(["Acc", "Passes ÷ SGD's", "Time ÷ SGD's"] if whole else [])]
+        cost = ratio(group, sgd, "passes"), time_ratio(group, sgd)
+        rows.append([name(group), mean(group.spread("aaa")), gain, *cost])
+    head = ["", "AAA", "AAA − SGD's", "Passes ÷ SGD's", "Time ÷ SGD's"]
     return progress(preset) + table(head, rows)
 
 
-def ablation(short: str) -> str:
-    preset = f"noisy_mnist/{short}"
-    picture = f"\n![Accuracy in the study {short}](images/noisy-mnist-{short}.png)\n"
-    return against_sgd(preset, whole=False) + picture * is_whole(preset)
+def table1() -> str:
+    return f"{table(table1_grid.header(), table1_grid.rows())}\n{table1_grid.coverage()}\n"
 
 
-def length() -> str:
-    preset = "noisy_mnist/length"
-    rows = [
-        [g.marked(str(g.labels["epoch_scale"])), mean(g.spread("val_aaa"))] for g in groups(preset)
-    ]
-    return progress(preset) + table(["`epoch_scale`", "Validation AAA"], rows)
+def validation(preset: str) -> str:
+    """Tabulate a study of defaults, which is scored on held-out training images."""
+    rows = []
+    for group in groups(preset):
+        title = ", ".join(filter(None, [group.place.block, group.place.name]))
+        figures = (mean(group.spread(key)) for key in ("val_aaa", "val_acc"))
+        rows.append([title, *figures])
+    return progress(preset) + table(["", "Validation AAA", "Validation Acc"], rows)
+
+
+def pretrained() -> str:
+    def figures(group: Group) -> list[str]:
+        (results,) = group.finished.values()
+        return [
+            group.marked(group.labels["method"]),
+            *(f"{results[k]:.1f}" for k in ("aaa", "acc")),
+        ]
+
+    rows = sorted(map(figures, groups(PRETRAINED)), key=lambda cells: -float(cells[2]))
+    return progress(PRETRAINED) + table(["Learner", "AAA", "Acc"], rows)
 
 
 def flatness() -> str:
@@ -142,32 +157,30 @@ def mini() -> str:
 
 @cache
 def full_size() -> ComparisonReport:
-    return comparison_report(recorded_runs(PRESETS / "measured" / "full_size.jsonl"), bundled())
+    runs = recorded_runs(PRESETS / "measured" / "full_size.jsonl")
+    return comparison_report([run for run in runs if run.results], bundled())
 
 
-def ledger_block() -> str:
-    """Give the ledger's first table, which has the verdicts. Its picture has the curves."""
+def published() -> str:
+    """Give the comparison's first table, which has the verdicts. Its picture has the curves."""
     found = full_size().tables[0]
     picture = "![Our accuracy after each task, beside published ones](images/published.png)"
     alike = (not each.match.departures for each in full_size().comparisons)
     rows = [cells[:-1] for cells in compress(found.rows, alike)]
-    return f"{progress(FULL)}{table(found.header[:-1], rows)}\n{picture}\n"
+    return f"{table(found.header[:-1], rows)}\n{picture}\n"
 
 
 def methods(preset: str) -> str:
-    """Tabulate the short run of each method, with its gain over Finetune in the same setting."""
-    finetune, rows = row(preset, "finetune"), []
+    """Tabulate the short run of each method."""
+    rows = []
     for group in groups(preset):
         (results,) = group.finished.values()
-        labels = [str(value) for key, value in group.labels.items() if key != "model_name"]
-        title = group.marked(", ".join([proper("model_name", group.learner), *labels]))
+        title = group.marked(proper("model_name", group.learner))
         curves = (", ".join(f"{v:.1f}" for v in results[key]) for key in ("top1", "new_top1"))
-        nearest = f"{results['nme_acc']:.1f}" if results.get("nme_acc") else ""
-        gain = gap(group, finetune) if group.learner != "finetune" else None
-        shown = [f"{gain.mean:+.1f}" if gain else ""] if finetune else []
-        rows.append([title, *curves, nearest, f"{results['aaa']:.1f}", *shown])
-    head = ["", "Top-1 after each task", "On the task's own classes", "Last nearest mean", "AAA"]
-    return progress(preset) + table(head + (["Minus Finetune's"] if finetune else []), rows)
+        rows.append([title, *curves])
+    return progress(preset) + table(
+        ["", "Top-1 after each task", "On the task's own classes"], rows
+    )
 
 
 def claims_table() -> str:
@@ -176,7 +189,7 @@ def claims_table() -> str:
 
 
 def advice() -> str:
-    pairs = ("SGD, short", "FLAD"), ("LookSAM", "SGD, short"), ("FLAD, period 8", "FLAD")
+    pairs = ("SGD, short", "FLAD"), ("LookSAM, α=0.7", "SGD, short"), ("FLAD, period 8", "FLAD")
     rows = [[f"{a} − {b}", difference(gap(row(RULES, a), row(RULES, b)))] for a, b in pairs]
     wider = gap(row("noisy_mnist/rho", 0.5), row(RULES, "SGD, short"))
     rows.append(["FLAD, ρ=0.5 (picked on test data) − SGD, short", difference(wider)])
@@ -197,14 +210,15 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "claims": claims_table,
     "advice": advice,
     "rules": partial(against_sgd, RULES),
-    "length": length,
+    "table1": table1,
+    "pretrained": pretrained,
     "flatness": flatness,
     "mini": mini,
-    "ledger": ledger_block,
+    "published": published,
     "scenarios": scenarios,
     "scenario-rules": scenario_rules,
     "methods": partial(methods, SHORT),
-    **{short: partial(ablation, short) for short in ABLATIONS},
+    **{short: partial(validation, f"../defaults/{short}") for short in DEFAULTS},
 }
 
 
@@ -226,7 +240,8 @@ def drawings() -> dict[str, Drawing]:
 
 
 def main() -> None:
-    PAGE.write_text(rewritten(PAGE.read_text("utf-8")), "utf-8")
+    for page in PAGES:
+        page.write_text(rewritten(page.read_text("utf-8")), "utf-8")
     for stem, drawing in drawings().items():
         path = PAGE.parent / "images" / f"{stem}.png"
         write_atomically(path, figure_bytes(drawing.draw(), dpi=150))

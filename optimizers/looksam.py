@@ -19,10 +19,11 @@ class LookSAM(Rule):
     """
 
     replayable = True
+    former_defaults = {"alpha": 0.7}
 
     rho: Radius = 0.2
     period: int = Field(5, ge=1, description="A SAM step on every n-th step; 1 is SAM.")
-    alpha: float = Field(0.7, ge=0, description="Weight α of the reused part. On CIFAR, try 0.1.")
+    alpha: float = Field(0.1, ge=0, description="Weight α of the reused part.")
 
     @property
     def passes(self) -> Passes:

@@ -116,6 +116,17 @@ def reference_page() -> str:
     opening = (
         "# Config reference\n\nGenerated from the option types by `make reference`. "
         "[Configuration](configuration.md) explains files and overrides.\n"
-        "Where a default follows names, only those learners, rules or data sets have the key."
+        "Where a default follows names, only those learners, rules or data sets have the key.\n\n"
+        "Some defaults follow from other keys, and `--dry-run` prints the ones that a run gets:\n\n"
+        "| With | These defaults change |\n|---|---|\n"
+        "| A learner that has its own base, such as Adam | `optimizer.name` and `optimizer.base`, "
+        "and for some `optimizer.momentum`, `optimizer.rho` or `optimizer.backbone_lr_scale` |\n"
+        "| Another base, or pretrained weights | [The learning rates]"
+        "(configuration.md#learning-rates) |\n"
+        "| Pretrained weights | Each radius, and the `gamma` of FLAD and GAM, is a tenth. |\n"
+        "| A timm backbone | Your own images get its `image_size`. Without its published weights, "
+        "`timm_resize` is `bilinear`. |\n"
+        '| `"precision": "bf16"` | `bf16_inference` is true. |\n'
+        "| The data set `vtab` | `shuffle` is false. |"
     )
     return "\n\n".join([opening, *(_table(title, models) for title, models in sections.items())])

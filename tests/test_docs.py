@@ -102,8 +102,9 @@ def test_the_example_optimizer_takes_the_passes_of_its_formula():
     assert results["top1"][0] > 90 and results["phases"][0]["forward_passes"] == 45
 
 
-def test_the_results_page_shows_the_records():
-    page = results_page.PAGE.read_text("utf-8")
+@pytest.mark.parametrize("path", results_page.PAGES, ids=lambda path: path.name)
+def test_the_results_page_and_the_readme_show_the_records(path):
+    page = path.read_text("utf-8")
     assert results_page.rewritten(page) == page, "Run `make results`."
 
 

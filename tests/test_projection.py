@@ -10,7 +10,7 @@ from torch.nn import functional as F
 import flad
 from flad.models import agem
 from flad.models.parts.subspace import extended
-from flad.runner.training import descent
+from flad.runner.training import phase_trainer
 from flad.runner.training.step import joined
 
 MLP = {"convnet_type": "mlp", "hidden_sizes": [16], "batch_size": 6}
@@ -22,7 +22,7 @@ OPTIMIZERS = [
 
 def each_step(monkeypatch, look):
     """Call `look(network before, network after, batch)` for every step with hooks."""
-    call = descent.Step.__call__
+    call = phase_trainer.Step.__call__
 
     def watched(step, raw):
         before, loss = copy.deepcopy(step.phase.model), call(step, raw)
@@ -30,7 +30,7 @@ def each_step(monkeypatch, look):
             look(before, step.phase.model, raw.context.batch)
         return loss
 
-    monkeypatch.setattr(descent.Step, "__call__", watched)
+    monkeypatch.setattr(phase_trainer.Step, "__call__", watched)
 
 
 def weights(network):

@@ -312,4 +312,4 @@ def test_stale_runs_are_marked_and_superseded_ones_left_out(monkeypatch):
         monkeypatch, "runner/training/phase_trainer.py", "count += images", "count += 2 * images"
     )
     text, (row,) = report()
-    assert "(n=1) [STALE]" in text and "descent.py)" in text and row["stale"] == "True"
+    assert "(n=1) [STALE]" in text and "phase_trainer.py)" in text and row["stale"] == "True"

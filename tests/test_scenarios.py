@@ -16,7 +16,7 @@ from flad.analysis.metrics import forward_transfer
 from flad.models import LEARNERS, infer
 from flad.runner.config import load_config
 from flad.runner.config.plugins import load_learners
-from flad.runner.training import descent, evaluation
+from flad.runner.training import evaluation, phase_trainer
 from flad.runner.training.extension import load_data
 from flad.runner.training.observers import Observer
 from flad.runner.training.plan import plan_run
@@ -244,7 +244,7 @@ def test_ewc_keeps_an_earlier_domain_by_the_mean_of_the_domains_fishers():
 
 
 def test_a_single_pass_shows_each_image_once_while_all_schedules_move_by_step(monkeypatch):
-    steps, call = [], descent.Step.__call__
+    steps, call = [], phase_trainer.Step.__call__
 
     def watched(step, raw):
         optimizer = step.optimizer
@@ -252,7 +252,7 @@ def test_a_single_pass_shows_each_image_once_while_all_schedules_move_by_step(mo
         steps.append((*state, raw.pixels))
         return call(step, raw)
 
-    monkeypatch.setattr(descent.Step, "__call__", watched)
+    monkeypatch.setattr(phase_trainer.Step, "__call__", watched)
     rule = {
         "name": "sam",
         "transition": 0.2,
