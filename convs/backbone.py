@@ -101,7 +101,7 @@ class FrozenBackbone(Backbone):
                 self._latest = images, self.inner(images)
         return self._latest[1]
 
-    def changes(self) -> list[str]:
+    def changed_weights(self) -> list[str]:
         return checksums.changed_weights(self.inner)
 
     def computed(self, function: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:

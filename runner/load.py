@@ -64,9 +64,10 @@ def load(
     stored, current = folder.code_version(), CodeVersion.of(config)
     # The folder's copies of the user's code have other names.
     unpaired = {name for name in stored.code.keys() ^ current.code.keys() if not is_patch(name)}
-    for change in describe_changes([n for n in stored.changed_in(current) if n not in unpaired]):
+    changed = [name for name in stored.changed_in(current) if name not in unpaired]
+    for change in describe_changes(changed):
         stale = f"Since {folder.path} was trained, {change}, so its model may answer differently."
-        if not allow_stale:
+        if not allow_stale and set(changed) - stored.incomparable():
             raise StaleRunError(f"{stale} Undo the change, or pass --allow-stale to use it anyway.")
         log.warning(stale)
     place = choose_device(parse(Machine, {"device": device}).device)

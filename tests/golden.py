@@ -20,7 +20,7 @@ FILE = DATA / "golden.json"
 #: Float64 rounding differs between processors by about 1e-13 over these steps.
 TOLERANCE = 1e-8
 load_learners()
-SLIPPED = ("beefiso", "bic", "coil", "er_ace", "rmm-foster", "rmm-icarl", "ssre")
+SLIPPED = ("beefiso", "bic", "coil", "er_ace", "rmm-foster", "rmm-icarl")
 OPTIONS = {
     "bic": {"split_ratio": 0.34},
     "foster": {"oofc": "az", "is_teacher_wa": True, "is_student_wa": True},

@@ -121,8 +121,8 @@ def test_a_share_that_raises_leaves_the_model_as_it_was():
 
 
 @pytest.mark.parametrize("wrong", [[], [(lambda: 0, 0)], [(lambda: 0, -1)], [torch.ones(())]])
-def test_shares_that_make_no_batch_are_refused(wrong):
-    with pytest.raises((TypeError, ValueError), match="share"):
+def test_weights_that_make_no_batch_are_refused(wrong):
+    with pytest.raises((TypeError, ValueError), match="micro-batch"):
         create_optimizer("sgd", Net(), lr=0.1).step(wrong)
 
 

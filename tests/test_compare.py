@@ -234,7 +234,7 @@ def test_a_stopped_run_is_recorded_until_its_whole_record_replaces_that(capsys):
     (part,) = read_records(Path("part.jsonl"))
     write_config({"base": keys, "axes": {"seed": [1993]}}, "grid.json")
     arguments = "sweep", "--config", "grid.json", "--done", "part.jsonl", "--dry-run"
-    assert "1 runs" in cli(capsys, *arguments)[1]
+    assert "1 run," in cli(capsys, *arguments)[1]
     whole = train(keys)
     assert part["results"] is None and part["unfinished"]["top1"] == whole["top1"][:1]
     Path("both.jsonl").write_text(Path("part.jsonl").read_text())
@@ -250,8 +250,8 @@ def test_the_log_shows_a_published_curve_after_each_task(monkeypatch, caplog):
     settings = " ".join(f"{key}={value}" for key, value in keys.items() if key not in own)
     theirs = f"{curve[0]} {curve[1] - 4}"
     Path("mine.csv").write_text(
-        "method,dataset,increment,memory,backbone,seed,curve,settings,source\n"
-        f"replay,digits,2,24,mlp,3,{theirs},{settings},A log\n"
+        "method,dataset,increment,tasks,memory,backbone,seed,curve,settings,source\n"
+        f"replay,digits,2,3,24,mlp,3,{theirs},{settings},A log\n"
     )
     rows = figures.read_published(Path("mine.csv"))
     monkeypatch.setattr("flad.runner.training.observers.published.bundled", lambda: rows)

@@ -63,29 +63,29 @@ def test_built_in_learners_keep_the_contract(name, monkeypatch):
             2,
             "frozen but changed",
         ),
-        ("def loss(self, b): return super().loss(b).detach()", 3, "Under sgd"),
+        ("def loss(self, b): return super().loss(b).detach()", 4, "Under sgd"),
         (
             "def after_task(self, d): self.network.head.bias += random.random()",
-            4,
+            5,
             "differs after resuming",
         ),
         (
             "def after_task(self, d): self.network.class_outputs = slice(self.task.total - 1)",
-            5,
+            6,
             "1 logits for 2",
         ),
         (
             "def feature_parts(self): return [self.other]\n"
             "    def before_task(self): super().before_task(); self.other = self.new_backbone()",
-            5,
+            6,
             "are not its features",
         ),
         (
             "def after_task(self, d): self.old = flad.frozen_copy(self.network)",
-            4,
+            5,
             "outside before_task",
         ),
-        ("def after_task(self, d): self.seen = {1, 2}", 4, "Mine.seen holds a set"),
+        ("def after_task(self, d): self.seen = {1, 2}", 5, "Mine.seen holds a set"),
     ],
 )
 def test_faulty_learners_fail_the_check_that_concerns_them(body, check, words):

@@ -149,7 +149,7 @@ def test_tiny_imagenet_in_its_official_layout():
 def test_imagenet_is_streamed_with_the_usual_transforms():
     for part in ("train", "val"):
         write_images(f"data/imagenet100/{part}", ["n1", "n2"], 2, size=40)
-    keys = {"dataset": "imagenet100", "max_classes": None, "num_workers": 0, "steps": 1}
+    keys = {"dataset": "imagenet100", "max_classes": 2, "num_workers": 0, "steps": 1}
     results = train(tiny(**keys, convnet_type="mlp", hidden_sizes=[2], image_size=16))
     assert learner_of(results).network.backbone.layers[1].in_features == 3 * 16 * 16
     assert backbone_of(**keys).stem[0].conv.kernel_size == (7, 7)

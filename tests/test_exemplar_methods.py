@@ -10,14 +10,16 @@ from scipy.optimize import linear_sum_assignment
 from torch.nn import functional as F
 
 import flad
-from flad.models import InputError, TaskData, coil, gem, infer, tagfex
+from flad.models import LEARNERS, InputError, TaskData, coil, gem, infer, tagfex
 from flad.models.beef import FusedHead
 from flad.optimizers import Derivatives, ParameterSpace, twice_differentiable
 from flad.runner.config import load_config
+from flad.runner.config.plugins import load_learners
 from flad.runner.training.loader import PhaseLoader, begin
 from flad.runner.training.plan import dry_run_phases, plan_run, plan_tasks
 from flad.utils.data.scenario import union
 
+load_learners()
 COMMON = {
     "dataset": "digits",
     "convnet_type": "resnet8",
@@ -74,7 +76,8 @@ def trained(tmp_path_factory):
 
     def case(name):
         if name not in runs:
-            results = train({"model_name": name} | COMMON | CASES[name], folder)
+            as_in_pycil = LEARNERS[name].translate_reference(COMMON | CASES[name])
+            results = train({"model_name": name} | as_in_pycil, folder)
             run = flad.load(results["folder"])
             runs[name] = results, run, run.scenario()
         results, run, scenario = runs[name]

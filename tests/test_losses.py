@@ -122,9 +122,9 @@ def test_coda_prompt_penalises_overlap_as_pilot_does():
 
 def test_bic_weighs_its_losses_as_pycil_does():
     """The first two numbers are from PyCIL f3509b8's own training steps."""
-    learner, batch = in_its_second_task("bic", known=3, split_ratio=0.5)
+    learner, batch = in_its_second_task("bic", known=3, split_ratio=0.5, double_softmax=True)
     assert learner.loss(batch._replace(constants=wave(4, 3))).item() == near(1.3886266451069849)
     batch = batch._replace(constants=wave(4, 4, shift=2))
     assert learner.correction_loss(batch).item() == near(1.4946789776604676)
-    once, _ = in_its_second_task("bic", known=3, split_ratio=0.5, double_softmax=False)
+    once, _ = in_its_second_task("bic", known=3, split_ratio=0.5)
     assert once.correction_loss(batch).item() == near(F.cross_entropy(*batch[:0:-1]).item())

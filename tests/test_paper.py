@@ -77,13 +77,14 @@ def test_any_figure_can_be_a_column_with_its_spread_and_a_learner_carries_its_ti
         values = [run[key] for run in runs]
         expected = np.mean(values), np.std(values, ddof=1), 2
         assert [cells[key][part] for part in ("mean", "spread", "n")] == pytest.approx(expected)
-    header, finetune, mine = section(found[0].read_text(), "Accuracy")
+    header, finetune, mine = section(found.files[0].read_text(), "Accuracy")
     assert "| Forgetting | Task-aware Acc | Nearest-mean Acc | Parameters | gate |" in header
     assert "574 ± 0 (n=2)" in mine and finetune.count("not recorded") == 2
     least = min(found.table, key=lambda c: (c["column"] != "forgetting", c["mean"]))
     assert f"**{least['mean']:.2f}" in finetune + mine
     assert (
-        read_csv(found[1])[-1]["gate"] in ("2.5", "") and "Prediction FLOPs" in found[0].read_text()
+        read_csv(found.files[1])[-1]["gate"] in ("2.5", "")
+        and "Prediction FLOPs" in found.files[0].read_text()
     )
     with pytest.raises(InputError, match=r"no number called 'forgeting'.*forgetting"):
         report(columns="forgeting")
@@ -179,7 +180,7 @@ def test_explicit_class_orders_are_averaged_and_paired_as_seeds_are():
 def test_tables_and_bands_show_the_same_spread(kind, width):
     fake(tiny(), 40, 42, 47)
     found = flad.report(formats="png", spread=kind)
-    assert f"43.00 ± {width:.2f}" in found[0].read_text()
+    assert f"43.00 ± {width:.2f}" in found.files[0].read_text()
     (band,) = found.figures["digits-b0-inc2-accuracy-against-classes"].axes[0].collections
     assert band.get_paths()[0].vertices[:, 1].min() == pytest.approx(43 - width)
 

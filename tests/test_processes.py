@@ -299,7 +299,7 @@ def test_each_process_of_a_machine_takes_its_own_gpu(monkeypatch, capsys):
     with to_console():
         assert choose_device(["2", "3"]).index == 2
     assert "torchrun --nproc-per-node 2" in capsys.readouterr().out
-    with using_group(ProcessGroup(rank=3, size=4, local_rank=1, local_world_size=2)):
+    with using_group(ProcessGroup(rank=3, world_size=4, local_rank=1, local_world_size=2)):
         assert [choose_device(s).index for s in ("auto", "cuda", [3, "cuda:2", 0])] == [1, 1, 2]
         for setting, problem in ((0, "need a GPU each"), ([1, 1], "each"), ([0, 4], "no GPU 4")):
             with pytest.raises(InputError, match=problem):

@@ -217,7 +217,10 @@ def test_a_period_is_called_our_variant_whatever_is_compared():
         text, table = report(folder, rows=rows)
         assert text.count("fast") == text.count("fast (our variant)") > 0
         assert "look (our" not in text
-        assert {row["optimizer"] for row in table} == {"gam (period=8, our variant)", "looksam"}
+        assert {row["optimizer"] for row in table} == {
+            "gam (period=8, our variant)",
+            "looksam (alpha=0.1)",
+        }
     alone = tiny(optimizer={"name": "flad", "period": 4})
     fake(alone, 50, output="alone")
     assert "| FLAD, period=4 (our variant) |" in report("alone")[0]

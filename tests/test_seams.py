@@ -149,7 +149,10 @@ def test_no_curve_is_drawn_from_a_head_that_is_not_fitted_yet(learner, keys):
         train(tiny(learner, **keys))
 
 
-@pytest.mark.parametrize(("learner", "keys"), [("ease", {"use_old_data": True}), ("coil", {})])
+@pytest.mark.parametrize(
+    ("learner", "keys"),
+    [("ease", {"use_old_data": True}), ("coil", {"centres_from_exemplars": False})],
+)
 def test_a_learner_that_reads_old_images_declares_them_and_gets_them_in_an_extension(
     learner, keys, monkeypatch
 ):
@@ -157,7 +160,7 @@ def test_a_learner_that_reads_old_images_declares_them_and_gets_them_in_an_exten
     first, seen = train(tiny(learner, **own, image_size=8, **keys)), []
     assert "all earlier images" in Path(first["folder"], "train.log").read_text()
     monkeypatch.setattr(LEARNERS[learner], "after_task", lambda _, data: seen.append(data.seen))
-    flad.extend(first["folder"], write_images("new", "ef", 5, 4), quiet=True)
+    flad.extend(first["folder"], write_images("new", "ef", 5, 4), quiet=True, allow_stale=True)
     assert seen[0].labels.bincount().tolist() == [4] * 6
 
 
@@ -204,7 +207,8 @@ def test_no_table_lists_a_run_without_a_step_of_its_rule_under_the_bare_name(cap
     lines = flad.report("runs", formats=[]).files[0].read_text().splitlines()
     rows = [line for line in lines if line.startswith("| Replay")]
     assert rows and all(("no C-Flat++ step" in row) == ("C-Flat++" in row) for row in rows)
-    beef = flad.run(tiny("beefiso", **MINI, max_classes=4), cflat=True, quiet=True)
+    pycils = {"prefix": "reproduce", "shuffle": True, "init_cls": 2, "device": ["-1"]}
+    beef = flad.run(tiny("beefiso", **MINI, **pycils, max_classes=4), cflat=True, quiet=True)
     assert [bool(phase["rule_steps"]) for phase in beef["phases"]] == [False, True, False]
 
 

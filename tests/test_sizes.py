@@ -65,7 +65,9 @@ def test_a_frozen_transformer_counts_once_with_its_attention_and_trains_nothing(
 
 
 @pytest.mark.parametrize(
-    ("learner", "images"), [("replay", 7431), ("foster", 7431), ("memo", 3312), ("der", 2000)]
+    ("learner", "images"),
+    # FOSTER holds a second ResNet-32, whose 463,504 floats take the room of 603 images.
+    [("replay", 7431), ("foster", 7431 - 603), ("memo", 3312), ("der", 2000)],
 )
 def test_a_budget_in_bytes_gives_the_published_numbers_of_exemplars(learner, images):
     options = options_under(24_684_160, learner)

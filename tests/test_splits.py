@@ -20,7 +20,9 @@ def _numbered_images():
     y = np.repeat(np.arange(6), 100)
     x = np.zeros((600, 4, 4), np.uint8)
     x[:, 0, 0], x[:, 0, 1] = y, np.tile(np.arange(100), 6)
-    np.savez("own.npz", x_train=x, y_train=y, x_test=x[::5], y_test=y[::5])
+    x_test = x[::5].copy()
+    x_test[:, -1] = 255  # Copies of training images would be left out.
+    np.savez("own.npz", x_train=x, y_train=y, x_test=x_test, y_test=y[::5])
 
 
 def config_of(**changes):

@@ -49,6 +49,8 @@ def probabilities(folder, images):
 
 def assert_answers(folder, images, expected, tolerance):
     found = probabilities(folder, images)
+    if Path(folder).parent.name.startswith(("acil", "ds-al")):
+        found = (found.log() / 10).softmax(1)  # Their scores were not scaled then.
     torch.testing.assert_close(found, torch.tensor(expected), rtol=0, atol=tolerance)
 
 

@@ -72,7 +72,7 @@ def test_a_sweep_shares_phases_and_repeats_nothing(capsys):
     axes = {"model_name": ["replay", "wa"], "optimizer": ["sgd", "flad"]}
     file = sweep_file(axes, small(max_classes=4, recipe="cflat"))
     code, out = sweep("--jobs", 2)
-    assert code == 0 and "3 phases were shared" in out
+    assert code == 0 and "Shared 3 phases" in out
     assert cli(capsys, "sweep", "--config", file, "--write-configs", "cells")[0] == 0
     runs = {run.path.parent.name: run for run in find_runs(Path("runs"))}
     for cell in Path("cells").iterdir():
@@ -148,7 +148,7 @@ def test_a_sweep_waits_for_a_run_that_another_process_holds():
         assert code == 1 and "already running" in out
         command = Command("sweep", "--config", "grid.json")
         wait_until(lambda: f"process {os.getpid()}" in command.output or not command.running)
-    assert command.wait() == 0 and "1 of 1 runs finished" in command.output
+    assert command.wait() == 0 and "1 of 1 run finished" in command.output
 
 
 WARNING = """
@@ -311,7 +311,7 @@ def test_submitit_runs_the_jobs(capsys):
     file = sweep_file({"lrate": [0.1]})
     code, out, _ = cli(capsys, "sweep", "--config", file, "--executor", "submitit-local")
     (run,) = find_runs(Path("runs"))
-    assert code == 0 and "1 of 1 runs finished" in out and (run.path / "accuracy.png").exists()
+    assert code == 0 and "1 of 1 run finished" in out and (run.path / "accuracy.png").exists()
     assert_same_run(run.path, train(small(max_classes=4), "alone"))
 
 

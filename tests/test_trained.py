@@ -139,7 +139,10 @@ def test_evaluate_names_the_worst_class_first(stored, capsys):
 
 def test_evaluate_on_some_known_and_some_unknown_classes(stored, capsys, monkeypatch):
     monkeypatch.setattr("flad.runner.evaluate.save_figure", Mock())
-    write_images("other", "d", 6, first_label=3, size=20), write_images("other", ["b", "zebra"], 2)
+    (
+        write_images("other", "d", 6, first_label=3, size=20),
+        write_images("other", ["b", "zebra"], 2, seed=1),
+    )
     found = flad.evaluate(stored[1], on="other")
     assert found["unknown"] == ["zebra"] and found["now"]["class_accuracy"] == [None, 0, None, 100]
     assert (found["now"]["top1"], found["now"]["balanced_top1"]) == (75, 50)

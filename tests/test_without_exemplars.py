@@ -91,7 +91,8 @@ def test_three_tasks_give_pycils_numbers(name):
     keys, losses, logits = PYCIL[name]
     run = FixedRun(name, **keys)
     assert [run.losses[i] for i in (0, len(run.losses) // 2, -1)] == pytest.approx(losses, 1e-8)
-    assert run.logits[-1][0, [0, 5, 9]].tolist() == pytest.approx(logits, 1e-7)
+    scale = 10 if name in ("acil", "ds-al") else 1  # It makes their probabilities usable.
+    assert (run.logits[-1][0, [0, 5, 9]] / scale).tolist() == pytest.approx(logits, 1e-7)
     if name in PYCIL_ACCURACIES:
         figure, expected = PYCIL_ACCURACIES[name]
         assert [record[figure] for record in run.records] == expected
@@ -174,14 +175,11 @@ def test_the_data_sets_block_is_used_and_never_beats_a_key_of_the_users(caplog):
     for key, value, name in [
         ("configurations.cifar100.gamma", 2.0, "gamma"),
         ("init_batch_size", 5, "batch_size"),
+        ("batch_size", 3, "batch_size"),
     ]:
         assert getattr(config("acil", [(key, value)], **keys).options, name) == value
     assert not caplog.text
-    for key, name in [
-        ("gamma",) * 2,
-        ("scheduler.init_epochs", "init_epochs"),
-        ("batch_size",) * 2,
-    ]:
+    for key, name in [("gamma", "gamma"), ("scheduler.init_epochs", "init_epochs")]:
         assert getattr(config("acil", [(key, 3)], **keys).options, name) == 3
         assert f"{name} is set twice: 3 is used" in caplog.text
     config("acil", [("dataset", "cifar10")], **keys)
@@ -210,13 +208,15 @@ def test_a_warm_up_delays_acils_schedule():
     assert [*map(schedule.scaled(0.5).factor, range(3))] == pytest.approx([0.001, 1, 0.1])
 
 
-def test_adam_means_adamw_for_aper_unless_the_base_is_named(caplog):
+def test_adam_means_adamw_for_aper_only_in_the_references_own_file(caplog):
     for section in ({"base": "adam"}, {"name": "sam", "base": "adam"}):
         stored = config("aper_finetune", optimizer={"name": "adam"} | section).values()
         assert load_config(stored).optimizer.options.base == "adam" and not caplog.text
-    chosen = config("aper_finetune", [("optimizer.lr", 0.5)], optimizer="adam").optimizer.options
+    assert config("aper_finetune", optimizer="adam").optimizer.options.base == "adam"
+    pycils = {"prefix": "reproduce", "shuffle": True, "init_cls": 10, "increment": 10}
+    pycils |= {"convnet_type": "cosine_resnet18", "device": ["0"], "optimizer": "adam"}
+    chosen = config("aper_finetune", [("optimizer.lr", 0.5)], **pycils).optimizer.options
     assert (chosen.name, chosen.base, chosen.lr) == ("adamw", "adamw", 0.5)
-    assert "means AdamW" in caplog.text
 
 
 @pytest.mark.parametrize("full", [False, True])
@@ -237,7 +237,7 @@ def test_class_statistics_pool_as_if_all_features_had_come_together(full):
 def in_second_task(name, known, new, **keys):
     """Return an untrained learner of digits that has made-up statistics of its old classes."""
     loaded = load_config(tiny(name, **{"convnet_type": "mlp", "hidden_sizes": [6]} | keys))
-    learner = new_learner(loaded, loaded.dataset.framing(DATA))
+    learner = new_learner(loaded, loaded.dataset.input_format(DATA))
     begin_task(learner, Task(0, 0, known), CPU)
     width = learner.network.backbone.feature_size
     learner.statistics.add(3 * torch.randn(50 * known, width), torch.arange(known).repeat(50))
@@ -354,10 +354,10 @@ def test_ssre_refuses_a_backbone_without_adapters():
         plan_run(config("ssre", convnet_type="resnet8"), DATA)
 
 
-@pytest.mark.parametrize(("name", "strong"), [("ssre", 1), ("fetril", 0)])
+@pytest.mark.parametrize(("name", "strong"), [("ssre", 0), ("fetril", 0)])
 def test_one_task_is_strongly_augmented(name, strong):
     loaded = config(name, convnet_type="resnet8_rep")
-    learner = new_learner(loaded, loaded.dataset.framing(DATA))
+    learner = new_learner(loaded, loaded.dataset.input_format(DATA))
     for index in range(3):
         begin_task(learner, Task(index, index, index + 1), CPU)
         assert learner.phases()[0].augmentations == ("autoaugment", "cutout") * (index == strong)
@@ -435,10 +435,12 @@ def test_planning_allocates_no_square_matrix(monkeypatch):
 def test_ds_als_second_stream_shrinks_the_residual_and_the_papers_form_ignores_batching():
     keys = {"convnet_type": "mlp", "hidden_sizes": [8], "buffer_size": 12, "init_epochs": 0}
     arrays = images()
-    arrays |= {"x_test": arrays["x_train"], "y_test": arrays["y_train"]}
+    nearly = arrays["x_train"].copy()  # Exact copies would be left out.
+    nearly[:, 0, 0] ^= 1
+    arrays |= {"x_test": nearly, "y_test": arrays["y_train"]}
 
     def first_logits(name, **more):
-        return FixedRun(name, arrays, **keys | more).logits[0]
+        return FixedRun(name, arrays, **keys | more).logits[0] / 10
 
     single, wanted = first_logits("acil"), torch.eye(5).repeat_interleave(8, 0)
     dual = first_logits("ds-al")

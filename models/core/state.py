@@ -50,7 +50,7 @@ def begin_task(learner: Learner, task: Task, device: torch.device) -> None:
 def require_frozen_weights(learner: Learner) -> None:
     """Refuse a change to a `frozen_backbone()`, which no checkpoint or optimizer would follow."""
     for frozen in (module for module in learner.modules() if isinstance(module, FrozenBackbone)):
-        if changed := frozen.changes():
+        if changed := frozen.changed_weights():
             raise InputError(
                 f"{type(learner).__name__} changed frozen weights, or put parts among them: "
                 f"{some(changed)}. These never learn, no checkpoint holds them, and other runs "

@@ -49,8 +49,13 @@ class RuleContract:
             "resume is exact": self._resume,
         }
 
-    def _steps(self, count: int, scale: float = 1) -> Iterator[tuple[RuleOptimizer, Any]]:
-        """Yield an optimizer of a small network and a closure, once for each step to take."""
+    def _steps(
+        self, count: int, scale: float = 1, decay: float = 1
+    ) -> Iterator[tuple[RuleOptimizer, Any]]:
+        """Yield an optimizer of a small network and a closure, once for each step to take.
+
+        The loss is multiplied by `scale`, and after each step by `decay` as well.
+        """
         with private_randomness(CPU):
             torch.manual_seed(0)
             model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3)).double()
@@ -58,7 +63,8 @@ class RuleContract:
             optimizer = RuleOptimizer(self._rule, model, base)
             for x in torch.randn(count, 32, 4, dtype=torch.float64):
                 y = x[:, :3].argmax(1)
-                yield optimizer, lambda x=x, y=y: scale * F.cross_entropy(model(x), y)
+                yield optimizer, lambda x=x, y=y, scale=scale: scale * F.cross_entropy(model(x), y)
+                scale *= decay
 
     def _lowers_the_loss(self) -> None:
         losses = torch.stack([optimizer.step(loss) for optimizer, loss in self._steps(_STEPS)])
@@ -77,11 +83,11 @@ class RuleContract:
 
     def _passes(self) -> None:
         taken = []
-        for scale in (0.001, 1, 1000):
-            for optimizer, loss in self._steps(_STEPS, scale):
+        for scale, decay in ((0.001, 1), (1, 1), (1000, 1), (1, 0.5)):
+            for optimizer, loss in self._steps(_STEPS, scale, decay):
                 optimizer.step(loss)
             taken.append(Passes(*(count / _STEPS for count in optimizer.tally[1:3])))
-        # The scales span what a rule whose work depends on the data may do.
+        # These losses span what a rule whose work depends on the data may do.
         costs, expected = [passes.cost for passes in taken], self._rule.passes
         if not 0.9 * min(costs) <= expected.cost <= 1.1 * max(costs):
             raise CheckFailed(

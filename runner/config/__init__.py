@@ -158,7 +158,8 @@ def resolve(*given: Mapping[str, Any]) -> Config:
             notes.append(f"{key} = {section.pop(key)} has no effect under plain {base}.")
     optimizer = OptimizerChoice.parse(section, defaults.optimizer(rule), inherited)
 
-    derived_rates = without(defaults.rates(base), *values)
+    rates = defaults.rates(base) if optimizer.options.lr is None else {}
+    derived_rates = without(rates, *values)
     values = derived_rates | with_image_defaults(values, dataset_type, settings)
     dataset, options = part(dataset_type), part(learner.Options)
     if dataset.has_domains:

@@ -17,12 +17,11 @@ from ..config.plugins import source_hash
 from .code.edits import edited_files, file_hash, files_by_name, source
 from .code.revisions import chosen, names_in_use
 from .code.users_files import UsersFiles
+from .code.version import UNKNOWN, is_live
 from .files import FORMAT_VERSION
 
 Stored = dict[str, Any]
 CLASS_ORDER = "its flatness was measured on batches in class order"
-#: In place of the hash of a file whose edit cannot be told from today's.
-_UNKNOWN = "unknown"
 
 
 def run_record(record: Stored, config: Mapping[str, Any], folder: Path) -> Stored:
@@ -36,6 +35,7 @@ def run_record(record: Stored, config: Mapping[str, Any], folder: Path) -> Store
     own = {k: v for k, v in record["code"].items() if k.startswith(("file ", "class "))}
     if version == 1:
         hashes, sources = UsersFiles(_plugin_copies(config, folder), parts).described()
+        own = {k: f"{UNKNOWN} {v}" if is_live(k) else v for k, v in own.items()}
         own, edited = own | hashes, _edits_of_format_1(record["code"], names)
     else:
         sources, edited = record["sources"], _edits_of_format_2(record["code"])
@@ -76,7 +76,7 @@ def _edits_of_format_1(code: Mapping[str, str], names: list[str]) -> dict[str, s
         counts = file in used or (file in released and file not in others)
         if counts and value not in released.get(file, ()):
             intact = value == source_hash(source(file, loaded=False))
-            edited[file] = file_hash(file, loaded=False) if intact else _UNKNOWN
+            edited[file] = file_hash(file, loaded=False) if intact else UNKNOWN
     return edited
 
 
@@ -84,10 +84,10 @@ def _edits_of_format_2(code: Mapping[str, str]) -> dict[str, str]:
     edited = {}
     for part, state in code.items():
         if edit := state.partition("+")[2]:
-            today = file_hash(part, loaded=False) if part.endswith(".py") else _UNKNOWN
-            edited[part] = today if digest({part: today}) == edit else _UNKNOWN
+            today = file_hash(part, loaded=False) if part.endswith(".py") else UNKNOWN
+            edited[part] = today if digest({part: today}) == edit else UNKNOWN
         elif part.startswith("patch ") and not any(name.startswith("file ") for name in code):
-            edited[part] = _UNKNOWN  # A plugin's patch is part of its file.
+            edited[part] = UNKNOWN  # A plugin's patch is part of its file.
     return edited
 
 

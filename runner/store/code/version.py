@@ -18,6 +18,8 @@ from .users_files import UsersFiles, users_file
 
 _NO_OWN_CODE = ("flad.", "flad_plugin_", "torch.", "pydantic.", "builtins")
 _PATCHED = ", as assigned in Python"
+#: Begins the hash of code that an earlier format described in a way that today's cannot compare.
+UNKNOWN = "unknown"
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,11 @@ class CodeVersion:
         outdated = self._changed_in_toolbox(self.revisions, edited, loaded=False)
         raised = {name: number for name, number in self.revisions.items() if number > 1}
         return digest([[raised, self.edited] if outdated else None, sorted(self.code.values())])
+
+    def incomparable(self) -> set[str]:
+        """Name the code that may or may not have changed."""
+        hashes = self.edited | self.code
+        return {name for name, known in hashes.items() if known.startswith(UNKNOWN)}
 
     def changed_in(self, current: "CodeVersion") -> list[str]:
         """Name what differs in the code that this process has loaded."""
