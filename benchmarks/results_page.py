@@ -100,7 +100,8 @@ def validation(preset: str) -> str:
     """Tabulate a study of defaults, which is scored on held-out training images."""
     rows = []
     for group in groups(preset):
-        title = ", ".join(filter(None, [group.place.block, group.place.name]))
+        learner = group.place.block if "model_name" in group.labels else ""
+        title = ", ".join(filter(None, [learner, group.place.name]))
         figures = (mean(group.spread(key)) for key in ("val_aaa", "val_acc"))
         rows.append([title, *figures])
     return progress(preset) + table(["", "Validation AAA", "Validation Acc"], rows)

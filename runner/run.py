@@ -75,16 +75,8 @@ def _planned(config: Config, launch: Launch) -> dict[str, Any]:
 def run_seeds(config: Config, launch: Launch) -> list[Results]:
     with to_console(launch.quiet), ExitStack() as stack:
         stack.enter_context(init_process_group())
-        if (
-            len(
-                set(
-                    process_group().all_gather(
-                        digest([config.identity(), config.settings.model_dump()])
-                    )
-                )
-            )
-            > 1
-        ):
+        own = digest([config.identity(), config.settings.model_dump()])
+        if any(other != own for other in process_group().all_gather(own)):
             stack.close()  # A script has given each process a run of its own.
         plan = plan_run(config, launch.data_dir)
         config = for_processes(config, plan, process_group().world_size)

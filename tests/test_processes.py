@@ -231,7 +231,7 @@ class Mishap(Observer):
 def command_with(kind, *arguments):
     heartbeat.GRACE = 0.5 if kind == signal.SIGSTOP else heartbeat.GRACE
     heartbeat.SILENCE = 3 if kind == signal.SIGSTOP else heartbeat.SILENCE
-    flad.runner.training.trainer.Health = Mock(return_value=Mishap(kind))
+    flad.runner.training.observers.choice.Health = Mock(return_value=Mishap(kind))
     sys.exit(main(list(arguments)))
 
 

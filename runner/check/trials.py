@@ -18,12 +18,11 @@ from ..config import Config, load_config
 from ..store.progress import Progress
 from ..training.context import RunContext
 from ..training.device.setup import configured
-from ..training.ema import Learners
 from ..training.extension import load_data
+from ..training.learners import Learners
 from ..training.loop import train
 from ..training.observers import Observer, View
 from ..training.plan import CPU, PlannedPhase, new_learner, plan_run
-from ..training.sharing import Unshared
 from ..training.signals import StopRequest
 
 Pairs = list[tuple[str, Any]]
@@ -118,7 +117,7 @@ def trial(config: Config, observer: Observer) -> None:
         scenario = Scenario(data, config.dataset, CPU, 0)
         learner = new_learner(config, data.layout.input_format, data.layout)
         parts = scenario, Learners(learner, CPU), Progress(), None, StopRequest()
-        train(RunContext(config, plan, *parts, [observer]), Unshared())
+        train(RunContext(config, plan, *parts, [observer]))
 
 
 def describe(error: Exception) -> str:

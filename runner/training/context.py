@@ -18,8 +18,8 @@ from ...utils.seeding import seed_globally
 from ..config import Config
 from ..store.checkpoints import Checkpoints
 from ..store.progress import Progress
-from .ema import Learners
 from .feature_cache import FeatureCache
+from .learners import Learners
 from .observers import Observer, View
 from .plan import PlannedPhase
 from .resumable_inference import ResumableInference

@@ -1,8 +1,11 @@
 """The training loop: tasks and their phases. It names no learner and no rule."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+
+from torch import Tensor, nn
 
 from ...analysis.sizes import sizes
 from ...models.core.phase import Fit, Phase
@@ -18,12 +21,29 @@ from .hessian_check import require_hessian_products
 from .loader import phase_loader
 from .phase_trainer import PhaseTrainer
 from .plan import PlannedPhase
-from .sharing import Unshared
 from .untrained import require_unchanged_flags, warning_of_untrained
 
+Record = dict[str, Any]
 
-def train(run: RunContext, shared: Unshared) -> None:
-    """Take a learner from wherever the run's progress stands to the end of the last task."""
+
+@dataclass(frozen=True)
+class ReadyPhase:
+    """A phase whose images are chosen. `train` takes it to its end, and returns its record."""
+
+    train: Callable[[], Record]
+    rows: Tensor
+    model: nn.Module | None = None
+
+
+def train_phase(phase: ReadyPhase) -> Record:
+    return phase.train()
+
+
+def train(run: RunContext, complete: Callable[[ReadyPhase], Record] = train_phase) -> None:
+    """Take a learner from wherever the run's progress stands to the end of the last task.
+
+    A sweep passes its own `complete`, which may load a phase that another run has trained.
+    """
     learners, progress, scenario = run.learners, run.progress, run.scenario
     require_hessian_products(run.config, run.plan, scenario.layout.input_format, run.device)
     for task in scenario.layout.tasks[progress.task :]:
@@ -35,10 +55,12 @@ def train(run: RunContext, shared: Unshared) -> None:
         modules = structure(run.learner)
         for phase in (phases := learners.phases())[progress.phase :]:
             if isinstance(phase, Fit):
-                record = shared.once(run, None, data.new.rows, partial(_fit, run, phase, data))
+                record = complete(ReadyPhase(partial(_fit, run, phase, data), data.new.rows))
             else:
                 watched = warning_of_untrained(phase, run.learner, phases)
-                record = _train_phase(run, watched, data, shared)
+                record = complete(_prepare(run, watched, data))
+                if phase.after:
+                    run.call("after phase", phase.after)
             progress.phases.append(record)
             progress.phase, progress.current = progress.phase + 1, PhaseProgress()
         run.call("after", learners.after_task, data)
@@ -57,7 +79,7 @@ def train(run: RunContext, shared: Unshared) -> None:
         run.save()
 
 
-def _fit(run: RunContext, phase: Fit, data: TaskData) -> dict[str, Any]:
+def _fit(run: RunContext, phase: Fit, data: TaskData) -> Record:
     plan, started = _planned(run, phase.name, len(data.new)), run.clocks()
     log.info("Task %d %s: %d images", plan.task, plan.name, plan.images)
     run.call("fit", phase.compute, data)
@@ -65,17 +87,15 @@ def _fit(run: RunContext, phase: Fit, data: TaskData) -> dict[str, Any]:
     return plan.record(run.progress.current)
 
 
-def _train_phase(run: RunContext, phase: Phase, data: TaskData, shared: Unshared) -> dict[str, Any]:
+def _prepare(run: RunContext, phase: Phase, data: TaskData) -> ReadyPhase:
     phase = replace(phase, schedule=_planned(run, phase.name, 1).schedule)
     loader = phase_loader(run, phase, data)
     plan, evaluated = _planned(run, phase.name, len(loader.samples)), run.learners.copies(phase)[-1]
     run.notify(lambda observer: observer.phase_started(run.view, evaluated, plan))
     phase.enter(run.learner)  # A phase that is loaded leaves the same gradient flags.
-    rows = loader.samples.rows
-    record = shared.once(run, phase.model, rows, lambda: PhaseTrainer(run, loader, plan).train())
-    if phase.after:
-        run.call("after phase", phase.after)
-    return record
+    return ReadyPhase(
+        lambda: PhaseTrainer(run, loader, plan).train(), loader.samples.rows, phase.model
+    )
 
 
 def _planned(run: RunContext, name: str, images: int) -> PlannedPhase:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +22,10 @@ from ..store.files import UnreadableFileError, load_file, save_file
 from ..store.progress import PhaseProgress, Progress
 from .context import RunContext
 from .distributed.sync import broadcast_tensors, load_learner_state, sync_learner
+from .loop import ReadyPhase, Record, train_phase
 from .plan import PlannedPhase
 from .signals import Interrupted
 
-Record = dict[str, Any]
 Train = Callable[[], Record]
 
 
@@ -59,14 +60,8 @@ class Sharing:
     wanted: Collection[str]
 
 
-class Unshared:
-    def once(self, run: RunContext, model: nn.Module | None, rows: Tensor, train: Train) -> Record:
-        """Finish the phase at hand, which trains `model` on `rows`, and return its record."""
-        return train()
-
-
 @dataclass(frozen=True)
-class SharedPhases(Unshared):
+class SharedPhases:
     """One run's access to a sweep's phases.
 
     The run that trains a phase also leaves its checkpoints there, so that any other can carry on.
@@ -77,15 +72,16 @@ class SharedPhases(Unshared):
     #: The data and the hardware.
     context: Any
 
-    def once(self, run: RunContext, model: nn.Module | None, rows: Tensor, train: Train) -> Record:
+    def complete(self, run: RunContext, phase: ReadyPhase) -> Record:
+        """Load the phase if a run has trained it, or else train it for the others too."""
         # Any other phase's own functions may read and change all that the learner holds.
-        part = model if run.plan[run.position].ordinary_start else None
-        path = self._path(run, part, rows)
+        part = phase.model if run.plan[run.position].ordinary_start else None
+        path = self._path(run, part, phase.rows)
         if path is None or not (self.keys[run.position] in self.sharing.wanted or path.exists()):
-            return train()
+            return phase.train()
         with _exclusive(run, path):
             if not (stored := _read(path)):
-                record = _carry_on(run, path.with_suffix(".unfinished"), part, train)
+                record = _carry_on(run, path.with_suffix(".unfinished"), part, phase.train)
                 save_file(path, "phase", _state(run, part) | {"record": record})
                 for leftover in path.parent.glob(f".{path.stem}.*.partial"):
                     leftover.unlink()
@@ -172,15 +168,15 @@ def _read(path: Path) -> dict[str, Any] | None:
 
 
 @dataclass(frozen=True)
-class DistributedSharedPhases(Unshared):
+class DistributedSharedPhases:
     """Shared phases for several processes. Only the first has `shared`, and the others follow."""
 
     shared: SharedPhases | None
 
-    def once(self, run: RunContext, model: nn.Module | None, rows: Tensor, train: Train) -> Record:
+    def complete(self, run: RunContext, phase: ReadyPhase) -> Record:
         if not self.shared:
             while (outcome := self._catch_up(run)) is None:
-                train()
+                phase.train()
             if isinstance(outcome, int):
                 raise Interrupted(outcome)
             return outcome
@@ -191,11 +187,11 @@ class DistributedSharedPhases(Unshared):
             with using_group(processes):
                 trained = True
                 self._catch_up(run)
-                return train()
+                return phase.train()
 
         try:
             with using_group(SINGLE_PROCESS):
-                record = self.shared.once(run, model, rows, train_together)
+                record = self.shared.complete(run, replace(phase, train=train_together))
         except Interrupted as stop:
             if not trained:  # It was waiting for another run.
                 self._catch_up(run, stop.number)
@@ -211,9 +207,12 @@ class DistributedSharedPhases(Unshared):
         return outcome
 
 
-def shared_phases(run: RunContext, sharing: Sharing | None, context: Any) -> Unshared:
+def shared_phases(
+    run: RunContext, sharing: Sharing | None, context: Any
+) -> Callable[[ReadyPhase], Record]:
+    """Return the function that completes this run's phases."""
     keys = phase_keys(run.config, run.plan)
     shared = SharedPhases(sharing, keys, context) if sharing and keys and run.checkpoints else None
     if process_group().world_size > 1 and process_group().broadcast(shared is not None):
-        return DistributedSharedPhases(shared)
-    return shared or Unshared()
+        return partial(DistributedSharedPhases(shared).complete, run)
+    return partial(shared.complete, run) if shared else train_phase

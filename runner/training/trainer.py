@@ -25,19 +25,12 @@ from ..store.results import summarise
 from .context import RunContext
 from .device.setup import choose_device, configured, environment
 from .distributed.sync import broadcast_tensors, require_same_on_all_ranks
-from .ema import Learners, LearnersWithEMA
+from .ema import LearnersWithEMA
 from .extension import inherited_state, save_memory
+from .learners import Learners
 from .loop import train
 from .observers import Observer, View
-from .observers.accuracy import EpochAccuracy, StepAccuracy
-from .observers.anytime import Anytime, answers_throughout
-from .observers.console import Console
-from .observers.flatness import Flatness, Snapshots
-from .observers.health import Health
-from .observers.loggers import LOGGERS
-from .observers.published import PublishedCurves
-from .observers.summary import RunSummary
-from .observers.transfer import FixedTestSet, Transfer
+from .observers.choice import observers_of
 from .plan import PlannedPhase, new_learner, plan_warnings
 from .sharing import Sharing, shared_phases
 from .signals import STOP_SIGNALS, StopRequest
@@ -92,7 +85,7 @@ def train_run(
         learners = _learners(config, data.layout, state, progress, device)
         scenario = Scenario(data, config.dataset, device, machine.num_workers)
         run = RunContext(config, plan, scenario, learners, progress, checkpoints, stop)
-        observers = [*launch.observers, *_observers(run, folder, launch.quiet or not folder)]
+        observers = [*launch.observers, *observers_of(run, folder, launch.quiet or not folder)]
         run.observers = [stack.enter_context(closing(observer)) for observer in observers]
         train(run, shared_phases(run, launch.sharing, [data.fingerprint, _rounding(current)]))
         if folder:
@@ -104,16 +97,12 @@ def train_run(
 def _facts(config: Config, data: ScenarioData, device: torch.device) -> dict[str, Any]:
     """Return what all processes of a run must have in common."""
     found, settings, code_version = environment(device), config.settings, CodeVersion.of(config)
+    revisions = code_version.revisions | code_version.edited | code_version.code
     return {
         "train_seed": settings.train_seed,
         "the data": data.fingerprint,
         **{f"the version of {name}": version for name, version in found["versions"].items()},
-        **{
-            f"the revision of {name}": each
-            for name, each in (
-                code_version.revisions | code_version.edited | code_version.code
-            ).items()
-        },
+        **{f"the revision of {name}": revision for name, revision in revisions.items()},
         "the device": found["hardware"]["name"],
         "threads": found["hardware"]["threads"] if device.type == "cpu" else None,
     }
@@ -194,27 +183,3 @@ def _record_environment(
 def _rounding(environment: dict[str, Any]) -> list[Any]:
     """Return what rounding depends on. The toolbox's own share in that is its revisions."""
     return [without(environment["versions"], "flad"), environment["hardware"]]
-
-
-def _observers(run: RunContext, folder: RunFolder | None, quiet: bool) -> list[Observer]:
-    config, view = run.config, run.view
-    settings, observers = config.settings, list[Observer]()
-    if config.dataset.has_domains:
-        fixed = config.dataset.has_fixed_test_set
-        observers.append(FixedTestSet() if fixed else Transfer(run.features))
-    if settings.single_pass and answers_throughout(run.plan):
-        observers.append(Anytime(settings.anytime_every, run.plan, view))
-    if settings.eval_every:
-        observers.append(EpochAccuracy(settings.eval_every))
-    if settings.step_eval:
-        path = folder.path if folder else None
-        observers.append(StepAccuracy(settings.step_eval, config.train_seed, path))
-    if settings.track_flatness:
-        observers.append(Flatness(settings.track_flatness, settings.label_smoothing))
-    if folder and settings.snapshot_every:
-        observers.append(Snapshots(settings.snapshot_every, folder.path / "snapshots"))
-    if folder:
-        loggers = (LOGGERS[name] for name in config.machine.loggers)
-        observers += [logger(folder.path, config.values(), view) for logger in loggers]
-    observers += [Console(config, run.plan, view, quiet), PublishedCurves(config)]
-    return [*observers, RunSummary(config, view, run.device), Health()]

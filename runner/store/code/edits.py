@@ -20,6 +20,7 @@ _COUNTS_UNDER = {
     "runner/training/extension.py runner/store/memory.py": "continues",
     "runner/training/observers/accuracy.py analysis/stability.py": "step_eval",
     "runner/training/observers/anytime.py runner/training/observers/transfer.py": "core",
+    "runner/training/observers/choice.py": "core",
     "analysis/figures.py analysis/health.py analysis/plots.py runner/config/*keys.py": None,
     "runner/training/observers/flatness.py analysis/*": "track_flatness",
     "runner/training/observers/* runner/config/labels.py": None,
