@@ -61,20 +61,20 @@ class Axes:
         self.kinds: dict[str, Kind] = {}
         shared = len({frozenset(group.labels) for group in groups}) == 1
         #: The sweep's axes, if all groups have the same ones.
-        self.axes = list(groups[0].labels) if shared else []
+        self.swept = list(groups[0].labels) if shared else []
         #: The keys outside those axes that tell the sweep's launches apart.
         self.launch_keys: set[str] = set()
-        if self.axes:
+        if self.swept:
             self._read_axes()
             self._separate_launches(contexts or {})
         else:
             self._read_configs()
-        self._separate_the_rest(bool(self.axes and contexts))
+        self._separate_the_rest(bool(self.swept and contexts))
         self._separate_data()
         for group, own in self.of.items():
-            for axis, facet in own.items():
-                if self.kinds[axis] == Kind.LEARNER and facet.value == group.learner:
-                    own[axis] = facet._replace(text=group.title)
+            for axis, level in own.items():
+                if self.kinds[axis] == Kind.LEARNER and level.value == group.learner:
+                    own[axis] = level._replace(text=group.title)
 
     def add_key(self, key: str, groups: Iterable[Group] | None = None) -> None:
         """Make a config key an axis, for the groups that have it."""
@@ -109,7 +109,7 @@ class Axes:
 
     def describe_launch(self, group: Group) -> str:
         own = self.of[group]
-        return describe({key: facet.value for key, facet in own.items() if key in self.launch_keys})
+        return describe({key: level.value for key, level in own.items() if key in self.launch_keys})
 
     def heading(self, axes: list[str]) -> str:
         """Say what these axes vary."""
@@ -120,12 +120,12 @@ class Axes:
         names = dict.fromkeys(words.get(self.kinds[axis], axis_name(axis)) for axis in order)
         return ", ".join(names) if len(names) <= 2 else "Setting"
 
-    def _rank(self, axis: str, facet: AxisValue) -> tuple[bool, bool]:
+    def _rank(self, axis: str, level: AxisValue) -> tuple[bool, bool]:
         """Learners come first, and names before options."""
-        return self.kinds[axis] != Kind.LEARNER, "=" in facet.text and not facet.named
+        return self.kinds[axis] != Kind.LEARNER, "=" in level.text and not level.named
 
     def _read_axes(self) -> None:
-        for axis in self.axes:
+        for axis in self.swept:
             named = any(_is_a_name(group, axis) for group in self.groups)
             self.kinds[axis] = kind_of(self.changed_along(axis) if named else [axis])
             for group in self.groups:
@@ -135,11 +135,11 @@ class Axes:
                 elif not _lacks(group, axis):
                     self.of[group][axis] = AxisValue(value, setting_name(axis, value))
         for key, kind in (("model_name", Kind.LEARNER), ("optimizer.name", Kind.OPTIMIZER)):
-            stated = key in self.axes or key.partition(".")[0] in self.axes
+            stated = key in self.swept or key.partition(".")[0] in self.swept
             spelled = any(
-                self.kinds[axis] == kind and proper(key, g.values[key]) in facet.text
+                self.kinds[axis] == kind and proper(key, g.values[key]) in level.text
                 for g in self.groups
-                for axis, facet in self.of[g].items()
+                for axis, level in self.of[g].items()
             )
             if len({g.values[key] for g in self.groups}) == 1 and not (stated or spelled):
                 for group in self.groups:
@@ -166,7 +166,7 @@ class Axes:
         for namesakes in partition(self.groups, lambda group: digest(_as_written(group))).values():
             launch_keys += varying([group.changed for group in namesakes])
         stated = {key for group in self.groups for key in flatten(group.labels)}
-        stated |= {"optimizer.name"} if "optimizer" in self.axes else set()
+        stated |= {"optimizer.name"} if "optimizer" in self.swept else set()
         for key in dict.fromkeys(launch_keys):
             if key not in stated:
                 self.launch_keys.add(key)
@@ -191,7 +191,7 @@ class Axes:
 
         for alike in twins():
             for key in varying([group.changed for group in alike]):
-                self.launch_keys |= {key} - {*self.axes}
+                self.launch_keys |= {key} - {*self.swept}
                 # The latest launch's group is the one that the sweep's own name stands for.
                 self.add_key(key, alike[1:] if launched else alike)
         for group in (group for alike in twins() for group in alike):
@@ -201,7 +201,7 @@ class Axes:
     def _separate_data(self) -> None:
         """Keep a sweep's runs apart if its images changed between them."""
         for alike in partition(self.groups, lambda group: digest(group.dataset)).values():
-            if self.axes and len({group.data for group in alike if group.data}) > 1:
+            if self.swept and len({group.data for group in alike if group.data}) > 1:
                 self.launch_keys.add("data")
                 self.kinds["data"] = Kind.BENCHMARK
                 for group in (group for group in alike if group.data):

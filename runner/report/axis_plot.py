@@ -34,24 +34,24 @@ def _along_axis(study: Study, x: str, kind: SpreadKind) -> Any:
     groups = group_runs(study.runs)
     numeric = all(type(group.runs[0].labels[x]) in (int, float) for group in groups)
     groups.sort(key=lambda group: (group.runs[0].labels[x] if numeric else 0, group.position))
-    facets, split = Axes(groups, study.contexts), study.plot and study.plot.panels
-    rest = [axis for axis in facets.kinds if axis not in (x, split)]
-    others = [a for a in rest if len({facets.title(g, [a], False) for g in groups}) > 1]
+    axes, split = Axes(groups, study.contexts), study.plot and study.plot.panels
+    rest = [axis for axis in axes.kinds if axis not in (x, split)]
+    others = [a for a in rest if len({axes.title(g, [a], False) for g in groups}) > 1]
 
     def tick(group: Group) -> str:
-        text = facets.title(group, [x]) or as_text(group.runs[0].labels[x])
+        text = axes.title(group, [x]) or as_text(group.runs[0].labels[x])
         return text.removeprefix(f"{axis_name(x)}=")
 
     places = list(dict.fromkeys(map(tick, groups)))
     finished = [group for group in groups if group.finished]
-    parts = partition(finished, lambda group: facets.title(group, [split] if split else []))
-    names = list(dict.fromkeys(facets.title(g, others) for g in facets.groups if g.finished))
+    parts = partition(finished, lambda group: axes.title(group, [split] if split else []))
+    names = list(dict.fromkeys(axes.title(g, others) for g in axes.groups if g.finished))
     columns = min(3, len(parts))
     figure, panels = new_figure(2 * columns * -(-len(parts) // columns), 2.0, columns)
     for number, (title, members) in enumerate(parts.items()):
         first = number // columns * 2 * columns + number % columns
         for panel, key in zip(panels[first::columns], FIGURES, strict=False):
-            for name, line in partition(members, lambda g: facets.title(g, others)).items():
+            for name, line in partition(members, lambda g: axes.title(g, others)).items():
                 shift = min(0.08, 0.6 / len(names)) * (names.index(name) - (len(names) - 1) / 2)
                 look = style(names.index(name)) | ({} if numeric else {"ls": ""})
                 spots = {places.index(tick(group)) + shift: group for group in line}
@@ -60,10 +60,10 @@ def _along_axis(study: Study, x: str, kind: SpreadKind) -> Any:
             turn = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
             panel.set_xticks(range(len(places)), [wrapped(place, 16) for place in places], **turn)
             up = f"Val {FIGURES[key]} (%)" if study.select else f"{FIGURES[key]} (%)"
-            across = facets.heading([x]) if x == "model_name" else axis_name(x)
+            across = axes.heading([x]) if x == "model_name" else axis_name(x)
             panel.set(xlim=(-0.5, len(places) - 0.5), xlabel=literal(across), ylabel=up)
         panels[first].set_title(
-            wrapped(title or facets.title(members[0], facets.kinds.keys() - {x, *others}), 30)
+            wrapped(title or axes.title(members[0], axes.kinds.keys() - {x, *others}), 30)
         )
     for panel in panels:
         panel.set_visible(panel.has_data())

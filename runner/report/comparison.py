@@ -55,90 +55,90 @@ def _layouts(
     """Yield the ways to lay out the groups, the most natural first."""
 
     def along(words: Sequence[str], asked: bool) -> _Layout:
-        facets = Axes(groups, contexts)
-        return _Layout(facets, [a for word in words for a in _axes(facets, word)], asked)
+        axes = Axes(groups, contexts)
+        return _Layout(axes, [a for word in words for a in _named_axes(axes, word)], asked)
 
     if rows:
         yield along(rows, True)
         return
-    facets = Axes(groups, contexts)
+    axes = Axes(groups, contexts)
     if usual := [word for word in usual if word not in SEED_KEYS]:
-        exact = set(usual) <= set(facets.axes)
-        yield _Layout(facets, list(usual), True) if exact else along(usual, True)
+        exact = set(usual) <= set(axes.swept)
+        yield _Layout(axes, list(usual), True) if exact else along(usual, True)
     for word in ("optimizer", "learner"):
-        axes = [axis for axis, kind in facets.kinds.items() if kind == _KINDS[word]]
-        if (layout := _Layout(facets, axes, False)).compares:
+        rows = [axis for axis, kind in axes.kinds.items() if kind == _KINDS[word]]
+        if (layout := _Layout(axes, rows, False)).compares:
             yield layout
-    others = [axis for axis, kind in facets.kinds.items() if kind == Kind.OTHER]
+    others = [axis for axis, kind in axes.kinds.items() if kind == Kind.OTHER]
     # Of a sweep's other axes, named groups are the likeliest to be the methods.
-    others.sort(key=lambda a: not any(a in own and own[a].named for own in facets.of.values()))
+    others.sort(key=lambda a: not any(a in own and own[a].named for own in axes.of.values()))
     for axis in others:
-        if (not facets.axes or axis in facets.axes) and (
-            layout := _Layout(facets, [axis], False)
+        if (not axes.swept or axis in axes.swept) and (
+            layout := _Layout(axes, [axis], False)
         ).compares:
             yield layout
     if (layout := along(["backbone"], False)).compares:
         yield layout
-    rest = [axis for axis, kind in facets.kinds.items() if kind <= Kind.OTHER]
+    rest = [axis for axis, kind in axes.kinds.items() if kind <= Kind.OTHER]
     if len({group.learner for group in groups}) == 1:
-        rest = [axis for axis in rest if facets.kinds[axis] != Kind.LEARNER]
-    yield _Layout(facets, rest, False, mixed=True)
+        rest = [axis for axis in rest if axes.kinds[axis] != Kind.LEARNER]
+    yield _Layout(axes, rest, False, mixed=True)
 
 
-def _axes(facets: Axes, word: str) -> list[str]:
+def _named_axes(axes: Axes, word: str) -> list[str]:
     """Return the axes that a word of `rows` stands for."""
-    if word in _KINDS and (word not in facets.axes or facets.kinds[word] == _KINDS[word]):
-        if axes := [axis for axis, kind in facets.kinds.items() if kind == _KINDS[word]]:
-            return axes
+    if word in _KINDS and (word not in axes.swept or axes.kinds[word] == _KINDS[word]):
+        if found := [axis for axis, kind in axes.kinds.items() if kind == _KINDS[word]]:
+            return found
         word = _KEYS.get(word, word)
-    if word in facets.axes:
+    if word in axes.swept:
         return [word]
-    known = {key for group in facets.groups for key in group.values} - {*SEED_KEYS}
+    known = {key for group in axes.groups for key in group.values} - {*SEED_KEYS}
     if word in (*SEED_KEYS, "class_order"):
         raise InputError("rows: seeds and class orders are averaged. report-runs.csv has each run.")
     if word not in known:
-        hint = suggestion(word, [*facets.axes, *_KINDS, *known])
-        hint = hint or f"Try {', '.join(dict.fromkeys([*facets.axes, *_KEYS]))}."
+        hint = suggestion(word, [*axes.swept, *_KINDS, *known])
+        hint = hint or f"Try {', '.join(dict.fromkeys([*axes.swept, *_KEYS]))}."
         raise InputError(f"rows: {word!r} is neither an axis nor a key of these runs. {hint}")
-    if setters := [axis for axis in facets.axes if word in facets.changed_along(axis)]:
+    if setters := [axis for axis in axes.swept if word in axes.changed_along(axis)]:
         return setters
-    facets.add_key(word)
+    axes.add_key(word)
     return [word]
 
 
 class _Layout:
     """Groups that differ only along the `rows` are peers, and share a block and a column."""
 
-    def __init__(self, facets: Axes, rows: list[str], asked: bool, mixed: bool = False) -> None:
-        self._facets, self._rows, groups = facets, rows, facets.groups
+    def __init__(self, axes: Axes, rows: list[str], asked: bool, mixed: bool = False) -> None:
+        self._axes, self._rows, groups = axes, rows, axes.groups
         self._compared = set() if mixed else set(rows)
         moved = set(rows)
-        for axis in set(rows) & set(facets.axes):
+        for axis in set(rows) & set(axes.swept):
             # Rows stand on different data only at the user's word.
-            moved |= facets.changed_along(axis) & (benchmark_keys() if asked else {*BACKBONE_KEYS})
+            moved |= axes.changed_along(axis) & (benchmark_keys() if asked else {*BACKBONE_KEYS})
         self._columns = benchmark_names(groups, moved, spelled=True)
         columns = partition(groups, self._columns.__getitem__).values()
-        others = [axis for axis in facets.kinds if axis not in rows]
+        others = [axis for axis in axes.kinds if axis not in rows]
         settled = [
             axis
             for axis in others
-            if facets.kinds[axis] >= Kind.BACKBONE
-            and all(len({facets.title(g, [axis]) for g in column}) == 1 for column in columns)
+            if axes.kinds[axis] >= Kind.BACKBONE
+            and all(len({axes.title(g, [axis]) for g in column}) == 1 for column in columns)
         ]
         self._name_columns(settled)
         self._others = [axis for axis in others if axis not in settled]
-        self.names = {g: facets.title(g, rows) or "default" for g in groups}
-        self._blocks = {g: facets.title(g, self._others) for g in groups}
+        self.names = {g: axes.title(g, rows) or "default" for g in groups}
+        self._blocks = {g: axes.title(g, self._others) for g in groups}
         self._peers = partition(self._ordered(), lambda g: (self._columns[g], self._blocks[g]))
         self.compares = any(len(peers) > 1 for peers in self._peers.values())
 
-    def _name_columns(self, axes: list[str]) -> None:
+    def _name_columns(self, along: list[str]) -> None:
         """Use the sweep's own names for benchmarks, unless they only abbreviate the usual ones."""
 
         def own(group: Group) -> str:
-            places = (facet for axis, facet in self._facets.of[group].items() if axis in axes)
-            named, dataset = (facet for facet in places if facet.named), group.config["dataset"]
-            return ", ".join(facet.text for facet in named if not facet.value.startswith(dataset))
+            places = (level for axis, level in self._axes.of[group].items() if axis in along)
+            named, dataset = (level for level in places if level.named), group.config["dataset"]
+            return ", ".join(level.text for level in named if not level.value.startswith(dataset))
 
         pairs = {(own(group), usual) for group, usual in self._columns.items()}
         enough = len(dict(pairs)) == len(pairs)
@@ -151,7 +151,7 @@ class _Layout:
         """Keep the order of a sweep's file, and sort the runs that none has ordered."""
 
         def usual(group: Group) -> tuple[Any, ...]:
-            values = [facet.value for facet in self._facets.of[group].values()]
+            values = [level.value for level in self._axes.of[group].values()]
             return (
                 listed_place("model_name", group.learner),
                 listed_place("optimizer", group.rule),
@@ -161,8 +161,8 @@ class _Layout:
                 self.names[group],
             )
 
-        groups = self._facets.groups
-        if self._facets.axes and all(group.planned for group in groups):
+        groups = self._axes.groups
+        if self._axes.swept and all(group.planned for group in groups):
             return sorted(groups, key=lambda group: (group.upper_bound, group.position))
         return sorted(groups, key=lambda group: (group.upper_bound, usual(group)))
 
@@ -173,9 +173,9 @@ class _Layout:
 
         def has_value(group: Group) -> bool:
             return any(
-                text.lower() in (facet.text.lower(), as_text(facet.value).lower())
-                or parse_value(text.removeprefix(f"{axis}=")) == facet.value
-                for axis, facet in self._facets.of[group].items()
+                text.lower() in (level.text.lower(), as_text(level.value).lower())
+                or parse_value(text.removeprefix(f"{axis}=")) == level.value
+                for axis, level in self._axes.of[group].items()
                 if axis in self._rows
             )
 
@@ -187,7 +187,7 @@ class _Layout:
 
     def _only(self, peers: list[Group], wanted: Any) -> Group | None:
         # A block that lacks the row must not settle for a looser match.
-        named = self.matching(self._facets.groups, wanted)
+        named = self.matching(self._axes.groups, wanted)
         found = [peer for peer in peers if peer in named]
         if len(found) > 1:
             names = "; ".join(self.names[group] for group in found)
@@ -196,7 +196,7 @@ class _Layout:
 
     def _usual_baseline(self, group: Group, peers: list[Group], first: str) -> Group | None:
         """A rule's base optimizer where that is a row, and otherwise the first row."""
-        if any(self._facets.kinds[axis] == Kind.OPTIMIZER for axis in self._rows):
+        if any(self._axes.kinds[axis] == Kind.OPTIMIZER for axis in self._rows):
             base = group.config["optimizer"]["base"]
             plain = [peer for peer in peers if peer.rule in BASES]
             own = [peer for peer in plain if peer.rule == base and group.rule not in BASES]
@@ -205,9 +205,9 @@ class _Layout:
         return next((peer for peer in peers if self.names[peer] == first), peers[0])
 
     def apply(self, options: ReportOptions) -> list[Group]:
-        facets, ordered = self._facets, self._ordered()
-        headings = facets.heading(self._others), facets.heading(self._rows)
-        learners = [axis for axis in self._others if facets.kinds[axis] == Kind.LEARNER]
+        axes, ordered = self._axes, self._ordered()
+        headings = axes.heading(self._others), axes.heading(self._rows)
+        learners = [axis for axis in self._others if axes.kinds[axis] == Kind.LEARNER]
         for (column, block), peers in self._peers.items():
             chosen = None if options.baseline is None else self._only(peers, options.baseline)
             for group in peers:
@@ -222,7 +222,7 @@ class _Layout:
                     None if baseline is group else baseline,
                     headings,
                     self._compared,
-                    facets.title(group, set(self._others) - set(learners)) if learners else None,
+                    axes.title(group, set(self._others) - set(learners)) if learners else None,
                 )
         if contrast := options.contrast:
             subtrahends = self.matching(ordered, contrast.minus)

@@ -181,7 +181,7 @@ class Group:
 
     @property
     def baseline(self) -> "Group | None":
-        """The rival under this rule's base alone that differs least from it, if one does."""
+        """The group under this rule's base alone that differs least from it, if one does."""
         base = self.config["optimizer"]["base"]
         plain = [
             group for group in self.same_learner if group.rule == base and self.rule not in BASES

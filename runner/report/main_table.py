@@ -32,12 +32,12 @@ def measured(group: Group | None, key: str) -> Text:
         return column.better * float(format(mean, column.style.replace(",", "")))
 
     peers = [peer for peer in group.place.peers if not peer.upper_bound and peer.entry(key)]
-    rivals = [s for peer in peers if group.measured_alike(peer, key) and (s := peer.entry(key))]
-    scores, rank = [score(rival.mean) for rival in rivals], 0
+    comparable = [s for peer in peers if group.measured_alike(peer, key) and (s := peer.entry(key))]
+    scores, rank = [score(each.mean) for each in comparable], 0
     if column.better and not group.upper_bound:
         rank = sorted(set(scores), reverse=True).index(score(spread.mean)) + 1
     remarks = [group.gaps, f"{lacking} {_NOT_RECORDED}" if lacking else "", *group.marks]
-    if len(rivals) < len(peers):
+    if len(comparable) < len(peers):
         remarks.append(f"tested every {group.anytime_every} images")
     if key in CLOCKS and len(machines(group.place.peers)) > 1:
         remarks.append(f"on {' and '.join(machines([group]))}")

@@ -47,9 +47,9 @@ def _cases(study: Study, over: list[str]) -> Iterator[tuple[str, list[Group], Ax
     groups = [g for g in group_runs(study.runs) if g.runs[0].labels.keys() >= {*over}]
     groups.sort(key=lambda group: group.position)
     for rest, alike in partition(groups, lambda g: describe(without(g.labels, *over))).items():
-        facets = Axes(alike, study.contexts)
-        for launch_keys, some in partition(alike, facets.describe_launch).items():
-            yield f"{rest} {launch_keys}".strip(), some, facets
+        axes = Axes(alike, study.contexts)
+        for launch_keys, some in partition(alike, axes.describe_launch).items():
+            yield f"{rest} {launch_keys}".strip(), some, axes
 
 
 def _most_used(offers: list[frozenset[Any]]) -> frozenset[Any]:
@@ -62,7 +62,7 @@ def choose(study: Study) -> list[Choice]:
     if not study.select:
         return []
     over, metric, choices = study.select.over, study.select.metric, []
-    for case, candidates, facets in _cases(study, over):
+    for case, candidates, axes in _cases(study, over):
         scores = {g: s for g in candidates if not g.gaps and (s := g.by_seed(metric))}
         if not scores:
             continue
@@ -73,7 +73,7 @@ def choose(study: Study) -> list[Choice]:
         best = max(scored, key=lambda group: scored[group].mean)
         setting = _setting(best, over)
         left_out = len(candidates) - len(scored)
-        titles = facets.title(best, facets.kinds.keys() - {*over}), facets.title(best, over)
+        titles = axes.title(best, axes.kinds.keys() - {*over}), axes.title(best, over)
         choice = case, setting, metric, scored[best], best, left_out, (*candidates,), titles
         choices.append(Choice(*choice, tuple(_doubts(best, scored, over))))
     return choices

@@ -46,8 +46,8 @@ def phase_keys(config: Config, plan: list[PlannedPhase]) -> list[str]:
     for phase in plan:
         sharp, schedule = phase.sharp_steps, phase.schedule
         steps = [rule, sharp.start, sharp.stop] if sharp else optimizer.base_settings()
-        descent = [type(schedule).__qualname__, asdict(schedule), steps]
-        history.append(phase.name if phase.fit else descent)
+        training = [type(schedule).__qualname__, asdict(schedule), steps]
+        history.append(phase.name if phase.fit else training)
         keys.append(digest([any_learner if phase.ordinary_start else experiment, history]))
     return keys
 

@@ -19,7 +19,7 @@ def for_processes(config: Config, plan: list[PlannedPhase], count: int) -> Confi
 class BatchSplit:
     """Cuts a batch into `count` even micro-batches, or fewer if they would be below `smallest`.
 
-    The micro-batches do not depend on the team, which only deals them out.
+    The micro-batches do not depend on the number of processes that take them.
     """
 
     count: int
