@@ -228,10 +228,10 @@ def rewritten(page: str) -> str:
 
 
 def drawings() -> dict[str, Drawing]:
-    title = "Processor time in training"
+    title = "Gradient passes"  # Times would not compare, since the runs are from several machines.
     # One rule that fails would squeeze all the others into a line.
     shown = [g for g in groups(RULES) if (gain := gap(g, row(RULES, "SGD"))) and gain.mean > -10]
-    draw = partial(cost_figure, shown, title, "processor_seconds", "s", "aaa")
+    draw = partial(cost_figure, shown, title, "passes", figure="aaa")
     found = {"noisy-mnist-cost": Drawing(title, draw)}
     found |= dict.fromkeys(["published"], *curve_drawings(full_size().comparisons))
     for short in ABLATIONS:
