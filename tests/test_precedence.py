@@ -80,7 +80,11 @@ def test_setting_one_key_changes_no_other(seed, backbone):
     start = BASE | {"convnet_type": backbone, "optimizer.name": "flad"} | dict(drawn(rng, 3))
     before = flat(load_config(start))
     for key, value in drawn(rng, 4, [key for key in VALUES if not key.endswith("name")]):
-        assert flat(load_config(start, [spelt(key, value, rng)])) == before | {key: value}
+        after, expected = flat(load_config(start, [spelt(key, value, rng)])), before | {key: value}
+        if key == "optimizer.lr":  # It replaces the learner's rates, which then have no effect.
+            for rate in {"init_lr", "lrate"} - start.keys():
+                del after[rate], expected[rate]
+        assert after == expected
 
 
 @pytest.mark.parametrize("seed", range(30))
