@@ -115,7 +115,7 @@ def test_moving_a_file_makes_no_run_stale():
     done = subprocess.run(
         [sys.executable, "-c", script], cwd="copy", capture_output=True, text=True
     )
-    assert "1 finished" in done.stdout, done.stderr
+    assert "1 run: 1 finished" in done.stdout, done.stderr
 
 
 def test_an_edit_in_a_checkout_counts_even_before_python_restarts():

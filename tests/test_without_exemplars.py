@@ -215,8 +215,10 @@ def test_adam_means_adamw_for_aper_only_in_the_references_own_file(caplog):
     assert config("aper_finetune", optimizer="adam").optimizer.options.base == "adam"
     pycils = {"prefix": "reproduce", "shuffle": True, "init_cls": 10, "increment": 10}
     pycils |= {"convnet_type": "cosine_resnet18", "device": ["0"], "optimizer": "adam"}
-    chosen = config("aper_finetune", [("optimizer.lr", 0.5)], **pycils).optimizer.options
+    with caplog.at_level("INFO", "flad"):
+        chosen = config("aper_finetune", [("optimizer.lr", 0.5)], **pycils).optimizer.options
     assert (chosen.name, chosen.base, chosen.lr) == ("adamw", "adamw", 0.5)
+    assert "means AdamW" in caplog.text
 
 
 @pytest.mark.parametrize("full", [False, True])
