@@ -14,13 +14,13 @@ ZOOM_STEPS = 150
 
 
 def draw_band(
-    panel: Any, x: Any, runs: Any, label: str, kind: SpreadKind = "error", **style: Any
+    panel: Any, x: Any, runs: Any, label: str, kind: SpreadKind | None = "error", **style: Any
 ) -> None:
-    """Draw the mean of several runs, in a band of their spread."""
+    """Draw the mean of several runs, in a band of this `kind` of spread, if any."""
     values = np.asarray(runs, float)
     mean = values.mean(0)
     (line,) = panel.plot(x, mean, label=literal(label), **style)
-    if len(values) > 1:
+    if kind and len(values) > 1:
         width = values.std(0, ddof=1) * Spread(0, 1, len(values)).width(kind)
         panel.fill_between(x, mean - width, mean + width, color=line.get_color(), alpha=0.2, lw=0)
 
@@ -48,6 +48,23 @@ def accuracy_figure(results: Mapping[str, Any], title: str) -> Any:
             panel.legend(fontsize="small", loc="lower left")
     figure.suptitle(literal(title + (" [dead training]" if dead_tasks(results) else "")))
     return figure
+
+
+def confusion_counts(labels: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
+    counts = np.zeros((classes, classes), int)
+    np.add.at(counts, (labels, predicted), 1)
+    return counts
+
+
+def draw_confusion(panel: Any, counts: np.ndarray, boundaries: Sequence[int]) -> Any:
+    """Draw the share of each true class that goes to each class, with lines between the tasks."""
+    shares = 100 * counts / counts.sum(1, keepdims=True).clip(1)
+    image = panel.imshow(shares, cmap="Blues", vmin=0, vmax=100, interpolation="nearest")
+    panel.grid(False)
+    for boundary in boundaries:
+        for line in (panel.axhline, panel.axvline):
+            line(boundary - 0.5, color="grey", lw=0.4)
+    return image
 
 
 def gap_figure(groups: Mapping[str, Sequence[Sequence[Point]]]) -> Any:
@@ -82,7 +99,7 @@ def gap_figure(groups: Mapping[str, Sequence[Sequence[Point]]]) -> Any:
     for number, (switch, panel) in enumerate(zip(switches, zooms, strict=True), 1):
         for target in (whole, panel):
             target.axvline(switch, color="grey", ls="--", lw=0.8)
-        panel.set(title=f"Switch {number}", xlabel="Step", ylabel="Accuracy (%)")
+        panel.set(title=f"Switch to task {number + 1}", xlabel="Step", ylabel="Accuracy (%)")
     if switches:
         # The climb from chance at the start would flatten the dips.
         lowest = min(

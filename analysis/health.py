@@ -11,7 +11,7 @@ def dead_tasks(results: Mapping[str, Any]) -> dict[int, str]:
     """Say, for each task whose training was dead, how that shows.
 
     Forgetting alone is no sign of it, since the new classes are then still known. Nor is a first
-    task of one class, in which there is nothing to learn.
+    task of one class, in which there is nothing to learn, nor failing to learn from a few shots.
     """
     seen, found = results["classes_seen"], {}
     # A later phase, such as a fit of prototypes, learns the class whatever the loss was.
@@ -22,6 +22,8 @@ def dead_tasks(results: Mapping[str, Any]) -> dict[int, str]:
         tested = total - results.get("untested_classes", 0)
         if total == 1 or new is None:
             continue
+        if task and results.get("shots"):
+            new = top1
         if last_losses.get(task) == 0 and added == 1:
             found[task] = "its loss is exactly 0"
         elif flat[task] and tested > 1:

@@ -55,6 +55,17 @@ def within_task(scores: Tensor, labels: Tensor, classes: Sequence[int]) -> Tenso
     return own[scores[:, own].argmax(1)] == labels
 
 
+def curve_summaries(figures: Mapping[str, Any]) -> dict[str, float | None]:
+    """Return AAA, the mean over the tasks, and Acc, the last, of each *top1 (Chen et al., 2026)."""
+    summaries: dict[str, float | None] = {}
+    for key, curve in figures.items():
+        if key.endswith("top1") and key not in ("old_top1", "new_top1"):
+            prefix = key.removesuffix("top1")
+            summaries[f"{prefix}aaa"] = None if None in curve else round(statistics.fmean(curve), 4)
+            summaries[f"{prefix}acc"] = curve[-1]
+    return summaries
+
+
 def mean_of_tasks(accuracies: Sequence[float | None]) -> float:
     """Return the mean over the tasks that have test images, whatever their sizes."""
     return round(statistics.fmean(each for each in accuracies if each is not None), 2)

@@ -66,6 +66,11 @@ def sizes(
     }
 
 
+def checkpoint_bytes(learner: Learner) -> int:
+    distinct = {tensor.data_ptr(): tensor for tensor in _tensors(learner_state(learner))}
+    return sum(tensor.nbytes for tensor in distinct.values())
+
+
 def _state_bytes(learner: Learner) -> int:
     """Leave out the network's parameters, and the teacher, which the next task copies anew."""
     modules = (module for name, module in learner.named_children() if name != "teacher")

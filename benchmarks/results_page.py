@@ -8,7 +8,7 @@ from itertools import compress
 import table1_grid
 from claims import MINI, RULES, claims, verdict
 from scenario_tables import PERMUTED, SPLIT, published_rows, rule_rows
-from studies import PRESETS, ROOT, gap, groups, pooled_gap, row, study
+from studies import PRESETS, ROOT, gap, groups, pivot, pooled_gap, row, study
 
 from flad.analysis.metrics import Spread
 from flad.runner.compare import ComparisonReport, comparison_report
@@ -16,10 +16,11 @@ from flad.runner.compare.curves import curve_drawings
 from flad.runner.config.labels import proper
 from flad.runner.published.figures import bundled
 from flad.runner.report import statistics
-from flad.runner.report.axis_plot import axis_drawings
-from flad.runner.report.cost_plot import cost_figure
-from flad.runner.report.drawing import Drawing
+from flad.runner.report.figures.axis import axis_drawings
+from flad.runner.report.figures.cost import PASSES, cost_figure
+from flad.runner.report.figures.drawing import Drawing
 from flad.runner.report.groups import Figure, Group, machines
+from flad.runner.report.pivot import Entry
 from flad.runner.store.runs import recorded_runs
 from flad.utils.errors import plural
 from flad.utils.files import write_atomically
@@ -45,12 +46,12 @@ def mean(spread: Spread | None) -> str:
 
 
 def difference(spread: Spread | None) -> str:
-    return statistics.describe_gap(spread).partition(", not resolved")[0] if spread else ""
+    return statistics.gap_with_interval(spread) if spread else ""
 
 
-def name(group: Group) -> str:
-    block = group.place.block.removeprefix("Replay").lstrip(", ")
-    return group.marked(", ".join(filter(None, [block, group.place.name])))
+def name(entry: Entry) -> str:
+    block = entry.block.removeprefix("Replay").lstrip(", ")
+    return entry.group.marked(", ".join(filter(None, [block, entry.name])))
 
 
 def is_whole(preset: str) -> bool:
@@ -84,10 +85,11 @@ def time_ratio(group: Group, base: Group | None) -> str:
 def against_sgd(preset: str) -> str:
     """Tabulate a study on noisy MNIST, whose baseline is the same SGD runs for all."""
     sgd, rows = row(RULES, "SGD"), []
-    for group in groups(preset):
+    for entry in pivot(preset):
+        group = entry.group
         gain = "" if sgd and group.identity == sgd.identity else difference(gap(group, sgd))
         cost = ratio(group, sgd, "passes"), time_ratio(group, sgd)
-        rows.append([name(group), mean(group.spread("aaa")), gain, *cost])
+        rows.append([name(entry), mean(group.spread("aaa")), gain, *cost])
     head = ["", "AAA", "AAA − SGD's", "Passes ÷ SGD's", "Time ÷ SGD's"]
     return progress(preset) + table(head, rows)
 
@@ -99,10 +101,10 @@ def table1() -> str:
 def validation(preset: str) -> str:
     """Tabulate a study of defaults, which is scored on held-out training images."""
     rows = []
-    for group in groups(preset):
-        learner = group.place.block if "model_name" in group.labels else ""
-        title = ", ".join(filter(None, [learner, group.place.name]))
-        figures = (mean(group.spread(key)) for key in ("val_aaa", "val_acc"))
+    for entry in pivot(preset):
+        learner = entry.block if "model_name" in entry.group.labels else ""
+        title = ", ".join(filter(None, [learner, entry.name]))
+        figures = (mean(entry.group.spread(key)) for key in ("val_aaa", "val_acc"))
         rows.append([title, *figures])
     return progress(preset) + table(["", "Validation AAA", "Validation Acc"], rows)
 
@@ -122,8 +124,8 @@ def pretrained() -> str:
 def flatness() -> str:
     preset, titles = "noisy_mnist/flatness", ("Top eigenvalue", "Trace")
     sgd, rows = row(preset, "SGD"), []
-    for group in groups(preset):
-        cells = [name(group)]
+    for entry in pivot(preset):
+        group, cells = entry.group, [name(entry)]
         for read in titles:
             cells += [
                 mean(group.spread(read)),
@@ -147,7 +149,7 @@ def mini() -> str:
         return group.marked(mean(statistics.mean(shared)))
 
     rows = []
-    for method, title in {g.labels["method"]: g.place.name for g in found}.items():
+    for method, title in {e.group.labels["method"]: e.name for e in pivot(MINI)}.items():
         scores = (score(row(MINI, learner, method)) for learner in learners)
         gain = difference(pooled_gap(MINI, method, "SGD")) if method != "SGD" else ""
         rows.append([title, *scores, gain])
@@ -228,15 +230,20 @@ def rewritten(page: str) -> str:
 
 
 def drawings() -> dict[str, Drawing]:
-    title = "Gradient passes"  # Times would not compare, since the runs are from several machines.
-    # One rule that fails would squeeze all the others into a line.
-    shown = [g for g in groups(RULES) if (gain := gap(g, row(RULES, "SGD"))) and gain.mean > -10]
-    draw = partial(cost_figure, shown, title, "passes", figure="aaa")
-    found = {"noisy-mnist-cost": Drawing(title, draw)}
+    def works(entry: Entry) -> bool:
+        """One rule that fails would squeeze all the others into a line."""
+        gain = gap(entry.group, row(RULES, "SGD"))
+        return gain is not None and gain.mean > -10
+
+    # Times would not compare, since the runs are from several machines.
+    draw = partial(cost_figure, pivot(RULES).where(works), PASSES, "aaa")
+    found = {"noisy-mnist-cost": Drawing(PASSES.title, draw)}
     found |= dict.fromkeys(["published"], *curve_drawings(full_size().comparisons))
     for short in ABLATIONS:
         if is_whole(preset := f"noisy_mnist/{short}") and (runs := study(preset)):
-            found |= dict.fromkeys([f"noisy-mnist-{short}"], *axis_drawings([runs]))
+            found |= dict.fromkeys(
+                [f"noisy-mnist-{short}"], *axis_drawings([runs], pivot(preset).options)
+            )
     return found
 
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from studies import gap, groups, row
+from studies import gap, pivot, row
 
 from flad.analysis.metrics import Spread, mean_of_tasks
 from flad.runner.compare.verdicts import compare_group
 from flad.runner.published.figures import bundled
 from flad.runner.report import statistics
-from flad.runner.report.columns import Results
+from flad.runner.report.columns import COLUMNS, Results
 from flad.runner.report.groups import Figure, Group
 
 SPLIT, PERMUTED = "../scenarios/split_mnist", "../scenarios/permuted_mnist"
@@ -25,7 +25,7 @@ def _beside(group: Group | None, classifier: str) -> str:
         theirs = each.published
         if each.classifier == classifier and theirs.acc and theirs.acc_std and each.finished:
             ours = Spread.of([*each.by_seed("acc").values()])
-            text = str(ours).partition(" (")[0]
+            text = COLUMNS["acc"].text(ours.mean, ours.deviation)
             if each.match.departures:
                 return text
             distance = (ours.mean - theirs.acc) / theirs.acc_std
@@ -34,13 +34,13 @@ def _beside(group: Group | None, classifier: str) -> str:
 
 
 def published_rows() -> Iterator[list[str]]:
-    for group in groups(SPLIT):
-        permuted = _beside(row(PERMUTED, group.place.name), "head")
-        yield [group.place.name, _beside(group, "head"), _beside(group, "task-aware"), permuted]
+    for entry in pivot(SPLIT):
+        split = _beside(entry.group, "head"), _beside(entry.group, "task-aware")
+        yield [entry.name, *split, _beside(row(PERMUTED, entry.name), "head")]
 
 
 def rule_rows() -> Iterator[list[str]]:
     figures: list[Figure] = [last_mean, "anytime_auc"]
-    for name in (group.place.name for group in groups(SPLIT) if group.rule != "sgd"):
+    for name in (entry.name for entry in pivot(SPLIT) if entry.group.rule != "sgd"):
         gaps = (gap(row(p, name), row(p, BASELINE), f) for p in (SPLIT, PERMUTED) for f in figures)
-        yield [name, *(statistics.describe_gap(g).partition(", not")[0] if g else "" for g in gaps)]
+        yield [name, *(statistics.gap_with_interval(g) if g else "" for g in gaps)]

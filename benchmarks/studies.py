@@ -4,11 +4,13 @@ from functools import cache
 from pathlib import Path
 
 from flad.analysis.metrics import Spread
-from flad.runner.report import comparisons, statistics
+from flad.runner.report import pivots, statistics
 from flad.runner.report.groups import Figure, Group
+from flad.runner.report.pivot import Pivot
 from flad.runner.report.sources import Study, study_of
 from flad.runner.store.runs import Run, recorded_runs
 from flad.runner.sweep.definition import load_sweep
+from flad.runner.sweep.report_options import ReportOptions
 from flad.utils.errors import InputError
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -30,11 +32,15 @@ def study(preset: str) -> Study | None:
 
 
 @cache
-def groups(preset: str) -> list[Group]:
+def pivot(preset: str) -> Pivot:
     """Return a preset's rows that have a result, each with all of its seeds."""
-    found = study(preset)
-    rows = comparisons(found.runs, [found])[0][1] if found else []
-    return [group for group in rows if group.finished]
+    if not (found := study(preset)):
+        return Pivot([], ReportOptions.model_validate({}), ("", ""))
+    return pivots(found.runs, [found])[0][1].finished()
+
+
+def groups(preset: str) -> list[Group]:
+    return pivot(preset).groups
 
 
 def row(preset: str, *labels: object) -> Group | None:

@@ -1,4 +1,4 @@
-"""Learners. Every file in this folder is loaded when a config is read; these are their tools."""
+"""Learners. A config's `model_name` finds its file in this folder. These are their tools."""
 
 from ..convs import CosineHead, LinearHead
 from ..convs.heads import ScaledCosineHead, cosines

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..analysis.figures import confusion_counts, draw_confusion
 from ..utils.data import Samples
 from ..utils.data.image_files import ImageFiles
 from ..utils.data.listing import some
@@ -80,9 +81,8 @@ def evaluate(
             scores = evaluation.class_scores(learner, samples)
             found["now"] = evaluation.figures(scores, samples.labels.to(trained.device))
             stem += f"-on-{_short_name(user_path(on))}"
-    counts = np.zeros((len(names), len(names)), int)
     predicted = scores[CLASSIFIERS[classifier]].argmax(1).cpu()
-    np.add.at(counts, (samples.labels.numpy(), predicted.numpy()), 1)
+    counts = confusion_counts(samples.labels.numpy(), predicted.numpy(), len(names))
     boundaries = [earlier.total for earlier in trained.layout.tasks[:task]]
     found |= {"classes": _worst_first(counts, names), "confusion": None}
     path = trained.folder.path / f"{stem}.png"
@@ -183,12 +183,7 @@ def _worst_first(counts: np.ndarray, names: list[str]) -> list[dict[str, Any]]:
 def _confusion_figure(counts: np.ndarray, names: list[str], boundaries: list[int]) -> Any:
     figure, (panel,) = new_figure()
     figure.set_size_inches(PAGE, 6)
-    shares = 100 * counts / counts.sum(1, keepdims=True).clip(1)
-    image = panel.imshow(shares, cmap="Blues", vmin=0, vmax=100)
-    panel.grid(False)
-    for boundary in boundaries:
-        for line in (panel.axhline, panel.axvline):
-            line(boundary - 0.5, color="grey", lw=0.6)
+    image = draw_confusion(panel, counts, boundaries)
     if len(names) <= 40:
         # A folder name that is not UTF-8 holds characters that no font can be asked for.
         labels = [literal(name[:24].encode(errors="replace").decode()) for name in names]

@@ -30,8 +30,8 @@ from .config.settings import Machine
 from .store.code.version import CodeVersion, describe_changes, is_patch
 from .store.folder import RunFolder
 from .training.device.setup import choose_device, configured
-from .training.extension import load_data
 from .training.plan import earlier_layout, new_learner
+from .training.run_data import load_data
 
 #: The ways to turn features into a class, and the prefix of their figures in the results.
 CLASSIFIERS = {"head": "", "nearest-mean": "nme_"}

@@ -21,9 +21,9 @@ from .store.warning_file import collected_warnings
 from .training.distributed.batch_split import for_processes
 from .training.distributed.launch import init_process_group
 from .training.distributed.sync import require_same_on_all_ranks
-from .training.extension import load_data
 from .training.plan import PlannedPhase, plan_run, plan_warnings
 from .training.preflight import preflight
+from .training.run_data import load_data
 from .training.signals import deferred
 from .training.trainer import Launch, train_run
 
@@ -158,7 +158,7 @@ def _run_seed(config: Config, plan: list[PlannedPhase], launch: Launch) -> Resul
             stop.check()
         if stale:
             log.warning("These results are stale: %s.", " and ".join(stale))
-        results = folder.read("results.json")
+        results = folder.results()
         if not config.optimizer.is_plain and never_ruled(results):
             log.warning("No step of this run followed %s.", config.optimizer.options.name)
         if note := classifier_note(results):

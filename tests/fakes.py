@@ -40,6 +40,7 @@ def fake_run(config, folder, accuracy, val=None, dead=False, machine="Abacus", w
         "aaa": accuracy + 10,
         "acc": accuracy,
         "new_top1": [99, 99, 99],
+        "peak_memory_bytes": 50_000_000 * passes.cost,
         "one_answer": [False, False, dead],
         "hardware": results["hardware"] | {"name": machine},
         "phases": [phase | counts for phase in results["phases"]],

@@ -20,8 +20,8 @@ from torchvision import transforms
 
 from flad import InputError
 from flad.runner.config import load_config
-from flad.runner.training.extension import load_data
 from flad.runner.training.plan import new_learner
+from flad.runner.training.run_data import load_data
 from flad.utils.data import DATASETS
 from flad.utils.data.image_files import InputFormat
 from flad.utils.data.samples import Source

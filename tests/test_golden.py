@@ -73,6 +73,5 @@ def test_every_file_that_takes_part_in_training_is_watched(name):
         "analysis/health.py",
         "analysis/figures.py",
         "analysis/options.py",
-        "runner/training/extension.py",
     )
     assert len(files) > 30 and not [file for file in unwatched if not file.startswith(harmless)]

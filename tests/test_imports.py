@@ -2,7 +2,12 @@
 
 import ast
 import graphlib
+import os
+import subprocess
+import sys
 from pathlib import PurePosixPath
+
+from helpers import ROOT, tiny
 
 import flad
 
@@ -27,3 +32,21 @@ def test_imports_form_no_cycle():
     graph = {file: set(imported_files(file)) for file in flad._sources if file.endswith(".py")}
     order = list(graphlib.TopologicalSorter(graph).static_order())
     assert order.index("models/core/step.py") < order.index("runner/training/loop.py")
+
+
+def test_a_run_imports_its_own_learner_and_no_rare_feature():
+    script = f"""
+import sys, flad
+flad.run({tiny("wa", convnet_type="mlp", max_classes=2)!r}, quiet=True)
+print(*sys.modules)
+"""
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True
+    )
+    modules = {name for name in done.stdout.split() if name.startswith("flad.")}
+    assert {name for name in modules if name.rpartition(".")[0] == "flad.models"} == {
+        *("flad.models.core", "flad.models.parts", "flad.models.wa"),
+    }
+    rare = ("extension", "heartbeat", "ema", "report", "sweep")
+    assert not [name for name in modules if name.endswith(tuple(f".{word}" for word in rare))]

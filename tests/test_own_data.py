@@ -15,7 +15,7 @@ from PIL import Image
 import flad
 from flad import InputError, StaleRunError
 from flad.runner.config import load_config
-from flad.runner.training.extension import load_data
+from flad.runner.training.run_data import load_data
 from flad.utils.data import DATASETS, image_files
 from flad.utils.data.image_files import InputFormat, open_image
 

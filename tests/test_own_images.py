@@ -12,7 +12,7 @@ from PIL import Image
 
 import flad
 from flad.runner.config import load_config
-from flad.runner.training.extension import load_data
+from flad.runner.training.run_data import load_data
 from flad.utils.errors import InputError
 
 OWN = {"model_name": "joint", "dataset": "folder", "data_path": "photos", "increment": 2}

@@ -60,7 +60,7 @@ def test_rows_take_the_users_names_order_and_stress(three, capsys):
     assert names(text) == ["**Ours, v2**", "Replay", "Joint (upper bound)"]
     assert "| Replay | Ours, v2 | 3 | -8.00" in text
     for keys in ({"stress": "Uors"}, {"order": ["Uors"]}, {"names": {"Uors": "x"}}):
-        with pytest.raises(InputError, match=r"nothing is called 'Uors'.*Replay; iCaRL"):
+        with pytest.raises(InputError, match=r"nothing is called 'Uors'.*iCaRL.*Replay"):
             report(**keys)
     with pytest.raises(InputError, match="would have the same name"):
         report(names={"Replay": "iCaRL"})
@@ -78,13 +78,13 @@ def test_any_figure_can_be_a_column_with_its_spread_and_a_learner_carries_its_ti
         expected = np.mean(values), np.std(values, ddof=1), 2
         assert [cells[key][part] for part in ("mean", "spread", "n")] == pytest.approx(expected)
     header, finetune, mine = section(found.files[0].read_text(), "Accuracy")
-    assert "| Forgetting | Task-aware Acc | Nearest-mean Acc | Parameters | gate |" in header
-    assert "574 ± 0 (n=2)" in mine and finetune.count("not recorded") == 2
+    assert "| Forgetting | Task-aware Acc | Nearest-mean Acc | Parameters (M) | Gate |" in header
+    assert "0.000574 ± 0.000000 (n=2)" in mine and finetune.count("not recorded") == 2
     least = min(found.table, key=lambda c: (c["column"] != "forgetting", c["mean"]))
     assert f"**{least['mean']:.2f}" in finetune + mine
     assert (
         read_csv(found.files[1])[-1]["gate"] in ("2.5", "")
-        and "Prediction FLOPs" in found.files[0].read_text()
+        and "Prediction (GFLOPs)" in found.files[0].read_text()
     )
     with pytest.raises(InputError, match=r"no number called 'forgeting'.*forgetting"):
         report(columns="forgeting")

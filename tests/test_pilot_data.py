@@ -15,8 +15,8 @@ from torchvision import transforms as T
 import flad
 from flad import InputError
 from flad.runner.config import load_config
-from flad.runner.training.extension import load_data
 from flad.runner.training.plan import plan_tasks
+from flad.runner.training.run_data import load_data
 from flad.utils.data import DATASETS
 from flad.utils.data.scenario import Scenario
 

@@ -112,7 +112,7 @@ def test_a_sweep_runs_only_what_the_records_lack(file, started, capsys):
         (1, True),
         (2, False),
     ]
-    assert cli(capsys, "status", "runs")[1].count("from a record") == 3
+    assert "Known from records: 3." in cli(capsys, "status", "runs")[1]
 
 
 def test_records_of_other_code_or_data_count_as_not_done(file, capsys, monkeypatch):

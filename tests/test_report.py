@@ -244,8 +244,8 @@ def test_times_of_different_hardware_are_never_averaged():
     fake(tiny(optimizer="flad"), 60, 60)
     text, rows = report()
     _, sgd, flad = section(text, "cost")
-    assert "| 9.0 | 6.0 | 90.0 | 60.0 |" in sgd
-    assert "| 900 | 600 | 2,100 | 63.0 | 42.0 |  |  |" in flad
+    assert "| 9.0 (1.00×) | 6.0 (1.00×) | 50 (1.00×) | 90.0 (1.00×) | 60.0 (1.00×) |" in sgd
+    assert "| 900 | 600 | 2,100 (1.27×) | 63.0 (7.00×) | 42.0 (7.00×) | 350 (7.00×) |  |" in flad
     assert "(1: Abacus, 1 thread; 2: Loom, 1 thread)" in text and " and Loom" in rows[0]["hardware"]
     _, sgd, flad = section(report(columns=["seconds"])[0], "Accuracy")
     assert "[on Abacus, 1 thread and Loom, 1 thread]" in sgd and "[on Abacus, 1 thread]" in flad
@@ -263,7 +263,7 @@ def test_the_time_of_a_run_that_moved_is_not_credited_to_its_last_machine(capsys
     cli(capsys, "report", "runs", "--save", "runs.jsonl", "--formats", "none")
     text, _ = report(source)
     assert "(1: Abacus, 1 thread; 2: Abacus, 1 thread + Loom)" in text
-    assert "| 9.0 | 6.0 | 90.0 |" in (row := section(text, "cost")[1]) and "60.0" not in row
+    assert "| 9.0 | 6.0 | 50 | 90.0 |" in (row := section(text, "cost")[1]) and "60.0" not in row
 
 
 def test_the_long_table_has_every_run_task_and_metric():
@@ -303,7 +303,7 @@ def test_a_sweep_that_release_0_1_stored_is_reported():
     text, rows = report("runs/grid")
     stored = [json.loads(p.read_text())["acc"] for p in Path("runs/grid").glob("*/*/results.json")]
     assert sorted(float(row["acc"]) for row in rows if row["acc"]) == sorted(stored)
-    assert "| halved | FLAD |" in text and "Processor (s)" not in text
+    assert "| halved | SGD |" in text and "Processor time" not in text
 
 
 def test_stale_runs_are_marked_and_superseded_ones_left_out(monkeypatch):

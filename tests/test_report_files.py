@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import re
 import shutil
 import subprocess
 import warnings
@@ -15,9 +16,11 @@ from helpers import tiny
 from matplotlib.figure import Figure
 from PIL import Image
 
-from flad.runner.report import comparisons, drawing, plots
-from flad.runner.report.axis_plot import axis_drawings
-from flad.runner.report.cost_plot import cost_drawings
+from flad.runner.report import pivots
+from flad.runner.report.figures.axis import axis_drawings
+from flad.runner.report.figures.cost import cost_drawings
+from flad.runner.report.figures.curves import curve_drawings
+from flad.runner.report.figures.labels import label_points
 from flad.runner.report.sources import read_sources
 from flad.utils import plotting
 
@@ -58,7 +61,7 @@ def test_the_document_compiles_and_every_fragment_fits_a_column():
     folder = hostile_sweep(description="With two benchmarks.")
     report(folder)
     fragments = sorted(folder.glob("report-tables/*.tex"))
-    assert len(fragments) == 7
+    assert len(fragments) == 11
     floats = "".join(
         rf"\begin{{table}}\centering\input{{report-tables/{path.name}}}\end{{table}}"
         for path in fragments
@@ -78,10 +81,10 @@ def test_a_fragment_moves_what_every_row_repeats_to_its_footer():
     report()
     accuracy = Path("runs/report-tables/accuracy-on-digits-b0-inc2.tex").read_text()
     assert r"SGD & \textbf{65.00 $\pm$ 7.07} & \textbf{55.00 $\pm$ 7.07} \\" in accuracy
-    assert "Learner: Replay. n: 2." in accuracy
+    assert "Learner: Replay. Seeds: 2." in accuracy
     differences = Path("runs/report-tables/digits-b0-inc2-differences.tex").read_text()
     assert r"& $-$2.00 {[}$-$14.71, +10.71{]} $\dagger$ & lr, momentum \\" in differences
-    assert r"Minus: SGD. n: 2. $\dagger$: not resolved." in differences
+    assert r"Minus: SGD. Seeds: 2. $\dagger$: not resolved." in differences
 
 
 @pytest.mark.parametrize(("letter", "complaints"), [("\U0001d49c", 0), ("\u0378", 1)])
@@ -96,16 +99,18 @@ def test_a_letter_that_our_font_lacks_comes_from_another_or_is_named(letter, com
 
 def drawings(kind):
     runs, studies = read_sources("runs", Path("data"))
-    ((_, groups),) = comparisons(runs, studies)
-    return list(axis_drawings(studies) if kind is axis_drawings else kind(groups))
+    ((_, pivot),) = pivots(runs, studies)
+    return list(axis_drawings(studies, pivot.options) if kind is axis_drawings else kind(pivot))
 
 
 def test_all_methods_share_one_axis_of_classes():
     fake(tiny(), 40, 50), fake(tiny("icarl"), 60, dead=True)
-    (panel,) = drawings(plots.curve_drawings)[0].draw().axes
+    curves = drawings(curve_drawings)[0]
+    (panel,) = curves.draw().axes
+    assert curves.note.endswith("iCaRL: 1 of 1 dead.")
     assert {line.get_label(): line.get_xydata().tolist() for line in panel.lines} == {
         "Replay": [[2, 65], [4, 55], [6, 45]],
-        "iCaRL [1 of 1 dead]": [[2, 80], [4, 70], [6, 60]],
+        "iCaRL": [[2, 80], [4, 70], [6, 60]],
     }
 
 
@@ -133,9 +138,10 @@ def test_the_labels_of_crowded_points_do_not_overlap():
     figure, (panel,) = plotting.new_figure(1, 4.2)
     figure.set_figwidth(plotting.PAGE)
     panel.plot(*np.transpose(points), "o")
-    drawing.label_points(panel, points, [f"Method number {n}" for n in range(21)])
+    label_points(panel, points, [f"Method number {n}" for n in range(21)])
     boxes = [text.get_window_extent() for text in panel.texts if text.get_text()]
     assert len(boxes) == 21 and not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
+    assert not any(box.count_contains(panel.transData.transform(points)) for box in boxes)
 
 
 def test_a_tuning_sweep_plots_validation_scores_and_keeps_a_smoke_test_apart():
@@ -148,9 +154,9 @@ def test_a_tuning_sweep_plots_validation_scores_and_keeps_a_smoke_test_apart():
         [5, 5],
         [10, 20],
     ]
-    assert [text.get_text() for text in panel.texts] == ["1 of 1 dead"]
-    assert panel.get_ylabel() == "Val Acc (%)"
-    (panel,) = drawings(plots.curve_drawings)[0].draw().axes
+    assert re.fullmatch(r"lrate=0.2\S*( \S+)?: 1 of 1 dead\.", drawings(axis_drawings)[0].note)
+    assert panel.get_ylabel() == "Validation Acc (%)"
+    (panel,) = drawings(curve_drawings)[0].draw().axes
     assert max(line.get_ydata().max() for line in panel.lines) == 22
 
 
@@ -159,7 +165,7 @@ def test_titles_say_what_was_run_and_file_names_stay_short():
     title = "Digits B0 Inc2 [6 classes, 4 pixels, 12 images a class, 10 test images a class]"
     assert f"## Accuracy on {title}" in report()[0]
     assert Path("runs/report-tables/accuracy-on-digits-b0-inc2.tex").exists()
-    (panel,) = drawings(plots.curve_drawings)[0].draw().axes
+    (panel,) = drawings(curve_drawings)[0].draw().axes
     assert panel.get_title().replace("\n", " ") == f"{title}: SGD"
 
 

@@ -17,9 +17,9 @@ from flad.models import LEARNERS, infer
 from flad.runner.config import load_config
 from flad.runner.config.plugins import load_learners
 from flad.runner.training import evaluation, phase_trainer
-from flad.runner.training.extension import load_data
 from flad.runner.training.observers import Observer
 from flad.runner.training.plan import plan_run
+from flad.runner.training.run_data import load_data
 from flad.utils.data import Task
 from flad.utils.data.scenario import union
 

@@ -17,8 +17,9 @@ from flad import InputError
 from flad.runner.config import load_config
 from flad.runner.store.folder import RunFolder
 from flad.runner.store.runs import find_runs
-from flad.runner.sweep import cost, jobs
+from flad.runner.sweep import jobs, trial_steps
 from flad.runner.sweep.definition import load_sweep
+from flad.runner.sweep.estimate import estimate_cost
 from flad.runner.sweep.jobs import Job
 from flad.runner.training.plan import plan_run
 from flad.runner.training.trainer import Launch
@@ -88,7 +89,7 @@ def test_a_failed_run_stops_no_other(capsys):
     sweep_file({"lrate": [1e20, 0.1, 0.2]}, small(max_classes=4, epochs=300))
     code, out = sweep("--only", "lrate=1e20,0.1")
     assert code == 1 and "FAILED lrate=1e+20: The loss is not finite" in out
-    assert "1 failed, 1 finished, 1 missing" in cli(capsys, "status", "runs")[1]
+    assert "1 failed, 1 finished, 1 not started" in cli(capsys, "status", "runs")[1]
     cli(capsys, "report", "runs/grid", "--formats", "none")
     assert all(
         words in Path("runs/grid/report.md").read_text()
@@ -174,7 +175,7 @@ def test_a_sweep_shows_its_runs_warnings_and_marks_dead_ones(capsys):
     assert "In the run increment=1: Training is dead" in out and "DEAD increment=1: dead" in out
     assert "2 of 2 runs finished, 1 DEAD" in out
     out = cli(capsys, "status", "runs")[1]
-    assert out.count("finished, DEAD") == 1 and "1 of them are DEAD" in out
+    assert out.count(" D\n") == 1 and "finished: increment=1: dead training" in out
 
 
 REMOTE = """
@@ -266,11 +267,11 @@ def test_an_estimate_times_every_kind_of_step(period, monkeypatch):
         return loss
 
     monkeypatch.setattr(flad.optimizers.RuleOptimizer, "step", counted)
-    monkeypatch.setattr(cost, "time", Mock(perf_counter=lambda: work[0]))
+    monkeypatch.setattr(trial_steps, "time", Mock(perf_counter=lambda: work[0]))
     base = small(max_classes=2, batch_size=24, epoch_scale=0.4)  # 80 epochs of one step
     rules = [{"name": "gam", "period": period}, "looksam", "sgd"]
     cells = load_sweep(sweep_file({"optimizer": rules}, base)).cells
-    costs = cost.estimate_cost(cells, Path("data"), timed=True, share=True)
+    costs = estimate_cost(cells, Path("data"), timed=True, share=True)
     others = [80 * (1 + 1 / cells[1].config.optimizer.rule.period), 80]
     assert costs.runs == pytest.approx([80 * (1 + 5 / period), *others])
 

@@ -183,4 +183,27 @@ def test_the_tutorials_commands_lead_to_the_table_that_it_inputs(capsys, monkeyp
         code, _, error = cli(capsys, *words, *["--formats", "none"] * (words[0] == "report"))
         assert code == 0, error
     table = Path("runs/tutorial-final", re.search(r"\\input{(.*)}", page)[1]).read_text()
-    assert r"\textbf{ER} &" in table and "n: 3." in table and table.count("(quoted)") == 2
+    assert r"\textbf{ER} &" in table and "Seeds: 3." in table and table.count("(quoted)") == 2
+
+
+def test_rules_with_unlike_keys_are_each_tuned_and_then_reported_together():
+    axes = {"optimizer.name": ["sgd", "sam", "flad"], "optimizer.rho": [0.1, 0.3]}
+    axes["optimizer.gamma"] = [0.01, 0.02]
+    file = sweep_file(axes, base=tiny(val_fraction=0.25), select={"over": list(axes)[1:]})
+    sam = {"optimizer.name": "sam", "optimizer.rho": 0.3}
+    own = {"optimizer.name": "flad", "optimizer.rho": 0.1, "optimizer.gamma": 0.02}
+    assert len(find_runs(fake_sweep(file, favouring(sam, own)))) == 1 + 2 + 4
+    final = flad.rerun(file, dry_run=True)
+    winners = [cell.config.values()["optimizer"] for cell in load_sweep(final).cells[::3]]
+    assert [(w["name"], w.get("rho"), w.get("gamma")) for w in winners] == [
+        ("sgd", None, None),
+        ("sam", 0.3, None),
+        ("flad", 0.1, 0.02),
+    ]
+    folder = fake_sweep(final, lambda labels: 40 + len(labels["optimizer.name"]))
+    rows = report(folder)[1]
+    assert [(r["row"], r["baseline"], r["n"]) for r in rows] == [
+        ("SGD", "", "3"),
+        ("SAM", "SGD", "3"),
+        ("FLAD", "SGD", "3"),
+    ]

@@ -114,3 +114,12 @@ def _is_machinery(file: Path) -> bool:
 def plural(number: int, noun: str) -> str:
     """Write "1 run" or "2 runs"."""
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def duration(seconds: float) -> str:
+    """Write an estimated time in its two largest units, such as "2 d 4 h"."""
+    for large, small, size, ratio in (("d", "h", 3600, 24), ("h", "min", 60, 60)):
+        whole, rest = divmod(round(seconds / size), ratio)
+        if whole:
+            return f"{whole} {large} {rest} {small}"
+    return f"{seconds / 60:.0f} min" if seconds >= 90 else f"{seconds:.0f} s"

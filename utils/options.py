@@ -138,6 +138,8 @@ def _explain(model: type[BaseModel], detail: Any) -> tuple[str, str]:
     path: list[str] = []
     for part in detail["loc"]:
         path.append(str(part))
+        if isinstance(part, int):  # An entry of a list of objects.
+            continue
         field = model.model_fields.get(part)
         types = [field.annotation, *getattr(field.annotation, "__args__", ())] if field else []
         nested = [t for t in types if isinstance(t, type) and issubclass(t, BaseModel)]

@@ -10,7 +10,7 @@ from ...utils.files import Paths
 from ...utils.logs import log
 from ...utils.registry import canonical_name
 from ..config import Overrides, as_pairs
-from ..config.plugins import load_plugins
+from ..config.plugins import load_learners, load_plugins
 from .learner import Contract
 from .rule import RuleContract
 from .trials import CheckFailed, describe
@@ -25,6 +25,7 @@ def check(
     """
     pairs = as_pairs(overrides, plugin)
     plugins = [path for key, path in pairs if key == "plugins+"]
+    load_learners()
     load_plugins(plugins)
     if name not in {*LEARNERS, *RULES} and not plugins and Path(f"{name}.py").is_file():
         load_plugins([f"{name}.py"])

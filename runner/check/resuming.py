@@ -24,8 +24,8 @@ from ..config.plugins import load_learners
 from ..run import run_seeds
 from ..store.code.version import CodeVersion, is_live
 from ..store.files import load_file
-from ..training.extension import load_data
 from ..training.observers import Observer, View
+from ..training.run_data import load_data
 from ..training.signals import Interrupted
 from ..training.trainer import Launch
 from .trials import CheckFailed, describe, differences, flat_state, tiny_config

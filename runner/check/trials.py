@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,13 @@ from ...utils.errors import FladError, located
 from ..config import Config, load_config
 from ..store.progress import Progress
 from ..training.context import RunContext
+from ..training.device.peak_memory import PeakMemory
 from ..training.device.setup import configured
-from ..training.extension import load_data
 from ..training.learners import Learners
 from ..training.loop import train
 from ..training.observers import Observer, View
 from ..training.plan import CPU, PlannedPhase, new_learner, plan_run
+from ..training.run_data import load_data
 from ..training.signals import StopRequest
 
 Pairs = list[tuple[str, Any]]
@@ -113,10 +115,13 @@ def trial(config: Config, observer: Observer) -> None:
     """Train under the eyes of `observer`, and store nothing."""
     config = config.for_seed(config.seeds[0])
     plan, data = plan_run(config, Path("data")), load_data(config, Path("data"))
-    with configured(CPU, config.settings.precision, config.machine.threads):
+    with (
+        configured(CPU, config.settings.precision, config.machine.threads),
+        closing(PeakMemory(CPU)) as memory,
+    ):
         scenario = Scenario(data, config.dataset, CPU, 0)
         learner = new_learner(config, data.layout.input_format, data.layout)
-        parts = scenario, Learners(learner, CPU), Progress(), None, StopRequest()
+        parts = scenario, Learners(learner, CPU), Progress(), None, StopRequest(), memory
         train(RunContext(config, plan, *parts, [observer]))
 
 

@@ -14,7 +14,7 @@ def _repeated(metavar: str, meaning: str) -> dict[str, Any]:
     return _value(metavar, meaning, action="append")
 
 
-def _switch(meaning: str) -> dict[str, Any]:
+def switch(meaning: str) -> dict[str, Any]:
     return {"action": "store_true", "default": None, "help": meaning}
 
 
@@ -23,7 +23,7 @@ FLAGS = {
     "runs": _value("RUN", "one seed's folder", nargs="+"),
     "sources": _value("PATH", "run folders, files of records and sweep files", nargs="*"),
     "images": _value("IMAGE_OR_FOLDER", "the images to classify", nargs="+"),
-    "folder": _value("DIR", "a folder of runs (default: runs)", nargs="?"),
+    "folder": _value("PATH", "a folder of runs, or a sweep's file (default: runs)", nargs="?"),
     "kind": {"choices": ["learner", "optimizer"]},
     "name": _value("NAME", "the name of a learner or an optimizer"),
     "--config": _value("FILE", "a JSON or YAML file", required=True),
@@ -33,29 +33,29 @@ FLAGS = {
     "--data-path": _value("PATH", "where your own images are now, if moved"),
     "--device": _value("DEVICE", "auto (default), cpu or cuda:N"),
     "--plugin": _repeated("FILE", "load a Python file of your own"),
-    "--trust-plugins": _switch("run the plugins that a run folder holds"),
+    "--trust-plugins": switch("run the plugins that a run folder holds"),
     "--like": {"choices": ["exemplars", "pretrained"], "help": "the kind of learner to start from"},
-    "--overwrite": _switch(
+    "--overwrite": switch(
         "replace files that this command did not write, and records that disagree"
     ),
-    "--fresh": _switch("start over, keeping the old folder"),
-    "--allow-stale": _switch("accept a run made by other code, marked as stale"),
-    "--redo-stale": _switch("repeat the stale runs, keeping their old folders"),
-    "--dry-run": _switch("print the config and its phases"),
-    "--cflat": _switch("short for --set optimizer=cflat"),
+    "--fresh": switch("start over, keeping the old folder"),
+    "--allow-stale": switch("accept a run made by other code, marked as stale"),
+    "--redo-stale": switch("repeat the stale runs, keeping their old folders"),
+    "--dry-run": switch("print the config and its phases"),
+    "--cflat": switch("short for --set optimizer=cflat"),
     "--rho": _value("RHO", "short for --set optimizer.rho=RHO", type=float),
     "--lamb": _value("LAMB", "short for --set optimizer.lamb=LAMB", type=float),
     "--task": _value("N", "use the model after task N, from 0", type=int),
     "--classifier": {"choices": ["head", "nearest-mean"], "help": "what answers (default: head)"},
     "--top": _value("K", "classes shown (default: 3)", type=int),
-    "--json": _switch("print every probability as JSON"),
+    "--json": switch("print every probability as JSON"),
     "--on": _value("FOLDER", "score these images, in one folder per class, instead"),
     "--only": _repeated("KEY=VALUE", "keep a slice; commas give several values"),
     "--done": _repeated("FILE", "skip the runs in a file or folder of records"),
     "--jobs": _value("N", "runs at a time on this machine", type=int),
     "--executor": {"choices": ["local", "slurm", "submitit-local"]},
-    "--no-share": _switch("train every phase in every run"),
-    "--estimate": _switch("time a few steps, and give hours"),
+    "--no-share": switch("train every phase in every run"),
+    "--estimate": switch("time a few steps, and give hours"),
     "--write-configs": _value("DIR", "write each run as a plain config"),
     "--seeds": _value("N", "default: the next ones", type=int, nargs="+"),
     "--rows": _value("AXIS", "what to compare: learner, optimizer, backbone, an axis or a key"),
@@ -70,7 +70,9 @@ FLAGS = {
     "--formats": _value("LIST", "of the figures (default: png,pdf,svg), or none"),
     "--save": _value("FILE", "add the runs to a file of records"),
     "--published": _repeated("FILE", "a CSV file of more published figures"),
-    "--markdown": _switch("print the reference page instead"),
+    "--confusion": switch("also draw confusion matrices, from the checkpoints"),
+    "--tsne": switch("also draw a t-SNE of the features, from the checkpoints"),
+    "--markdown": switch("print the reference page instead"),
     "--measures": _value("A,B", "any of eigenvalues, trace, density (default), sharpness, noise"),
     "--landscape": _value("2d|1d|path|none", "a plane, a line, or the training path"),
     "--directions": _value("random|eigenvectors", "the landscape's axes"),
@@ -98,7 +100,10 @@ def command(flags: str, **changes: dict[str, Any]) -> Callable[[Command], Comman
     """Declare a command with these flags. `changes` says where it uses one in its own way."""
 
     def declare(function: Command) -> Command:
-        own = {f: FLAGS[f] | changes.get(f.strip("-").replace("-", "_"), {}) for f in flags.split()}
+        own = {}
+        for flag in flags.split():
+            change = changes.get(flag.strip("-").replace("-", "_"), {})
+            own[flag] = change if "action" in change else FLAGS[flag] | change
         COMMANDS[function.__name__.strip("_")] = Declared(function, own)
         return function
 

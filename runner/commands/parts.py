@@ -49,8 +49,9 @@ def list_(plugin: Paths = ()) -> None:
     from ...models import LEARNERS
     from ...optimizers import RULES
     from ...utils.data import AUGMENTATIONS, DATASETS
-    from ..config.plugins import load_plugins
+    from ..config.plugins import load_learners, load_plugins
 
+    load_learners()
     load_plugins(plugin)
     tables: dict[str, Mapping[str, Any]] = {
         f"model_name, with {need}": {n: c for n, c in LEARNERS.items() if c.listed_under == need}
@@ -66,8 +67,9 @@ def list_(plugin: Paths = ()) -> None:
 @command("--markdown --plugin")
 def schema(markdown: bool = False, plugin: Paths = ()) -> None:
     """Print the JSON Schema of configs, for editors."""
-    from ..config.plugins import load_plugins
+    from ..config.plugins import load_learners, load_plugins
     from ..reference import json_schema, reference_page
 
+    load_learners()
     load_plugins(plugin)
     print(reference_page() if markdown else json.dumps(json_schema(), indent=1, ensure_ascii=False))

@@ -7,15 +7,17 @@ import flad
 
 from ...utils.config_files import parse_value
 from ...utils.errors import InputError
-from .flags import STORED, command
+from .flags import STORED, command, switch
 from .printing import print_table, printable
 
 _BESIDE = {"help": "where to write (default: the first folder)"}
 
 
 @command(
-    "sources --rows --baseline --columns --quote --spread --name --order --stress --style --set "
-    "--output --formats --save --data-dir --overwrite",
+    "sources --only --rows --baseline --columns --published --quote --spread --name --order "
+    "--stress --confusion --tsne --style --set --output --formats --save --data-dir --overwrite "
+    + STORED,
+    published=switch("put each comparable published figure beside ours"),
     output=_BESIDE,
     set={"help": "any other key of a report, such as font=serif or colours.Replay=red"},
 )

@@ -1,23 +1,20 @@
 """`sweep`, `rerun` and `status`."""
 
-from collections import Counter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
-
-from tqdm import tqdm
 
 import flad
 
-from ...utils.errors import plural
+from ...utils.errors import duration, plural
 from ...utils.files import user_path
 from .flags import LAUNCH, command
 from .printing import print_table, printable
 
 if TYPE_CHECKING:
-    from ..store.runs import Run
-    from ..sweep.cost import Estimate
+    from ..sweep.estimate import Estimate
     from ..sweep.launch import Outcome
 
-
+_LEGEND = "R running, I interrupted, F failed, S stale, D dead, - not started"
 _SWEEP = f"--config --done {LAUNCH} --jobs --executor --dry-run --overwrite"
 
 
@@ -50,6 +47,7 @@ def rerun(**keys: Any) -> int:
 
 def _print_outcome(outcome: "Outcome") -> int:
     from ..report.selection import selections
+    from ..status import why_dead
     from ..store.manifest import read_manifest
     from ..store.runs import find_runs
     from ..sweep.cell import describe
@@ -67,9 +65,9 @@ def _print_outcome(outcome: "Outcome") -> int:
             print(f"Chosen on validation: {choice}")
     for title, reason in failures.items():
         print(printable(f"FAILED {title}: {reason}"))
-    dead = [run for run in runs if _dead(run)]
+    dead = [run for run in runs if why_dead(run)]
     for run in dead:
-        print(printable(f"DEAD {describe(run.labels)}: {_dead(run)}"))
+        print(printable(f"DEAD {describe(run.labels)}: {why_dead(run)}"))
     stale = [run for run in runs if run.state == "stale" and describe(run.labels) not in failures]
     for run in stale:
         print(printable(f"STALE {describe(run.labels)}: {run.detail}"))
@@ -81,44 +79,69 @@ def _print_outcome(outcome: "Outcome") -> int:
     return 1 if failures else 0
 
 
-def _dead(run: "Run") -> str:
-    from ...analysis.health import describe_dead
-
-    return describe_dead(run.results) if run.results else ""
-
-
-def _remarks(run: "Run") -> str:
-    remarks = run.detail, _dead(run), run.stale_analysis, "from a record" if run.record else ""
-    return "; ".join(filter(None, remarks))
-
-
 def _print_costs(costs: "Estimate", timed: bool) -> None:
-    scale, unit = (3600, "hours") if timed else (min(costs.runs), "relative cost")
+    scale, unit = min(costs.runs), "relative cost"
+    if timed:
+        scale, unit = (3600, "hours") if max(costs.runs) >= 600 else (1, "seconds")
     pairs, alone = zip(costs.labels, costs.runs, strict=True), sum(costs.runs)
     rows = [[*map(str, labels.values()), total / scale] for labels, total in pairs]
     print_table([[*costs.labels[0], unit], *rows])
+    if len(subtotals := costs.subtotals()) > 1:
+        rows = [
+            [axis, value, total / scale]
+            for axis, own in subtotals.items()
+            for value, total in own.items()
+        ]
+        print()
+        print_table([["axis", "value", unit], *rows])
+    if costs.script:
+        print(f"\nThe jobs' script:\n{costs.script}")
     saved = max(0, 1 - costs.shared / alone)
     print(
-        f"{plural(len(rows), 'run')}, {unit}: {alone / scale:.2f} one by one, "
+        f"{plural(len(costs.runs), 'run')}, {unit}: {alone / scale:.2f} one by one, "
         f"{costs.shared / scale:.2f} with shared phases (saves {saved:.0%})."
     )
+    if costs.peak_memory_bytes is not None:
+        print(
+            f"With {costs.at_a_time} at a time on {costs.hardware}: about {duration(costs.wall)}."
+        )
+        print(f"Peak memory of the largest run: about {_size(costs.peak_memory_bytes)}.")
+    print(f"Disk for the checkpoints and exemplars: about {_size(costs.disk_bytes)}.")
 
 
-@command("folder --data-dir")
-def status(folder: str = "runs", data_dir: str = "data") -> None:
-    """Show how far the runs in a folder are."""
-    from ..store.runs import find_runs
+def _size(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"
 
-    runs, top = find_runs(folder, user_path(data_dir)), user_path(folder).resolve()
-    top = top if top.is_dir() else top.parent
-    rows = [
-        [r.path.relative_to(top), r.state + (", DEAD" if _dead(r) else ""), _remarks(r)]
-        for r in runs
-    ]
-    print_table([["run", "state", ""], *rows])
-    seconds = sum(run.results["seconds"] for run in runs if run.results)
-    counts = ", ".join(f"{n} {state}" for state, n in Counter(run.state for run in runs).items())
-    took = tqdm.format_interval(seconds)
-    print(f"{plural(len(runs), 'run')}: {counts}. The finished ones took {took}.")
-    if dead := sum(bool(_dead(run)) for run in runs):
-        print(f"{dead} of them are DEAD: a task learned nothing. They still count in reports.")
+
+@command(
+    "folder --only --output --data-dir",
+    output={"help": "where a sweep file's runs are (default: runs)"},
+)
+def status(
+    folder: str = "runs", only: Sequence[str] = (), output: str = "runs", data_dir: str = "data"
+) -> None:
+    """Show how far a sweep, or the runs in a folder, are."""
+    from ..status import grid, notable, read_status, remarks, state_of, summary, time_left
+
+    top, runs, sweeps = read_status(folder, output, user_path(data_dir), only)
+    listed = {id(run) for study in sweeps for run in study.runs}
+    for study in sweeps:
+        what = "validation Acc" if study.select else "Acc"
+        print(printable(f"{study.name}: {what} ({_LEGEND})"))
+        print_table(grid(study))
+        for state, title, text in notable(study):
+            print(printable(f"{state}: {title}: {text}"))
+        if sweeps[1:] or len(listed) < len(runs):
+            print()
+    if others := [run for run in runs if id(run) not in listed]:
+        rows = [
+            [
+                run.path.relative_to(top),
+                state_of(run),
+                run.results and float(run.results["acc"]),
+                remarks(run),
+            ]
+            for run in others
+        ]
+        print_table([["run", "state", "Acc", ""], *rows])
+    print("\n".join(filter(None, [summary(runs), time_left(runs)])))

@@ -7,8 +7,10 @@ from pathlib import Path
 from ...utils.files import Paths, own_or_bundled, user_path
 from ..published.figures import Published, bundled
 from ..report import home
-from ..report.formats import Table, markdown
-from ..report.grouping import group_runs
+from ..report.cells import Table
+from ..report.descriptions import descriptions
+from ..report.formats.markdown import markdown
+from ..report.groups import group_runs
 from ..report.output import Output
 from ..report.quotes import read_quotes
 from ..report.sources import read_sources
@@ -16,7 +18,7 @@ from ..store.runs import Run
 from .curves import curve_drawings
 from .table1 import table1_tables
 from .tables import curve_tables, unmatched_table, verdict_table
-from .verdicts import Comparison, compare_group
+from .verdicts import Comparison, compare_group, run_name
 
 
 @dataclass(frozen=True)
@@ -52,13 +54,14 @@ def compare(
 
 
 def comparison_report(runs: list[Run], rows: Sequence[Published]) -> ComparisonReport:
-    groups = sorted(group_runs(runs), key=lambda group: group.position)
-    by_group = {group: compare_group(group, rows) for group in groups}
+    described = descriptions(groups := group_runs(runs))
+    names = {group: run_name(group, described[group]) for group in groups}
+    by_group = {group: compare_group(group, rows, names[group]) for group in groups}
     comparisons = [comparison for found in by_group.values() for comparison in found]
     tables = [
         verdict_table(comparisons),
         *curve_tables(comparisons),
         *table1_tables(comparisons),
-        unmatched_table([group for group, found in by_group.items() if not found]),
+        unmatched_table({group: names[group] for group in groups if not by_group[group]}),
     ]
     return ComparisonReport(comparisons, [table for table in tables if table.rows])

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...utils.plotting import COLOURS, new_figure
 from ..published.figures import Published
-from ..report.drawing import Drawing, style, wrapped
+from ..report.figures.drawing import Drawing, style, wrapped
 from ..report.statistics import partition
 from .tables import title_of
 from .verdicts import Comparison

@@ -7,8 +7,8 @@ from ...analysis.metrics import Spread
 from ..config.labels import listed_place, memory_budget, proper
 from ..published.figures import TABLE_1, bundled
 from ..report import statistics
+from ..report.cells import Table
 from ..report.columns import FIGURES
-from ..report.formats import Table
 from ..report.statistics import partition
 from .verdicts import Comparison
 

@@ -5,10 +5,10 @@ from itertools import combinations, zip_longest
 
 from ..config.labels import proper
 from ..published.figures import Published
-from ..report.formats import Table, Text
+from ..report.cells import Cell, Table
 from ..report.groups import Group
 from ..report.statistics import partition
-from .verdicts import NOT_COMPARABLE, Comparison, run_name
+from .verdicts import NOT_COMPARABLE, Comparison
 
 _NOTE = (
     "AAA is the mean accuracy over the tasks, and Acc the last. The published spread is the "
@@ -28,7 +28,7 @@ def title_of(comparison: Comparison) -> str:
 
 
 def verdict_table(comparisons: list[Comparison]) -> Table:
-    rows: list[list[Text]] = []
+    rows: list[list[Cell]] = []
     for each in comparisons:
         row, state = each.published, f"{len(each.curves)} finished"
         if not each.finished:
@@ -85,7 +85,7 @@ def _citation(row: Published) -> str:
     return f"{row.source}: {'; '.join(filter(None, [row.url, row.note])) or 'no more is given'}."
 
 
-def unmatched_table(groups: list[Group]) -> Table:
+def unmatched_table(names: dict[Group, str]) -> Table:
     def reason(group: Group) -> str:
         if not any(run.figures() for run in group.runs):
             return "no run has finished a task"
@@ -93,7 +93,7 @@ def unmatched_table(groups: list[Group]) -> Table:
         return "no figure of {} on {} is known".format(*names)
 
     rows = [
-        [run_name(same[0]) if len(same) == 1 else f"{len(same)} settings", why]
-        for why, same in partition(groups, reason).items()
+        [names[same[0]] if len(same) == 1 else f"{len(same)} settings", why]
+        for why, same in partition(names, reason).items()
     ]
     return Table("Nothing to compare", ["Setting", "Reason"], rows)

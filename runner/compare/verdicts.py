@@ -9,6 +9,7 @@ from ...analysis.metrics import mean_of_tasks
 from ..config.labels import assignments, memory_budget, proper
 from ..published.figures import CLASSIFIERS, Published
 from ..published.matching import Match, counterparts
+from ..report.descriptions import Description
 from ..report.groups import Group
 from ..store.runs import Repeat
 
@@ -24,10 +25,8 @@ class Comparison:
     curves: dict[Repeat, list[float]]
     #: The number of classes after each task, with the tasks that are still to come.
     classes: Sequence[int]
-
-    @property
-    def run(self) -> str:
-        return run_name(self.group)
+    #: The name of our setting.
+    run: str
 
     @property
     def published(self) -> Published:
@@ -88,20 +87,20 @@ class Comparison:
         return found + [(f"task {t}", gap, row.spread("acc")) for t, gap in enumerate(gaps)]
 
 
-def run_name(group: Group) -> str:
+def run_name(group: Group, description: Description) -> str:
     """Name a setting by its learner, optimizer, data set and memory, and its sweep's labels."""
     keys = {"model_name": group.learner, "optimizer": group.rule}
     keys["dataset"] = group.config["dataset"]
     words = [proper(key, name) for key, name in keys.items()]
     words += [f"memory {budget}"] if (budget := memory_budget(group.config)) != "0" else []
     own = [str(label) for label in group.labels.values() if label not in keys.values()]
-    options = assignments(group.config["optimizer"], group.optimizer_keys)
-    told_apart = group.benchmark.partition(", ")[2], options, group.variant
+    options = assignments(group.config["optimizer"], description.optimizer_keys)
+    told_apart = description.benchmark.partition(", ")[2], options, description.variant
     details = ", ".join(own or filter(None, told_apart))
     return group.marked(f"{', '.join(words)} ({details})")
 
 
-def compare_group(group: Group, rows: Sequence[Published]) -> list[Comparison]:
+def compare_group(group: Group, rows: Sequence[Published], name: str = "") -> list[Comparison]:
     begun = {run.repeat: figures for run in group.runs if (figures := run.figures())}
     if not begun:
         return []
@@ -111,7 +110,7 @@ def compare_group(group: Group, rows: Sequence[Published]) -> list[Comparison]:
         row for row in rows if all(None not in (f.get(_key(row)) or [None]) for f in begun.values())
     )
     return [
-        Comparison(group, match, _curves(begun, match.row), setting.classes)
+        Comparison(group, match, _curves(begun, match.row), setting.classes, name)
         for match in counterparts(setting, scored)
     ]
 

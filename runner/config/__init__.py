@@ -34,7 +34,7 @@ from .layers import (
     without,
 )
 from .optimizer_choice import OptimizerChoice, chosen_names
-from .plugins import load_learners, load_plugin
+from .plugins import load_learner, load_plugin
 from .references import is_pilots, is_pycils, translated, with_pilots_defaults
 from .settings import Machine, Settings
 
@@ -177,7 +177,7 @@ def _part_names(values: Values) -> Values:
     """Load the plugins, and return them with the names that decide which keys there are."""
     if {"axes", "base"} & values.keys():
         raise InputError("This is a sweep file. Run it with: python main.py sweep --config FILE")
-    load_learners()
+    load_learner(values.get("model_name"))
     listed = parse(Machine, {"plugins": values.get("plugins", [])}).plugins
     return {
         "plugins": list(dict.fromkeys(str(load_plugin(name)) for name in listed)),

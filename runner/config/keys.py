@@ -12,6 +12,7 @@ from ...utils.data import DATASETS, Dataset, TaskOptions
 from ...utils.errors import InputError, UnknownKeyError, nearest, sentences, suggestion
 from ...utils.logs import tell_of_input
 from .optimizer_choice import OptimizerOptions
+from .plugins import load_learners
 from .references import pilots_backbone
 from .settings import Machine, Settings
 
@@ -91,7 +92,10 @@ def check_keys(values: Values, learner: type[Learner], dataset: type[Dataset]) -
 
 
 def _unknown_key(key: str, valid: list[str], values: Values) -> str:
-    readers = [name for name, other in LEARNERS.items() if key in other.Options.model_fields]
+    load_learners()
+    readers = [
+        name for name, other in sorted(LEARNERS.items()) if key in other.Options.model_fields
+    ]
     readers += [name for name, other in DATASETS.items() if key in other.model_fields]
     problem = f"{key}: unknown key."
     if readers:

@@ -62,6 +62,14 @@ def axis_name(key: str) -> str:
     return _names()["symbols"].get(option, option) if option != key else key
 
 
+def in_words(key: str) -> str:
+    """Write a key as the header of a column, such as "Learning rate" or "ρ"."""
+    if (name := axis_name(key)) in _names()["headers"]:
+        return _names()["headers"][name]
+    words = name.replace("_", " ").replace(".", " ")
+    return words[0].upper() + words[1:] if words[:1].isascii() and words else words
+
+
 def setting_name(key: str, value: Any) -> str:
     """Write one key's value for a reader, as in "iCaRL" or "ρ=0.1"."""
     if isinstance(value, dict) and key == "optimizer":

@@ -12,10 +12,12 @@ from functools import cache, lru_cache
 from pathlib import Path
 
 from ... import _sources
-from ...utils.errors import InputError
+from ...models.core.base import LEARNERS
+from ...utils.errors import InputError, letters
 from ...utils.files import PROJECT_ROOT, Paths, digest, user_path, user_paths
 
 _PYCIL_MODULES = r"models\.base|convs\.linears|utils\.(inc_net|toolkit|data_manager|factory)"
+_REGISTRATION = re.compile(r"register_(learner|optimizer|dataset|backbone|augmentation)\(")
 #: The source of each plugin as it was when it ran.
 loaded_sources: dict[Path, bytes] = {}
 
@@ -26,18 +28,45 @@ def source_hash(source: bytes) -> str:
 
 
 @cache
+def learner_files() -> dict[str, list[str]]:
+    """Return each file in `models/` with the names of its learners, without importing it.
+
+    A file that registers anything else, or does not spell its names out, has no names.
+    """
+    files = {}
+    for path in sorted((PROJECT_ROOT / "models").glob("[!._]*.py")):
+        text = path.read_bytes().decode(errors="replace")
+        names = re.findall(r'register_learner\("([\w.-]+)"\)', text)
+        only_these = len(names) == len(_REGISTRATION.findall(text))
+        files[f"models/{path.name}"] = names if only_these else []
+    return files
+
+
 def load_learners() -> None:
     """Import every file in `models/`."""
-    for path in sorted((PROJECT_ROOT / "models").glob("[!._]*.py")):
-        name = f"flad.models.{path.stem}"
-        if name not in sys.modules:
-            source = _sources[f"models/{path.name}"] = path.read_bytes()
-            _run(path, source, lambda: importlib.import_module(name))  # noqa: B023
+    for file in learner_files():
+        _import(file)
+
+
+def load_learner(name: object) -> None:
+    """Import the files in `models/` that may define this learner, or all if it is unknown."""
+    wanted = letters(str(name))
+    for file, names in learner_files().items():
+        if not names or wanted in map(letters, names):
+            _import(file)
+    if wanted not in map(letters, LEARNERS):
+        load_learners()
+
+
+def _import(file: str) -> None:
+    module = f"flad.{file.removesuffix('.py').replace('/', '.')}"
+    if module not in sys.modules:
+        path = PROJECT_ROOT / file
+        source = _sources[file] = path.read_bytes()
+        _run(path, source, lambda: importlib.import_module(module))
 
 
 def load_plugins(paths: Paths) -> None:
-    """Load the built-in learners, then these files."""
-    load_learners()
     for path in user_paths(paths):
         load_plugin(str(path))
 
@@ -73,8 +102,8 @@ def loaded_twins(copies: Iterable[str]) -> list[str]:
 def load_plugin(name: str) -> Path:
     """Run a plugin, unless this very text has run already, and return its full path."""
     path = user_path(name).resolve()
+    load_learners()  # It may build on any of them.
     if path.parent == PROJECT_ROOT / "models" and path.is_file():
-        load_learners()
         return path
     try:
         source = path.read_bytes()

@@ -107,13 +107,13 @@ class Published(BaseModel, frozen=True):
 
 
 def read_published(
-    path: Path, metrics: Mapping[str, tuple[str, bool]] = {}, strict: bool = True
+    path: Path, metrics: Mapping[str, tuple[Sequence[str], bool]] = {}, strict: bool = True
 ) -> list[Published]:
-    """`metrics` names further columns, each with its title and whether it holds counts."""
+    """`metrics` names further columns, each with its spellings and whether it holds counts."""
     fields: dict[str, Any] = {}
-    for key, (title, whole) in metrics.items():
+    for key, (names, whole) in metrics.items():
         for end in ("", "_std") if key not in Published.model_fields else ():
-            spellings = AliasChoices(key + end, title + end)
+            spellings = AliasChoices(*(name + end for name in names))
             fields[key + end] = (
                 (Count if whole else Number) | None,
                 Field(None, validation_alias=spellings),

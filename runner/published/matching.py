@@ -14,7 +14,7 @@ from ...utils.errors import InputError, letters
 from ..config import OBSERVER_KEYS, SEED_KEYS, SPLIT_KEYS, Config, resolve
 from ..config.labels import MEMORY_KEYS, as_text, flatten, memory_budget, proper
 from ..config.optimizer_choice import WHEN_KEYS
-from ..config.plugins import load_learners
+from ..config.plugins import load_learner
 from ..config.settings import Machine
 from .figures import Published, bundled
 
@@ -45,8 +45,8 @@ class Setting:
     seeds: Sequence[int]
     #: The number of classes after each task.
     classes: Sequence[int]
-    #: The number of training images in the first phase.
-    first_images: int
+    #: The number of training images in the first phase, if it has begun.
+    first_images: int | None
 
 
 @dataclass(frozen=True)
@@ -200,7 +200,7 @@ def _reference(
 
     No plugin is run for this, so the keys of a user's own parts have only the values in the row.
     """
-    load_learners()
+    load_learner(learner)
     stated = row.readings()[reading]
     rule = next(
         (name for name in RULES if is_named(row.optimizer, "optimizer", name)), row.optimizer
@@ -229,5 +229,9 @@ def _resolved(row: Published, *layers: Values) -> Config:
 def _partial_copy(setting: Setting) -> Findings:
     ours = setting.first_images
     whole = _IMAGES_A_CLASS.get(setting.values["dataset"], 0) * setting.classes[0]
-    if ours < whole and not (setting.values["train_per_class"] or setting.values["val_fraction"]):
+    if (
+        ours is not None
+        and ours < whole
+        and not (setting.values["train_per_class"] or setting.values["val_fraction"])
+    ):
         yield True, f"the first task has {ours} training images here and {whole} there"

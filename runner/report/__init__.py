@@ -1,7 +1,12 @@
-"""Tables and figures of runs."""
+"""Tables and figures of runs.
+
+`groups` averages runs over their seeds, `run_table` gives each group its place on every axis, and
+`layout` pivots that table. Each file in `tables/` and `figures/` is a view of the `Pivot`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,29 +16,29 @@ from ...utils.logs import log
 from ...utils.options import parse
 from ..store.runs import Run, save_runs
 from ..sweep.report_options import ReportOptions
-from . import tables
-from .axis_plot import axis_drawings
-from .comparison import compare
-from .cost_plot import cost_drawings
-from .drawing import Drawing
-from .formats import Table, latex, markdown, page, spreadsheet
-from .grouping import group_runs, name_groups
-from .groups import Group
-from .look import figure_settings
-from .main_table import main_numbers, main_table
-from .matrix_plot import matrix_drawings
+from .cells import Table
+from .figures import result_drawings
+from .figures.axis import axis_drawings
+from .figures.drawing import Drawing
+from .figures.look import figure_settings
+from .formats.html import page
+from .formats.latex import latex
+from .formats.markdown import markdown
+from .formats.spreadsheet import spreadsheet
+from .groups import group_runs
+from .layout import lay_out
 from .output import FORMATS, Output
-from .plots import curve_drawings
+from .pivot import Pivot
 from .quotes import Quote, quotes
 from .selection import choice_table, choose
 from .sources import Study, is_sweep_file, read_sources
 from .spreadsheets import long_form, numbers
-from .stability import stability_tables
+from .tables import result_tables
+from .tables.accuracy import main_numbers
+from .tables.appendix import problem_table, settings_table
 
-#: Groups that are compared with each other, and the tuning sweep that they are, if any.
-Part = tuple[Study | None, list[Group]]
-
-
+#: Runs that are compared with each other, and the tuning sweep that they are, if any.
+Part = tuple[Study | None, Pivot]
 _NO_ROWS_NAMED: dict[str, Any] = {"names": {}, "order": [], "stress": [], "colours": {}}
 
 
@@ -56,18 +61,24 @@ def report(
     *,
     data_dir: str | Path = "data",
     output: str | Path | None = None,
+    only: Sequence[str] = (),
     quote: Paths = (),
     style: str | Path | None = None,
     formats: str | Sequence[str] = FORMATS,
     save: str | Path | None = None,
     overwrite: bool = False,
+    plugin: Paths = (),
+    trust_plugins: bool = False,
+    allow_stale: bool = False,
     **keys: Any,
 ) -> Report:
     """Write tables and figures of runs.
 
-    `sources` are folders, files of records and sweep files. `quote` names CSV files of other
-    papers' figures, `style` a Matplotlib style, and `save` a file that gets the runs' records.
-    The `keys` are those of a sweep file's `report`, such as `rows`, `baseline` and `columns`.
+    `sources` are folders, files of records and sweep files, and `only` has KEY=VALUE texts that
+    keep a slice of their runs. `quote` names CSV files of other papers' figures, `style` a
+    Matplotlib style, and `save` a file that gets the runs' records. The `keys` are those of a
+    sweep file's `report`, such as `rows`, `baseline` and `columns`. The keys `confusion` and
+    `tsne` open checkpoints, for which the last three arguments are those of `load`.
     """
     given = {k: list(v) if isinstance(v, tuple) else v for k, v in keys.items() if v is not None}
     parse(ReportOptions, given)
@@ -76,58 +87,80 @@ def report(
     if unknown := [kind for kind in formats if kind not in FORMATS]:
         raise InputError(f"formats: {unknown[0]!r} is not one of {', '.join(FORMATS)}.")
     paths = own_or_bundled(sources) or [Path("runs")]
-    runs, studies = read_sources(paths, user_path(data_dir))
+    runs, studies = read_sources(paths, user_path(data_dir), only)
     if save is not None:
         log.info("%s holds %d run(s).", save, save_runs(runs, save, overwrite))
-    parts = comparisons(runs, studies, **given)
+    parts = pivots(runs, studies, **given)
     title, usual = home(paths)
     folder = (usual if output is None else user_path(output)).resolve()
-    files, last = Output(folder, overwrite=overwrite), parts[-1][1]
-    if quote and last[0].tuning:
-        raise InputError(
-            "quote: a tuning sweep shows no test accuracy to set other figures beside."
-        )
+    files, every, last = Output(folder, overwrite=overwrite), [p for _, p in parts], parts[-1][1]
+    _refuse_test_figures_in_tuning(last, quote)
     quoted = quotes(own_or_bundled(quote), last)
-    settings = figure_settings(last[0].place.options, style) if formats else {}
-    drawings = [drawing._replace(settings=settings) for drawing in _drawings(studies, parts)]
-    pictures = files.add_figures(drawings, formats)
-    everything = name_groups([group for _, groups in parts for group in groups])
-    appendix = [tables.problem_table(runs, folder), tables.settings_table(everything)]
+    pictures = {}
+    if formats:
+        settings, drawings = figure_settings(last.options, style), _drawings(studies, parts)
+        if last.options.confusion or last.options.tsne:
+            from ..load import load
+            from .figures.models import model_drawings
+
+            opener = partial(
+                load,
+                device="auto",
+                plugin=plugin,
+                trust_plugins=trust_plugins,
+                allow_stale=allow_stale,
+            )
+            drawings += model_drawings(last, opener, user_path(data_dir))
+        pictures = files.add_figures(
+            [each._replace(settings=settings) for each in drawings], formats
+        )
     files.add_tables(results := _tables(parts, quoted))
-    shown = results + [table for table in appendix if table.rows]
-    by_run = long_form(everything)
+    groups = [group for pivot in every for group in pivot.groups]
+    problems, appendix = _filled([problem_table(runs, folder)]), _filled([settings_table(groups)])
+    shown, by_run = [*results, *problems, *appendix], long_form(every)
     written = [
         files.add("report.md", markdown(title, shown, pictures)),
-        files.add("report.csv", spreadsheet(numbers(everything))),
+        files.add("report.csv", spreadsheet(numbers(every))),
         files.add("report.tex", latex(title, shown)),
-        files.add("report.html", page(title, shown, pictures)),
+        files.add("report.html", page(title, results + problems, pictures, appendix)),
         files.add("report-runs.csv", spreadsheet(by_run)),
     ]
     files.finish()
     return Report(written, files.figures, main_numbers(last, quoted), by_run)
 
 
-def comparisons(runs: list[Run], studies: list[Study], **asked: Any) -> list[Part]:
-    """Group and lay out the runs: each sweep with `select` alone, then all others together."""
+def _refuse_test_figures_in_tuning(pivot: Pivot, quote: Paths) -> None:
+    options = pivot.options
+    asked = {
+        "quote": quote,
+        "published": options.published,
+        "confusion": options.confusion,
+        "tsne": options.tsne,
+    }
+    for key in filter(asked.get, asked) if pivot.tuning else ():
+        raise InputError(f"{key}: a tuning sweep shows no test accuracy. Use it after rerun.")
+
+
+def pivots(runs: list[Run], studies: list[Study], **asked: Any) -> list[Part]:
+    """Pivot each sweep with `select` alone, and then all other runs together."""
     tuning = [study for study in studies if study.select]
     tuned = {id(run) for study in tuning for run in study.runs}
     rest = [run for run in runs if id(run) not in tuned]
     if "rows" in asked:  # What the file says of its own rows does not hold for others.
         asked = {"baseline": None, **_NO_ROWS_NAMED} | asked
-    common = {key: asked[key] for key in asked.keys() & {"spread", "titles"}}
-    parts: list[Part] = [(s, _compare(s.runs, [s], common if rest else asked)) for s in tuning]
+    common = {key: asked[key] for key in asked.keys() & {"spread", "titles", "bands"}}
+    parts: list[Part] = [(s, _pivot(s.runs, [s], common if rest else asked)) for s in tuning]
     others = [study for study in studies if not study.select]
-    return parts + ([(None, _compare(rest, others, asked))] if rest else [])
+    return parts + ([(None, _pivot(rest, others, asked))] if rest else [])
 
 
-def _compare(runs: list[Run], studies: list[Study], asked: dict[str, Any]) -> list[Group]:
+def _pivot(runs: list[Run], studies: list[Study], asked: dict[str, Any]) -> Pivot:
     listed = {id(run) for study in studies for run in study.runs}
     select = studies[0].select if studies else None
     groups = group_runs(runs)
-    for group in groups:
-        group.planned, group.tuning = id(group.runs[0]) in listed, select is not None
+    in_sweep = all(id(group.runs[0]) in listed for group in groups)
     # A file's choices speak of its own axes, so they hold only if no other runs are mixed in.
-    agreed = all(g.planned and g.labels.keys() == groups[0].labels.keys() for g in groups)
+    agreed = in_sweep and all(group.labels.keys() == groups[0].labels.keys() for group in groups)
     agreed = agreed and all(study.report == studies[0].report for study in studies)
     stated = studies[0].report.model_dump() if agreed and studies[0].report else {}
     contexts = {path: context for study in studies for path, context in study.contexts.items()}
@@ -136,29 +169,30 @@ def _compare(runs: list[Run], studies: list[Study], asked: dict[str, Any]) -> li
     if options.rows and "baseline" in asked and "rows" not in asked:
         # A baseline that is none of the file's rows asks for other rows.
         options, usual = options.model_copy(update={"rows": None}), options.row_axes
-    return compare(groups, options, contexts, usual)
+    return lay_out(groups, options, contexts, usual, in_sweep, tuning=select is not None)
 
 
 def _drawings(studies: list[Study], parts: list[Part]) -> list[Drawing]:
-    found = list(axis_drawings(studies, parts[0][1][0].place.options.spread))
-    for kind in (curve_drawings, matrix_drawings, cost_drawings):
-        for study, groups in parts:
-            start = f"{study.name}: " if study and parts[1:] else ""
-            found += [drawing._replace(caption=start + drawing.caption) for drawing in kind(groups)]
+    found = list(axis_drawings(studies, parts[0][1].options))
+    for study, pivot in parts:
+        start = f"{study.name}: " if study and parts[1:] else ""
+        found += [each._replace(caption=start + each.caption) for each in result_drawings(pivot)]
     return found
 
 
 def _tables(parts: list[Part], quoted: list[Quote]) -> list[Table]:
     found = []
-    for study, groups in parts:
-        first, rest = main_table(groups, [] if study else quoted), tables.benchmark_tables(groups)
-        if study is None:
-            found += [first, *rest, *stability_tables(groups), tables.flatness_table(groups)]
-        else:
-            own = [first, choice_table(choose(study)), *rest, tables.flatness_table(groups)]
-            start = f"{study.name}: " if len(parts) > 1 else ""
-            found += [table._replace(title=start + table.title) for table in own]
-    return [table for table in found if table.rows]
+    for study, pivot in parts:
+        tables = result_tables(pivot, [] if study else quoted)
+        if study:
+            tables[1:1] = _filled([choice_table(choose(study))])
+        start = f"{study.name}: " if study and parts[1:] else ""
+        found += [table._replace(title=start + table.title) for table in tables]
+    return found
+
+
+def _filled(tables: list[Table]) -> list[Table]:
+    return [table for table in tables if table.rows]
 
 
 def home(paths: list[Path]) -> tuple[str, Path]:

@@ -1,6 +1,7 @@
 """Naming the data, tasks and backbone that a group of runs was measured on."""
 
 from collections.abc import Collection, Mapping
+from pathlib import PurePath
 from typing import Any
 
 from ...utils.data import DATASETS, TaskOptions
@@ -34,17 +35,20 @@ def benchmark_names(
     splits = {"dataset", "max_classes", "class_order", "angles", *SPLIT_KEYS}
     any_tasks, any_data = splits & {*ignored}, data_keys() & {*ignored}
 
+    titles = _dataset_titles(groups)
+
     def setting(group: Group) -> dict[str, Any]:
         return {key: value for key, value in group.changed.items() if key.partition(".")[0] in keys}
 
     def outline(group: Group) -> tuple[str, ...]:
-        dataset, tasks = group.config["dataset"], group.runs[0].tasks
-        name = "" if "dataset" in ignored else proper("dataset", dataset) if spelled else dataset
+        name = titles[group] if spelled else group.config["dataset"]
+        if "dataset" in ignored:
+            name = ""
         if any_tasks:
             return (name,)
         if spelled and (split := _split(group)):
             return (f"{name} {split}",)
-        return name, plural(tasks, "task")
+        return name, plural(group.runs[0].tasks, "task")
 
     for start, alike in partition(groups, outline).items():
         differing = varying([setting(group) for group in alike])
@@ -61,6 +65,23 @@ def benchmark_names(
                 if spelled and (cuts := _cuts(setting(group), {*differing})):
                     names[group] += f" [{cuts}]"
     return names
+
+
+def _dataset_titles(groups: list[Group]) -> dict[Group, str]:
+    """Call a user's own images by the name of their folder or file, which records do not keep."""
+    paths = {
+        g.data: g.config["data_path"]
+        for g in reversed(groups)
+        if g.data and g.config.get("data_path")
+    }
+
+    def title(group: Group) -> str:
+        if group.config["dataset"] not in ("folder", "domains", "npz"):
+            return proper("dataset", group.config["dataset"])
+        path = paths.get(group.data or "") or group.config.get("data_path")
+        return PurePath(path).name.removesuffix(".npz") if path else "Own images"
+
+    return {group: title(group) for group in groups}
 
 
 def _split(group: Group) -> str:

@@ -1,4 +1,4 @@
-"""The flat table behind every report: a row for each run, and these columns."""
+"""The numbers that a report can show of a run. A new column is one more entry in `COLUMNS`."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ...optimizers import Passes
 from ...utils.errors import InputError, letters, plural, suggestion
+from ..config.labels import in_words
 
 Results = dict[str, Any]
 Reader = Callable[[Results], float | None]
@@ -16,9 +17,25 @@ class Column(NamedTuple):
     title: str
     #: Without one, the value stands in the results under the column's name.
     read: Reader | None = None
-    style: str = ".2f"
     #: 1 if more is better, −1 if less is, and 0 if no entry is to be called the best.
     better: int = 1
+    #: None shows three significant digits.
+    decimals: int | None = 2
+    #: What tables divide the value by, and the name of that unit.
+    scale: float = 1
+    unit: str = ""
+
+    @property
+    def header(self) -> str:
+        return f"{self.title} ({self.unit})" if self.unit else self.title
+
+    def text(self, mean: float, width: float | None = None) -> str:
+        """Write a mean, and after ± its spread."""
+        decimals, shown = self.decimals, abs(mean) / self.scale
+        if decimals is None:
+            decimals = max(0, 2 - math.floor(math.log10(shown))) if shown else 0
+        figures = [mean] if width is None else [mean, width]
+        return " ± ".join(f"{figure / self.scale:,.{decimals}f}" for figure in figures)
 
 
 def phase_total(key: str) -> Reader:
@@ -40,20 +57,26 @@ def _processor_seconds(results: Results) -> float | None:
     return phase_total("processor_seconds")(results) if on_cpu else None
 
 
-def _size(key: str, title: str, pick: Callable[[list[Any]], Any] = itemgetter(-1)) -> Column:
+def _size(key: str, pick: Callable[[list[Any]], Any] = itemgetter(-1)) -> Reader:
     def read(results: Results) -> Any:
         sizes = [(entry or {}).get(key) for entry in results.get("sizes") or [None]]
         return None if None in sizes and pick is max else pick(sizes)
 
-    return Column(title, read, ",.0f", -1)
+    return read
+
+
+def _cost(title: str, read: Reader | None, scale: float, unit: str) -> Column:
+    return Column(title, read, better=-1, decimals=None, scale=scale, unit=unit)
 
 
 SIZES = {
-    "parameters": _size("parameters", "Parameters"),
-    "trainable_parameters": _size("trainable_parameters", "Trainable parameters", max),
-    "exemplar_bytes": _size("exemplar_bytes", "Exemplar bytes"),
-    "state_bytes": _size("state_bytes", "State bytes"),
-    "prediction_flops": _size("prediction_flops", "Prediction FLOPs"),
+    "parameters": _cost("Parameters", _size("parameters"), 1e6, "M"),
+    "trainable_parameters": _cost(
+        "Trainable parameters", _size("trainable_parameters", max), 1e6, "M"
+    ),
+    "exemplar_bytes": _cost("Exemplars", _size("exemplar_bytes"), 1e6, "MB"),
+    "state_bytes": _cost("Other state", _size("state_bytes"), 1e6, "MB"),
+    "prediction_flops": _cost("Prediction", _size("prediction_flops"), 1e9, "GFLOPs"),
 }
 #: Each reads one measurement of flatness.
 FLATNESS: dict[str, Reader] = {
@@ -71,33 +94,53 @@ def _last_flatness(read: Reader) -> Reader:
 
 
 _PERCENTS = ("top1", "top5", "aaa", "acc")
-#: The last task's figure has a name of its own.
-_SAME = {f"{kind}top1": f"{kind}acc" for kind in ("", "nme_", "task_aware_", "balanced_")}
 COLUMNS = {
     "aaa": Column("AAA"),
     "acc": Column("Acc"),
-    "val_aaa": Column("Val AAA"),
-    "val_acc": Column("Val Acc"),
+    "top5": Column("Top-5 Acc"),
+    "val_aaa": Column("Validation AAA"),
+    "val_acc": Column("Validation Acc"),
     "nme_aaa": Column("Nearest-mean AAA"),
     "nme_acc": Column("Nearest-mean Acc"),
     "task_aware_aaa": Column("Task-aware AAA"),
     "task_aware_acc": Column("Task-aware Acc"),
     "balanced_acc": Column("Balanced Acc"),
+    "base_acc": Column("Base"),
+    "novel_acc": Column("Novel"),
+    "harmonic_acc": Column("Harmonic mean"),
+    "many_shot_acc": Column("Many-shot"),
+    "medium_shot_acc": Column("Medium-shot"),
+    "few_shot_acc": Column("Few-shot"),
     "all_domains_acc": Column("Acc on all domains"),
     "anytime_auc": Column("Anytime AUC"),
     "forgetting": Column("Forgetting", better=-1),
     "backward_transfer": Column("Backward transfer"),
     "forward_transfer": Column("Forward transfer"),
     **SIZES,
-    "backward_passes": Column("Gradients", phase_total("backward_passes"), ",.0f", -1),
-    "hessian_products": Column("Hessian products", phase_total("hessian_products"), ",.0f", -1),
-    "passes": Column("Passes", _passes, ",.0f", -1),
-    "seconds": Column("Training", phase_total("seconds"), ",.1f", 0),
-    "processor_seconds": Column("Processor", _processor_seconds, ",.1f", 0),
-    **{title: Column(title, _last_flatness(read), ".4g", 0) for title, read in FLATNESS.items()},
+    "backward_passes": Column("Gradients", phase_total("backward_passes"), -1, decimals=0),
+    "hessian_products": Column("Hessian products", phase_total("hessian_products"), -1, decimals=0),
+    "passes": Column("Passes", _passes, -1, decimals=0),
+    "seconds": Column("Training time", phase_total("seconds"), 0, decimals=1, unit="s"),
+    "processor_seconds": Column("Processor time", _processor_seconds, 0, decimals=1, unit="s"),
+    "peak_memory_bytes": Column("Peak memory", None, 0, decimals=0, scale=1e6, unit="MB"),
+    **{
+        title: Column(title, _last_flatness(read), 0, decimals=None)
+        for title, read in FLATNESS.items()
+    },
 }
 #: The columns of times. The second is the better, where all runs have it.
 CLOCKS = "seconds", "processor_seconds"
+#: The columns that compare only between runs on the same hardware.
+BY_HARDWARE = (*CLOCKS, "peak_memory_bytes")
+#: The columns whose values are whole numbers.
+COUNTS = (*SIZES, "backward_passes", "hessian_products", "passes", "peak_memory_bytes")
+#: Other names by which a column is found. The last task's top1 is called Acc.
+_ALIASES = {key.removesuffix("acc") + "top1": key for key in COLUMNS if key.endswith("acc")} | {
+    "Val AAA": "val_aaa",
+    "Val Acc": "val_acc",
+    "Training": "seconds",
+    "Processor": "processor_seconds",
+}
 #: The two by which rows are compared.
 FIGURES = {key: COLUMNS[key].title for key in ("aaa", "acc")}
 
@@ -117,9 +160,15 @@ def number(column: str, results: Results) -> float | None:
 
 
 def column_of(key: str) -> Column:
+    """Return one of ours, or a plain one for a number that a learner has added to its results."""
     return COLUMNS.get(key) or Column(
-        key, style=".2f" if key.endswith(_PERCENTS) else ".4g", better=0
+        in_words(key), better=0, decimals=2 if key.endswith(_PERCENTS) else None
     )
+
+
+def spellings(key: str) -> list[str]:
+    column = column_of(key)
+    return [key, column.title, *(alias for alias in _ALIASES if _ALIASES[alias] == key)]
 
 
 def chosen_keys(words: Sequence[str], runs: Iterable[Results]) -> list[str]:
@@ -127,15 +176,17 @@ def chosen_keys(words: Sequence[str], runs: Iterable[Results]) -> list[str]:
     own = dict.fromkeys(
         key for results in runs for key in results if number(key, results) is not None
     )
-    known = {letters(name): key for key in COLUMNS for name in (key, COLUMNS[key].title)}
-    known = (
-        {letters(key): key for key in own} | known | {letters(word): _SAME[word] for word in _SAME}
-    )
+    known = {letters(key): key for key in own}
+    known |= {letters(name): key for key in COLUMNS for name in spellings(key)}
+    found = []
     for word in words:
-        if word not in own and letters(word) not in known:
+        if word in own and word not in _ALIASES:
+            found.append(word)
+        elif letters(word) in known:
+            found.append(known[letters(word)])
+        else:
             hint = suggestion(word, [*COLUMNS, *own]) or f"Choose from: {', '.join(COLUMNS)}."
             raise InputError(f"columns: these runs have no number called {word!r}. {hint}")
-    found = (_SAME.get(word, word) if word in own else known[letters(word)] for word in words)
     return list(dict.fromkeys(found))
 
 

@@ -1,9 +1,10 @@
-"""Runs that differ in nothing but their seeds and class orders, and how such groups relate."""
+"""Runs that differ in nothing but their seeds and class orders, and so are averaged."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
+from itertools import accumulate
+from operator import attrgetter
 from typing import Any
 
 from ...analysis.health import describe_dead
@@ -11,21 +12,18 @@ from ...analysis.metrics import Spread
 from ...models.core.base import LEARNERS
 from ...optimizers import BASES
 from ...utils.data import DATASETS
-from ...utils.files import without_paths
-from ..config import (
-    OBSERVER_KEYS,
-    SEED_KEYS,
-    labels,
-    optimizer_choice,
-    without,
-)
-from ..config.labels import as_text, axis_name, flatten, proper, varying
+from ...utils.files import digest, without_paths
+from ..config import OBSERVER_KEYS, SEED_KEYS, labels, optimizer_choice, without
+from ..config.labels import as_text, flatten, proper, varying
 from ..config.optimizer_choice import OptimizerOptions
-from ..published.matching import Setting
+from ..config.plugins import load_learner
+from ..published.figures import Published, bundled
+from ..published.matching import Setting, counterparts
 from ..store.results import never_ruled
-from ..store.runs import Repeat, Run
-from ..sweep.report_options import Contrast, ReportOptions
+from ..store.runs import Repeat, Run, counted
 from . import columns, statistics
+from .cells import marked
+from .statistics import partition
 
 #: The name of a column, or a function that reads a number from the results.
 Figure = str | columns.Reader
@@ -34,72 +32,45 @@ INCIDENTAL = ("prefix", *OBSERVER_KEYS)
 WHEN_KEYS = {f"optimizer.{key}" for key in optimizer_choice.WHEN_KEYS}
 
 
-@dataclass(eq=False)
-class Place:
-    """Where a group stands in a report."""
-
-    name: str
-    block: str
-    column: str
-    #: The groups of this block and column, among which the best is bold.
-    peers: list["Group"]
-    baseline: "Group | None"
-    #: The titles of the columns that hold the block and the name.
-    headings: tuple[str, str] = ("Learner", "Optimizer")
-    #: The keys in which peers are meant to differ.
-    compared: Collection[str] = ()
-    #: The block without its learner, if gains can be pooled over learners.
-    pool: str | None = None
-    contrast: Contrast | None = None
-    minus: "Group | None" = None
-    #: How the report is to look, and what that means for this row.
-    options: ReportOptions = field(default_factory=lambda: ReportOptions.model_validate({}))
-    stressed: bool = False
-    colour: str | None = None
-    #: Counts the rows' names, so that a row has one colour in all figures.
-    number: int = 0
-
-
-@dataclass(eq=False)
 class Group:
-    runs: list[Run]
-    #: Set if other code gave results for the same config.
-    code: str = ""
-    benchmark: str = ""
-    optimizer: str = ""
-    #: The keys, other than the optimizer's, that differ from another group of this learner.
-    variant: str = ""
-    #: The groups of the same learner on the same benchmark, this one included.
-    same_learner: list["Group"] = field(default_factory=list)
-    #: `compare` sets it.
-    place: Place = field(init=False, repr=False)
+    """`code` is set if other code gave results for the same config.
 
-    def __post_init__(self) -> None:
-        self.identity, self.config = self.runs[0].experiment, without_paths(self.runs[0].config)
-        self.learner, self.rule = self.config["model_name"], self.config["optimizer"]["name"]
-        self.finished = {run.repeat: run.results for run in self.runs if run.results}
-        stored = next(iter(self.finished.values()), {})
-        self.title = stored.get("title") or proper("model_name", self.learner)
-        known = getattr(LEARNERS.get(self.learner), "upper_bound", False)
-        self.upper_bound = bool(stored.get("upper_bound") or known)
-        self.data = next((run.data for run in self.runs if run.data), None)
-        self.stale = any(run.state == "stale" for run in self.runs)
+    `repeats` are the axes of its sweep along which it averages, besides those of the seeds.
+    """
+
+    def __init__(self, runs: list[Run], code: str = "", repeats: Collection[str] = ()) -> None:
+        self.runs, self.code = runs, code
+        self.identity = runs[0].experiment
+        self.config = without_paths(runs[0].config)
+        self.learner = self.config["model_name"]
+        self.rule = self.config["optimizer"]["name"]
+        self.labels = without_paths(without(runs[0].labels, *SEED_KEYS, *repeats))
+        self.finished = {run.repeat: run.results for run in runs if run.results}
+        self.started = any(run.state != "missing" for run in runs)
+        self.data = next((run.data for run in runs if run.data), None)
+        self.stale = any(run.state == "stale" for run in runs)
         self.dead = sum(bool(describe_dead(results)) for results in self.finished.values())
-        self.labels = without_paths(without(self.runs[0].labels, *SEED_KEYS))
         # Some learners use their own form of a backbone, which is still that backbone.
         backbone = self.config["convnet_type"].removeprefix("cosine_").removeprefix("memo_")
-        #: The dotted keys that differ from their defaults, and all dotted keys.
+        #: The dotted keys that differ from their defaults.
         self.changed = flatten(self.identity) | {"convnet_type": backbone}
-        self.changed |= {"code": self.code} if self.code else {}
+        if code:
+            self.changed["code"] = code
+        #: All dotted keys.
         self.values = flatten(self.config) | self.changed
-        #: The keys that say which images the data set has.
-        self.dataset = {k: v for k, v in self.identity.items() if k in {*data_keys(), "prefix"}}
-        #: The options that the optimizer's name needs beside it.
-        self.optimizer_keys: list[str] = []
-        #: Where its first run was found, and whether a sweep's file gave that order.
-        self.position, self.planned = 0, False
-        #: Whether a report shows validation scores in place of test scores.
-        self.tuning = False
+
+    @cached_property
+    def title(self) -> str:
+        stored = next(iter(self.finished.values()), {})
+        return stored.get("title") or proper("model_name", self.learner)
+
+    @cached_property
+    def upper_bound(self) -> bool:
+        load_learner(self.learner)
+        stored = next(iter(self.finished.values()), {})
+        return bool(
+            stored.get("upper_bound") or getattr(LEARNERS.get(self.learner), "upper_bound", False)
+        )
 
     @property
     def memory(self) -> str:
@@ -123,7 +94,7 @@ class Group:
         counts = Counter(run.state for run in self.runs if not run.results)
         return ", ".join(f"{count} {state}" for state, count in counts.items())
 
-    @property
+    @cached_property
     def marks(self) -> list[str]:
         """What a reader must know wherever this group's figures stand."""
         return ([f"{self.dead} of {len(self.finished)} dead"] if self.dead else []) + self.caveats
@@ -139,7 +110,7 @@ class Group:
         return [caveat for caveat, holds in found.items() if holds]
 
     def marked(self, text: str) -> str:
-        return f"{text} [{'; '.join(self.marks)}]" if self.marks else text
+        return marked(text, self.marks)
 
     def setting(self, figures: Mapping[Repeat, dict[str, Any]]) -> Setting:
         """Describe how the runs were made that have these figures, by their seeds."""
@@ -147,9 +118,24 @@ class Group:
         images = some["phases"][0]["images"]
         return Setting(self.config, self.identity, seeds, some["classes_seen"], images)
 
-    def shown(self, figure: str) -> str:
-        """Return the key of the results that a report shows for an accuracy."""
-        return f"val_{figure}" if self.tuning and figure not in columns.SIZES else figure
+    @property
+    def task_sizes(self) -> list[int]:
+        """The new classes of each task, as the config plans them."""
+        config, later = self.config, self.runs[0].tasks - 1
+        usual = [config["init_cls"] or config["increment"], *[config["increment"]] * later]
+        return config.get("task_sizes") or usual
+
+    @cached_property
+    def comparable(self) -> list[Published]:
+        """The published rows that `compare` finds comparable, or will when the runs are done."""
+        if self.finished:
+            setting = self.setting(self.finished)
+        else:
+            seeds = sorted({run.seeds[0] for run in self.runs})
+            setting = Setting(
+                self.config, self.identity, seeds, [*accumulate(self.task_sizes)], None
+            )
+        return [match.row for match in counterparts(setting, bundled()) if not match.departures]
 
     def by_seed(self, figure: Figure) -> dict[Repeat, float]:
         read = figure if callable(figure) else partial(columns.value, figure)
@@ -159,12 +145,12 @@ class Group:
     def spread(self, figure: Figure) -> Spread | None:
         return statistics.mean(self.by_seed(figure))
 
-    def entry(self, column: str) -> Spread | None:
-        """Return what a table shows in a column. In tuning, that is never a test figure."""
-        return self.spread(partial(columns.number, self.shown(column)))
+    def mean(self, column: str) -> Spread | None:
+        """Return what a table shows in a column."""
+        return self.spread(partial(columns.number, column))
 
-    def unlike(self, other: "Group", compared: Collection[str] = ()) -> dict[str, str]:
-        """Say how two groups differ, apart from their learners, their rules and `compared`."""
+    def unlike(self, other: "Group", compared: Collection[str] = ()) -> dict[str, tuple[str, str]]:
+        """Return the values in which two groups differ, apart from learner, rule and `compared`."""
         skipped = {"model_name", *compared}
         if self.rule != other.rule:
             shared = {f"optimizer.{key}" for key in OptimizerOptions.model_fields} - WHEN_KEYS
@@ -176,19 +162,8 @@ class Group:
             values = self.values.get(key), other.values.get(key)
             ours, theirs = ("unset" if value is None else as_text(value) for value in values)
             if key not in skipped and key.partition(".")[0] not in INCIDENTAL and ours != theirs:
-                found[key] = f"{axis_name(key)} {ours} against {theirs}"
+                found[key] = ours, theirs
         return found
-
-    @property
-    def baseline(self) -> "Group | None":
-        """The group under this rule's base alone that differs least from it, if one does."""
-        base = self.config["optimizer"]["base"]
-        plain = [
-            group for group in self.same_learner if group.rule == base and self.rule not in BASES
-        ]
-        # Runs that differ in more are a pair only where a sweep has set them side by side.
-        swept = [g for g in plain if self.labels and self.labels.keys() == g.labels.keys()]
-        return self.nearest([g for g in plain if g.variant == self.variant] or swept)
 
     def nearest(self, groups: list["Group"]) -> "Group | None":
         return min(groups, key=lambda group: len(self.unlike(group)), default=None)
@@ -201,6 +176,36 @@ class Group:
         if not self.measured_alike(other, figure):
             return None
         return statistics.paired(self.by_seed(figure), other.by_seed(figure))
+
+
+def group_runs(runs: list[Run]) -> list[Group]:
+    """Return the groups in the order in which their first runs come."""
+    parts = []
+    for same_config in partition(runs, lambda run: digest(run.experiment)).values():
+        for same_data in _separated_by("data", same_config):
+            for same_code in (versions := _separated_by("code", same_data)):
+                copies = partition(same_code, lambda run: run.repeat).values()
+                code = next((run.code for run in same_code if run.code), "")[:6]
+                parts.append(([*map(counted, copies)], code if versions[1:] else ""))
+    repeats = {axis for own, _ in parts for axis in _class_order_axes(own)}
+    return [Group(own, code, repeats) for own, code in parts]
+
+
+def _separated_by(fingerprint: str, runs: list[Run]) -> list[list[Run]]:
+    """Separate runs by their data or their code. Those that have none yet go with a current one."""
+    read = attrgetter(fingerprint)
+    usual = read(max(runs, key=lambda run: (bool(read(run)), run.state != "stale")))
+    return [*partition(runs, lambda run: read(run) or usual).values()]
+
+
+def _class_order_axes(runs: list[Run]) -> list[str]:
+    alike = partition(runs, lambda run: frozenset(run.labels)).values()
+    return [
+        axis
+        for some in alike
+        if len({run.repeat[2:] for run in some}) > 1
+        for axis in varying([run.labels for run in some])
+    ]
 
 
 def data_keys() -> set[str]:

@@ -1,106 +1,195 @@
-"""Pieces that the tables of a report share."""
+"""From groups to their pivot: the order of the rows, their baselines, and the user's names."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from .columns import COLUMNS, column_of
-from .formats import Marked, Table, Text
-from .groups import Figure, Group
-
-_COUNT = re.compile(r" \(n=(\d+)\)")
-_UNRESOLVED = re.compile(r", not resolved \([^)]*\)")
-
-
-def figure_title(group: Group, figure: str) -> str:
-    return column_of(group.shown(figure)).title
-
-
-def mean_cell(group: Group, figure: Figure, style: str) -> str:
-    spread = group.spread(figure)
-    return format(spread.mean, style) if spread else ""
+from ...optimizers import BASES
+from ...utils.errors import InputError, letters
+from ..config.labels import as_text, axis_name, listed_place
+from ..sweep.report_options import ReportOptions
+from .columns import chosen_keys
+from .groups import Group
+from .pivot import Entry, Pivot
+from .rows import Rows, possible_rows
+from .run_table import Kind
+from .statistics import partition
 
 
-def mean_cells(group: Group, *columns: str) -> dict[str, Text]:
-    return {COLUMNS[c].title: mean_cell(group, c, COLUMNS[c].style) for c in columns}
+def lay_out(
+    groups: list[Group],
+    options: ReportOptions,
+    contexts: Mapping[Path, str],
+    usual_rows: Sequence[str] = (),
+    in_sweep: bool = False,
+    tuning: bool = False,
+) -> Pivot:
+    """Pivot the groups. If all are `in_sweep`, they keep the order of its file."""
+    results = [each for group in groups for each in group.finished.values()]
+    options = options.model_copy(update={"columns": chosen_keys(options.columns, results)})
+    baseline = _former_name(options.baseline, options)
+    rows = _rows_with(baseline, possible_rows(groups, contexts, options.row_axes, usual_rows))
+    if not (in_sweep and rows.table.swept):
+        groups = sorted(groups, key=lambda group: _usual_place(group, rows))
+    groups = sorted(groups, key=lambda group: group.upper_bound)
+    entries = _entries(_in_users_order(groups, rows, options), rows, options)
+    baselines, contrasts = _baselines(groups, rows, baseline), _contrasts(groups, rows, options)
+    names = dict.fromkeys(entry.name for entry in entries.values())
+    return Pivot(
+        list(entries.values()),
+        options,
+        (rows.table.heading(rows.block_axes), rows.table.heading(rows.axes)),
+        (_prefix(rows.block_axes), _prefix(rows.axes)),
+        rows.compared,
+        {entries[group]: entries[other] for group, other in baselines.items()},
+        {entries[group]: entries[other] for group, other in contrasts.items()},
+        {name: number for number, name in enumerate(names)},
+        tuning,
+    )
 
 
-def spread_cells(group: Group, *columns: str) -> dict[str, Text]:
-    found = {COLUMNS[key]: group.spread(key) for key in columns}
-    texts = {
-        c.title: s.text(group.place.options.spread, c.style) if s else "" for c, s in found.items()
-    }
+def _rows_with(baseline: Any, possible: Iterable[Rows]) -> Rows:
+    names: dict[str, None] = {}
+    for rows in possible:
+        if baseline is None or rows.matching(baseline):
+            return rows
+        names |= dict.fromkeys(rows.names.values())
+    raise InputError(
+        f"baseline: no row is called {as_text(baseline)!r}. The rows are: {'; '.join(names)}."
+    )
+
+
+def _usual_place(group: Group, rows: Rows) -> tuple[Any, ...]:
+    values = [level.value for level in rows.table.values[group].values()]
+    return (
+        listed_place("model_name", group.learner),
+        listed_place("optimizer", group.rule),
+        [value for value in values if type(value) in (int, float)],
+        len(group.changed),
+        len(rows.names[group]),
+        rows.names[group],
+    )
+
+
+def _prefix(axes: list[str]) -> str:
+    return f"{axis_name(axes[0])}=" if len(axes) == 1 else ""
+
+
+def _comparisons(groups: list[Group], rows: Rows) -> list[list[Group]]:
+    return list(partition(groups, lambda g: (rows.benchmarks[g], rows.blocks[g])).values())
+
+
+def _baselines(groups: list[Group], rows: Rows, wanted: Any) -> dict[Group, Group]:
+    # A block that lacks the row must not settle for a looser match.
+    named = [] if wanted is None else rows.matching(wanted)
+    found = {}
+    for compared in _comparisons(groups, rows):
+        chosen = [group for group in compared if group in named]
+        if len(chosen) > 1:
+            names = "; ".join(rows.names[group] for group in chosen)
+            raise InputError(f"baseline: {as_text(wanted)!r} fits several rows. Name one: {names}.")
+        for group in compared:
+            if wanted is None:
+                found[group] = _usual_baseline(group, compared, rows, rows.names[groups[0]])
+            elif chosen:
+                found[group] = chosen[0]
+    return {group: other for group, other in found.items() if group is not other}
+
+
+def _usual_baseline(group: Group, compared: list[Group], rows: Rows, first: str) -> Group:
+    """Return a rule's base optimizer where that is a row, and otherwise the first row."""
+    plain = [other for other in compared if other.rule in BASES]
+    if plain and any(rows.table.kinds[axis] == Kind.OPTIMIZER for axis in rows.axes):
+        base = group.config["optimizer"]["base"]
+        own = [other for other in plain if other.rule == base and group.rule not in BASES]
+        return group.nearest(own) or plain[0]
+    return next((other for other in compared if rows.names[other] == first), compared[0])
+
+
+def _contrasts(groups: list[Group], rows: Rows, options: ReportOptions) -> dict[Group, Group]:
+    if not options.contrast:
+        return {}
+    leading, subtracted = rows.matching(options.contrast.row), rows.matching(options.contrast.minus)
     return {
-        title: text.removesuffix(f" (n={len(group.finished)})") for title, text in texts.items()
+        group: other
+        for compared in _comparisons(groups, rows)
+        for group in compared
+        if group in leading and (other := group.nearest([g for g in compared if g in subtracted]))
     }
 
 
-def named_table(
-    title: str,
-    groups: Sequence[Group],
-    header: Sequence[str],
-    rows: Sequence[Sequence[Text]],
-    note: str,
-    spans: Sequence[str] = (),
-    marked: bool = False,
-) -> Table:
-    """Put each group's block and name before its row."""
-    start = 0 if any(group.place.block for group in groups) else 1
-    named = [
-        [g.place.block, g.marked(g.place.name) if marked else g.place.name, *row][start:]
-        for g, row in zip(groups, rows, strict=True)
+def _former_name(word: Any, options: ReportOptions) -> Any:
+    """A row answers to its old name and to its new one."""
+    return {new: old for old, new in options.names.items()}.get(word, word)
+
+
+def _called(word: str, key: str, rows: Rows, *parts: str) -> tuple[str, list[Group]]:
+    """Return which of `Rows`' names, or else of these other parts, a word is, and its groups."""
+    if found := rows.matching(word):
+        return "names", found
+    for part in parts:
+        if found := [group for group, name in getattr(rows, part).items() if _spells(word, name)]:
+            return part, found
+    known = (name for part in ("names", *parts) for name in getattr(rows, part).values())
+    listed = "; ".join(filter(None, dict.fromkeys(known)))
+    raise InputError(f"{key}: nothing is called {word!r}. The names are: {listed}.")
+
+
+def _spells(word: str, name: str) -> bool:
+    return bool(name) and letters(word) in (letters(name), letters(name.partition(" [")[0]))
+
+
+def _in_users_order(groups: list[Group], rows: Rows, options: ReportOptions) -> list[Group]:
+    """Put first what `order` names, and last the upper bounds. Each block stays together."""
+    whole = {*rows.names.values(), *rows.blocks.values(), *rows.benchmarks.values()}
+    whole |= {*options.names.values()}
+    # A comma may belong to a name.
+    words = [
+        w.strip() for text in options.order for w in ([text] if text in whole else text.split(","))
     ]
-    header, spans = [*groups[0].place.headings, *header], spans and ["", "", *spans]
-    return Table(title, header[start:], named, note, spans[start:], 2 - start)
-
-
-def without_empty_columns(
-    title: str,
-    rows: list[dict[str, Text]],
-    note: str,
-    groups: Sequence[Group] = (),
-    marked: bool = True,
-) -> Table:
-    """Make a table of the columns that some row fills. `groups` name the rows."""
-    keys = dict.fromkeys(key for row in rows for key in row)
-    header = [key for key in keys if any(row.get(key) for row in rows)]
-    cells = [[row.get(key, "") for key in header] for row in rows]
-    if groups:
-        return named_table(title, groups, header, cells, note, marked=marked)
-    return Table(title, header, cells, note)
-
-
-def condensed(table: Table) -> Table:
-    """Make a table narrow enough for print, by moving what all its rows repeat into the footer."""
-    header, rows, remarks = list(table.header), [list(row) for row in table.rows], []
-    cells = [(row, column) for row in rows for column in range(table.names, len(header))]
-    counts = {n for row, column in cells for n in _COUNT.findall(_text(row[column]))}
-    for row, column in cells:
-        text = _UNRESOLVED.sub(" †", _text(cell := row[column]))
-        text = _COUNT.sub("", text) if len(counts) == 1 else text
-        if header[column] == "Also differs in":
-            text = re.sub(r" [^;]* against [^;]*", "", text.replace("; ", ";")).replace(";", ", ")
-        row[column] = Marked(text, cell.rank) if isinstance(cell, Marked) else text
-    remarks += [f"n: {count}." for count in counts if len(counts) == 1]
-    remarks += (
-        ["†: not resolved."] if any(_UNRESOLVED.search(str(row)) for row in table.rows) else []
-    )
-    repeated = [
-        column
-        for column, title in enumerate(header)
-        if (title in ("Minus", "Learners", "n") or column == table.names - 2)
-        and len({row[column] for row in rows}) == 1
+    listed = [
+        _called(_former_name(w, options), "order", rows, "blocks", "benchmarks") for w in words
     ]
-    remarks = [f"{header[column]}: {rows[0][column]}." for column in repeated] + remarks
 
-    def kept(line: Sequence[Any]) -> list[Any]:
-        return [cell for column, cell in enumerate(line) if column not in repeated]
+    def rank(group: Group, part: str) -> int:
+        places = (n for n, (kind, some) in enumerate(listed) if kind == part and group in some)
+        return next(places, len(listed))
 
-    table = table._replace(header=kept(header), rows=[*map(kept, rows)], spans=kept(table.spans))
-    return table._replace(
-        names=len(kept(range(table.names))), footer=" ".join([*remarks, table.footer]).strip()
-    )
+    blocks = list(partition(groups, rows.blocks.__getitem__).values())
+    blocks.sort(key=lambda block: (all(g.upper_bound for g in block), rank(block[0], "blocks")))
+    for block in blocks:
+        block.sort(key=lambda g: (g.upper_bound, rank(g, "names"), rank(g, "benchmarks")))
+    return [group for block in blocks for group in block]
 
 
-def _text(cell: Text) -> str:
-    return cell.text if isinstance(cell, Marked) else cell
+def _entries(groups: list[Group], rows: Rows, options: ReportOptions) -> dict[Group, Entry]:
+    def called(word: str, key: str) -> list[Group]:
+        return _called(_former_name(word, options), key, rows, "blocks")[1]
+
+    stressed = {group for word in options.stress for group in called(word, "stress")}
+    colours = {
+        g: colour for word, colour in options.colours.items() for g in called(word, "colours")
+    }
+    texts = {part: dict(getattr(rows, part)) for part in ("blocks", "names", "benchmarks")}
+    for old, new in options.names.items():
+        part, members = _called(old, "names", rows, "blocks", "benchmarks")
+        texts[part] |= dict.fromkeys(members, new)
+    places = {group: tuple(part[group] for part in texts.values()) for group in groups}
+    if len({*places.values()}) < len(
+        {(rows.blocks[g], rows.names[g], rows.benchmarks[g]) for g in groups}
+    ):
+        raise InputError("names: two rows or benchmarks would have the same name.")
+    settings = [axis for axis in rows.block_axes if rows.table.kinds[axis] != Kind.LEARNER]
+    pooled = settings != rows.block_axes
+    return {
+        group: Entry(
+            group,
+            block,
+            name,
+            benchmark,
+            rows.table.title(group, settings) if pooled else None,
+            group in stressed,
+            colours.get(group),
+        )
+        for group, (block, name, benchmark) in places.items()
+    }

@@ -1,18 +1,20 @@
 """A report's files."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ...utils.own_files import OwnFiles
 from ...utils.plotting import figure_bytes, paper_style
-from .drawing import Drawing
-from .formats import Picture, Table, fragment
-from .layout import condensed
+from .cells import Table
+from .figures.drawing import Drawing
+from .formats.latex import fragment
+from .formats.parts import Picture
 
 FORMATS = ("png", "pdf", "svg")
-_OWN_FILE = r"-\d+\.png|-(figures|tables)/[a-z0-9-]+\.(png|pdf|svg|tex)"
+_OWN_FILE = r"-\d+\.png|-(figures|tables)/[a-z0-9-]+\.(png|pdf|svg|tex|txt)"
 
 
 class Output(OwnFiles):
@@ -26,7 +28,7 @@ class Output(OwnFiles):
 
     def _stem(self, folder: str, title: str) -> str:
         """Name a file after its title, so that a paper's link to it outlasts further runs."""
-        words = "-".join(re.findall("[a-z0-9]+", re.sub(r" \[.*?\]", "", title).lower()))
+        words = "-".join(re.findall("[a-z0-9]+", _in_ascii(re.sub(r" \[.*?\]", "", title))))
         words = words if len(words) <= 120 else f"{words[:60]}-{words[-60:]}"
         stem = f"{self._name}-{folder}/{words}"
         taken = {name.rpartition(".")[0] for name in self.contents}
@@ -35,7 +37,7 @@ class Output(OwnFiles):
 
     def add_tables(self, tables: Sequence[Table]) -> None:
         for table in tables:
-            self.add(f"{self._stem('tables', table.title)}.tex", fragment(condensed(table)))
+            self.add(f"{self._stem('tables', table.title)}.tex", fragment(table))
 
     def add_figures(
         self, drawings: Sequence[Drawing], formats: Sequence[str]
@@ -51,9 +53,25 @@ class Output(OwnFiles):
                 for kind in formats:
                     self.add(f"{stem}.{kind}", png if kind == "png" else figure_bytes(figure, kind))
             file = self.add(f"{self._name}-{number}.png", png)
-            pictures[file.name] = Picture(drawing.caption, png)
+            pictures[file.name] = Picture(drawing.caption, drawing.note, png)
+            self.add(f"{stem}.txt", f"{drawing.caption}. {drawing.note}".strip() + "\n")
         return pictures
 
     def finish(self) -> None:
         """A figure or table that is left from other runs would look as current as the rest."""
         self.write(f"{self._name}({_OWN_FILE})")
+
+
+def _in_ascii(title: str) -> str:
+    """Spell a title in the small letters that LaTeX takes in a file's name. ρ is "rho"."""
+
+    def spelled(character: str) -> str:
+        if character.isascii():
+            return character
+        if (name := unicodedata.name(character, "")).startswith("GREEK"):
+            return f" {name.split()[-1].lower().replace('lamda', 'lambda')} "
+        if character.isalpha():
+            return f"u{ord(character):x}"
+        return "" if unicodedata.combining(character) else " "
+
+    return "".join(map(spelled, unicodedata.normalize("NFKD", title).lower()))

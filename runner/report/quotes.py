@@ -9,30 +9,41 @@ from ...utils.logs import log
 from ..config.labels import proper
 from ..published.figures import CLASSIFIERS, Published, read_published
 from ..published.matching import is_named
-from .columns import COLUMNS, FIGURES, column_of
+from .columns import COLUMNS, COUNTS, FIGURES, spellings
 from .groups import Group
+from .pivot import Pivot
 from .statistics import partition
 
 
 class Quote(NamedTuple):
-    name: str
+    method: str
     source: str
     #: The mean and its deviation, if it has one, by benchmark and column.
     cells: dict[tuple[str, str], tuple[float, float | None]]
+    #: Whether another source has figures of this method too.
+    has_namesake: bool = False
+
+    @property
+    def name(self) -> str:
+        return (
+            f"{self.method} (quoted, {self.source})"
+            if self.has_namesake
+            else f"{self.method} (quoted)"
+        )
 
 
 def read_quotes(path: Path, chosen: Sequence[str] = ()) -> list[Published]:
     """A table needs only its `chosen` columns. To `compare`, any other may be a setting."""
-    columns = {key: column_of(key) for key in (*COLUMNS, *chosen) if key.isidentifier()}
-    return read_published(
-        path, {key: (c.title, c.style == ",.0f") for key, c in columns.items()}, not chosen
-    )
+    metrics = {
+        key: (spellings(key), key in COUNTS) for key in (*COLUMNS, *chosen) if key.isidentifier()
+    }
+    return read_published(path, metrics, strict=not chosen)
 
 
-def quotes(paths: Iterable[Path], groups: list[Group]) -> list[Quote]:
+def quotes(paths: Iterable[Path], pivot: Pivot) -> list[Quote]:
     """Gather each method's figures from one source, under the benchmarks that they are for."""
-    benchmarks = {group.place.column: group for group in groups}
-    chosen = groups[0].place.options.columns
+    benchmarks = {entry.benchmark: entry.group for entry in pivot}
+    chosen = pivot.options.columns
     found: dict[tuple[str, str], Quote] = {}
     for path in paths:
         for row in read_quotes(path, chosen):
@@ -47,12 +58,8 @@ def quotes(paths: Iterable[Path], groups: list[Group]) -> list[Quote]:
                         f"{path} gives {name} from {row.source} two figures for {key} on "
                         f"{benchmark}. Remove one, or give its method another name."
                     )
-    namesakes = partition(found.values(), lambda quote: quote.name)
-    return [
-        quote._replace(name=f"{name} (quoted, {quote.source})" if same[1:] else f"{name} (quoted)")
-        for name, same in namesakes.items()
-        for quote in same
-    ]
+    namesakes = partition(found.values(), lambda quote: quote.method).values()
+    return [quote._replace(has_namesake=len(same) > 1) for same in namesakes for quote in same]
 
 
 def _figures(row: Published, chosen: Sequence[str]) -> dict[str, tuple[float, float | None]]:
@@ -72,7 +79,7 @@ def _benchmark(path: Path, row: Published, benchmarks: dict[str, Group]) -> str 
             row.dataset: is_named(row.dataset, "dataset", config["dataset"]),
         }
         named = all(agrees for text, agrees in stated.items() if text)
-        return named and row.fits_split(_task_sizes(group))
+        return named and row.fits_split(group.task_sizes)
 
     found, listed = (
         [name for name in benchmarks if fits(name, benchmarks[name])],
@@ -86,9 +93,3 @@ def _benchmark(path: Path, row: Published, benchmarks: dict[str, Group]) -> str 
     if not found:
         log.warning("%s: leaving out %s, which is for none of: %s.", path, row.method, listed)
     return found[0] if found else None
-
-
-def _task_sizes(group: Group) -> list[int]:
-    config, later = group.config, group.runs[0].tasks - 1
-    usual = [config["init_cls"] or config["increment"], *[config["increment"]] * later]
-    return config.get("task_sizes") or usual

@@ -10,10 +10,10 @@ from ..config import without
 from ..config.labels import is_our_variant
 from ..store.runs import Run
 from ..sweep.cell import describe
-from .axes import Axes
-from .formats import Table
-from .grouping import group_runs
-from .groups import Group
+from .cells import Cell, Mean, Table
+from .columns import column_of
+from .groups import Group, group_runs
+from .run_table import RunTable
 from .sources import Study, studies_in
 from .statistics import partition
 
@@ -42,14 +42,13 @@ class Choice(NamedTuple):
         return f"{self.case} {self.setting}{ours}, {score}{others}{incomplete}{doubts}".strip()
 
 
-def _cases(study: Study, over: list[str]) -> Iterator[tuple[str, list[Group], Axes]]:
+def _cases(study: Study, over: list[str]) -> Iterator[tuple[str, list[Group], RunTable]]:
     """Gather the groups that differ in nothing but these axes."""
     groups = [g for g in group_runs(study.runs) if g.runs[0].labels.keys() >= {*over}]
-    groups.sort(key=lambda group: group.position)
     for rest, alike in partition(groups, lambda g: describe(without(g.labels, *over))).items():
-        axes = Axes(alike, study.contexts)
-        for launch_keys, some in partition(alike, axes.describe_launch).items():
-            yield f"{rest} {launch_keys}".strip(), some, axes
+        table = RunTable(alike, study.contexts)
+        for launch_keys, some in partition(alike, table.describe_launch).items():
+            yield f"{rest} {launch_keys}".strip(), some, table
 
 
 def _most_used(offers: list[frozenset[Any]]) -> frozenset[Any]:
@@ -62,7 +61,7 @@ def choose(study: Study) -> list[Choice]:
     if not study.select:
         return []
     over, metric, choices = study.select.over, study.select.metric, []
-    for case, candidates, axes in _cases(study, over):
+    for case, candidates, table in _cases(study, over):
         scores = {g: s for g in candidates if not g.gaps and (s := g.by_seed(metric))}
         if not scores:
             continue
@@ -73,7 +72,7 @@ def choose(study: Study) -> list[Choice]:
         best = max(scored, key=lambda group: scored[group].mean)
         setting = _setting(best, over)
         left_out = len(candidates) - len(scored)
-        titles = axes.title(best, axes.kinds.keys() - {*over}), axes.title(best, over)
+        titles = table.title(best, table.kinds.keys() - {*over}), table.title(best, over)
         choice = case, setting, metric, scored[best], best, left_out, (*candidates,), titles
         choices.append(Choice(*choice, tuple(_doubts(best, scored, over))))
     return choices
@@ -103,11 +102,13 @@ def selections(folder: Path, runs: list[Run]) -> list[Choice]:
 
 
 def choice_table(choices: list[Choice]) -> Table:
-    rows = [
+    rows: list[list[Cell]] = [
         [
             choice.titles[0],
             choice.titles[1] or choice.setting,
-            choice.group.marked(f"{choice.metric} {choice.validation}"),
+            Mean(
+                column_of(choice.metric), choice.validation, "deviation", True, choice.group.marks
+            ),
             str(len(choice.candidates)),
             str(choice.left_out),
             str(sum(group.dead for group in choice.candidates)),
@@ -115,8 +116,8 @@ def choice_table(choices: list[Choice]) -> Table:
         ]
         for choice in choices
     ]
-    header = ["Case", "Chosen", "Validation", "Settings", "Incomplete settings", "Dead runs"]
-    header.append("Remarks")
+    score = column_of(choices[0].metric).header if choices else ""
+    header = ["Case", "Chosen", score, "Settings", "Incomplete settings", "Dead runs", "Remarks"]
     note = (
         "Test labels take no part in the choice. For figures to publish, the command rerun "
         "trains the chosen settings on all training images, with other seeds."

@@ -1,6 +1,6 @@
 """What a report reads: folders of runs, files of records, and sweep files."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -11,7 +11,9 @@ from ...utils.options import parse
 from ..store.manifest import read_manifest
 from ..store.records import holds_records
 from ..store.runs import Run, find_runs, run_name
+from ..sweep.cell import RunSettings
 from ..sweep.cluster import as_it_was_run
+from ..sweep.conditions import meeting
 from ..sweep.definition import Sweep, load_sweep
 from ..sweep.file import Plot, Selection
 from ..sweep.report_options import ReportOptions
@@ -38,31 +40,50 @@ def is_sweep_file(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES
 
 
-def read_sources(sources: Paths, data_dir: Path) -> tuple[list[Run], list[Study]]:
+def read_sources(
+    sources: Paths, data_dir: Path, only: Sequence[str] = ()
+) -> tuple[list[Run], list[Study]]:
     """Return the runs, and the sweeps that they belong to.
 
     A sweep file stands for exactly its own runs, and the other sources then only supply results.
+    `only` has the KEY=VALUE texts that every run must meet.
     """
     paths = own_or_bundled(sources)
     files = list(dict.fromkeys(path for path in paths if is_sweep_file(path)))
     stores = [path for path in paths if path not in files] or [Path("runs")]
     sweeps, runs = [load_sweep(file) for file in files], find_runs(stores, data_dir)
     if not sweeps:
-        return runs, studies_in(stores, runs)
+        return slice_of(runs, studies_in(stores, runs), only)
     studies = [study_of(as_it_was_run(s, runs, data_dir), runs, data_dir) for s in sweeps]
-    return [run for study in studies for run in study.runs], studies
+    return slice_of([run for study in studies for run in study.runs], studies, only)
+
+
+def slice_of(
+    runs: list[Run], studies: list[Study], only: Sequence[str]
+) -> tuple[list[Run], list[Study]]:
+    if not only:
+        return runs, studies
+    runs = meeting(only, runs, [RunSettings(run.config, run.labels) for run in runs])
+    kept = set(map(id, runs))
+    studies = [replace(s, runs=[run for run in s.runs if id(run) in kept]) for s in studies]
+    return runs, [study for study in studies if study.runs]
 
 
 def study_of(sweep: Sweep, found: list[Run], data_dir: Path) -> Study:
-    """Fill a sweep's places with the runs that were found, whichever sweep made them."""
-    copies = partition(found, lambda run: run.name)
-    tasks, runs = {digest(run.identity): run.tasks for run in found}, []
+    """Fill a sweep's places with the runs that were found, of which one must be its own."""
     experiments = {run_name(run.identity, (0, 0)) for run in found}
     if experiments.isdisjoint(run_name(cell.config.identity(), (0, 0)) for cell in sweep.cells):
         raise InputError(
             f"None of the {len(found)} runs that were found belongs to the sweep {sweep.name}. "
             "Has it been run, and with the same keys?"
         )
+    return filled(sweep, found, data_dir)
+
+
+def filled(sweep: Sweep, found: list[Run], data_dir: Path) -> Study:
+    """Fill a sweep's places with the runs that were found, whichever sweep made them."""
+    copies = partition(found, lambda run: run.name)
+    tasks, runs = {digest(run.identity): run.tasks for run in found}, []
     for cell in sweep.cells:
         config, identity = cell.config, cell.config.identity()
         if (key := digest(identity)) not in tasks:

@@ -1,29 +1,55 @@
 """The rows of a report's two CSV files."""
 
 import re
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...analysis.health import describe_dead
 from ...analysis.metrics import Spread
+from ...optimizers import BASES
+from ..config.labels import listed_place
 from . import statistics
-from .columns import FIGURES, FLATNESS, SIZES, hardware, number, phase_total
+from .cells import OtherKeys
+from .columns import FIGURES, FLATNESS, SIZES, hardware, phase_total
+from .descriptions import Description, descriptions
 from .groups import Group, machines
-from .published import table1_cell
+from .pivot import Entry, Pivot
+from .published import PublishedFigures, table1_cell
 from .statistics import partition
 
 _WORK = ("seconds", "backward_passes", "hessian_products")
 _MORE = ("task_aware_acc", "anytime_auc", "backward_transfer", "forward_transfer", *SIZES)
+_LATER = ("peak_memory_bytes", "base_acc", "novel_acc", "harmonic_acc")
 _FROM_TEST_IMAGES = re.compile(
     r"^(?!val_|.*_difference|.*_seeds_needed).*"
     r"(aaa|acc|top[15]|forgetting|transfer|anytime|stability|domains)"
 )
-_NO_METRICS = ("format_version", "seed", "train_seed", "class_order", "class_names", "classes_seen")
+_NO_METRICS = (
+    "format_version",
+    "seed",
+    "train_seed",
+    "class_order",
+    "class_names",
+    "classes_seen",
+    "shots",
+)
 
 
-def _names(group: Group) -> dict[str, Any]:
-    return {key: getattr(group, key) for key in ("benchmark", "learner", "optimizer", "variant")}
+def _in_order(pivots: Sequence[Pivot]) -> list[tuple[Pivot, Entry]]:
+    """Return all entries, by learner and then by rule."""
+    entries = [(pivot, entry) for pivot in pivots for entry in pivot]
+    learners = list(dict.fromkeys(entry.group.learner for _, entry in entries))
+
+    def place(group: Group) -> tuple[int, int]:
+        return learners.index(group.learner), listed_place("optimizer", group.rule)
+
+    return sorted(entries, key=lambda pair: place(pair[1].group))
+
+
+def _names(description: Description) -> dict[str, Any]:
+    return {
+        key: getattr(description, key) for key in ("benchmark", "learner", "optimizer", "variant")
+    }
 
 
 def _mean(spread: Spread | None) -> float | None:
@@ -43,68 +69,116 @@ def _spreads(group: Group, *figures: str) -> dict[str, float | None]:
     return row
 
 
-def numbers(groups: list[Group]) -> list[dict[str, Any]]:
-    """One row of plain numbers per group, for report.csv. New columns go after `folder`."""
-    rows, chosen = [], [key for group in groups for key in group.place.options.columns]
-    for group in groups:
-        row = _names(group) | {"n": len(group.finished), "gaps": group.gaps, "stale": group.stale}
+def numbers(pivots: Sequence[Pivot]) -> list[dict[str, Any]]:
+    """One row of plain numbers per group, for report.csv. New columns go last."""
+    described = descriptions([group for pivot in pivots for group in pivot.groups])
+    bases = _under_base_optimizer(described)
+    chosen = [key for pivot in pivots for key in pivot.options.columns]
+    published, rows = PublishedFigures(pivots[-1]), []
+    for pivot, entry in _in_order(pivots):
+        group, base = entry.group, bases.get(entry.group)
+        row = _names(described[group])
+        row |= {"n": len(group.finished), "gaps": group.gaps, "stale": group.stale}
         row |= _spreads(group, "aaa", "acc", "nme_acc", "forgetting")
-        published, base = table1_cell(group), group.baseline
         for figure in FIGURES:
             row |= _gap(f"{figure}_gain", group.difference(base, figure) if base else None)
-            row[f"published_{figure}"] = published and getattr(published, figure)
+            row[f"published_{figure}"] = getattr(table1_cell(group), figure, None)
         row |= {key: _mean(group.spread(key)) for key in _WORK}
         row |= {"folder": group.runs[0].path.parent.name, "dead": group.dead}
         row["gain_dead"] = group.dead + base.dead if base else None
-        row["gain_also_differs_in"] = "; ".join(group.unlike(base).values()) if base else ""
-        row |= _spreads(group, "val_aaa", "val_acc") | _from_baseline(group)
+        row["gain_also_differs_in"] = str(OtherKeys(group.unlike(base))) if base else ""
+        row |= _spreads(group, "val_aaa", "val_acc") | _from_baseline(pivot, entry)
         row |= {key: _mean(group.spread(key)) for key in ("passes", "processor_seconds")}
         row["hardware"] = " and ".join(machines([group]))
-        for key in dict.fromkeys([*_MORE, *chosen]):
-            spread = group.spread(partial(number, key))
-            row = row | {key: _mean(spread), f"{key}_std": spread and spread.deviation} | row
-        rows.append({key: value if _is_shown(group, key) else None for key, value in row.items()})
+        for key in dict.fromkeys([*_MORE, *chosen, *_LATER]):
+            spread = group.mean(key)
+            row.setdefault(key, _mean(spread))
+            row.setdefault(f"{key}_std", spread and spread.deviation)
+        if pivots[-1].options.published:
+            row |= _published(published, entry, pivots[-1].options.columns)
+        rows.append({key: value if _is_shown(pivot, key) else None for key, value in row.items()})
     return rows
 
 
-def _is_shown(group: Group, key: str) -> bool:
+def _under_base_optimizer(described: dict[Group, Description]) -> dict[Group, Group]:
+    """Pair each group under a rule with the one under its base alone that differs least from it."""
+    pairs = {}
+    for alike in partition(described, lambda g: (described[g].benchmark, g.learner)).values():
+        for group in (group for group in alike if group.rule not in BASES):
+            plain = [other for other in alike if other.rule == group.config["optimizer"]["base"]]
+            same = [
+                other for other in plain if described[other].variant == described[group].variant
+            ]
+            # Runs that differ in more are a pair only where a sweep has set them side by side.
+            swept = [
+                other
+                for other in plain
+                if group.labels and group.labels.keys() == other.labels.keys()
+            ]
+            if base := group.nearest(same or swept):
+                pairs[group] = base
+    return pairs
+
+
+def _published(published: PublishedFigures, entry: Entry, keys: list[str]) -> dict[str, Any]:
+    row: dict[str, Any] = {}
+    figures = {key: published.figure(entry, key) for key in keys}
+    for key, figure in figures.items():
+        row[f"published_{key}"] = figure and figure.mean
+        row[f"published_{key}_std"] = figure and figure.deviation
+    sources = dict.fromkeys(figure.row.source for figure in figures.values() if figure)
+    return row | {"published_source": "; ".join(sources)}
+
+
+def _is_shown(pivot: Pivot, key: str) -> bool:
     """A tuning sweep shows nothing that was measured on test images."""
-    return not (group.tuning and _FROM_TEST_IMAGES.search(key))
+    return not (pivot.tuning and _FROM_TEST_IMAGES.search(key))
 
 
-def _from_baseline(group: Group) -> dict[str, Any]:
-    place, other = group.place, group.place.baseline
-    row: dict[str, Any] = {"block": place.block, "row": place.name}
-    row |= {"baseline": other and other.place.name, "baseline_dead": other and other.dead}
-    row["also_differs_in"] = other and "; ".join(group.unlike(other, place.compared).values())
-    row["difference_on"] = other and ("validation" if group.tuning else "test")
+def _from_baseline(pivot: Pivot, entry: Entry) -> dict[str, Any]:
+    group, other = entry.group, pivot.baselines.get(entry)
+    row: dict[str, Any] = {"block": entry.block, "row": entry.name}
+    row |= {"baseline": other and other.name, "baseline_dead": other and other.group.dead}
+    row["also_differs_in"] = other and str(OtherKeys(group.unlike(other.group, pivot.compared)))
+    row["difference_on"] = other and ("validation" if pivot.tuning else "test")
     for figure in FIGURES:
-        gap = group.difference(other, group.shown(figure)) if other else None
+        gap = group.difference(other.group, pivot.shown(figure)) if other else None
         row |= _gap(f"{figure}_difference", gap)
         unresolved = gap and not statistics.is_resolved(gap)
         row[f"{figure}_seeds_needed"] = statistics.seeds_needed(gap) if gap and unresolved else None
     return row
 
 
-def long_form(groups: list[Group]) -> list[dict[str, Any]]:
+def long_form(pivots: Sequence[Pivot]) -> list[dict[str, Any]]:
     """One row for each run, task and metric. A run without results has one row, with its state."""
+    described = descriptions([group for pivot in pivots for group in pivot.groups])
     rows = []
-    for group, run in ((each, run) for each in groups for run in each.runs):
-        results, start = run.results, _names(group)
-        start |= {"block": group.place.block, "row": group.place.name}
-        start |= {"seed": run.seeds[0], "train_seed": run.seeds[1], "state": run.state}
-        start["dead"] = bool(results and describe_dead(results))
-        end: dict[str, Any] = {
-            "hardware": results and hardware(results),
-            "folder": run.path.parent.name,
-        }
-        end |= {"class_order": "".join(run.repeat[2:])}
-        for task, metric, value in _metrics(results) if results else [(None, "", None)]:
-            if not _is_shown(group, metric):
-                continue
-            classes = results["classes_seen"][task] if results and task is not None else None
-            measured = {"task": task, "classes": classes, "metric": metric, "value": value}
-            rows.append(start | measured | end)
+    for pivot, entry in _in_order(pivots):
+        names = _names(described[entry.group]) | {"block": entry.block, "row": entry.name}
+        for run in entry.group.runs:
+            results = run.results
+            start = names | {"seed": run.seeds[0], "train_seed": run.seeds[1], "state": run.state}
+            start["dead"] = bool(results and describe_dead(results))
+            end = {
+                "hardware": results and hardware(results),
+                "folder": run.path.parent.name,
+                "class_order": "".join(run.repeat[2:]),
+            }
+            for task, metric, value in _metrics(results) if results else [(None, "", None)]:
+                if _is_shown(pivot, metric):
+                    classes = (
+                        results["classes_seen"][task] if results and task is not None else None
+                    )
+                    rows.append(
+                        {
+                            **start,
+                            "task": task,
+                            "classes": classes,
+                            "metric": metric,
+                            "value": value,
+                            **end,
+                        }
+                    )
     return rows
 
 

@@ -63,11 +63,17 @@ def seeds_needed(gap: Spread) -> int | None:
     return next(enough, None)
 
 
+def gap_with_interval(gap: Spread) -> str:
+    if (interval := gap.interval()) is None:
+        return f"{gap.mean:+.2f}"
+    return f"{gap.mean:+.2f} [{interval[0]:+.2f}, {interval[1]:+.2f}]"
+
+
 def describe_gap(gap: Spread) -> str:
     """Write a difference with its interval, and say if it is not resolved."""
-    if (interval := gap.interval()) is None:
-        return f"{gap.mean:+.2f}, not resolved (one seed)"
-    text = f"{gap.mean:+.2f} [{interval[0]:+.2f}, {interval[1]:+.2f}]"
+    text = gap_with_interval(gap)
+    if gap.deviation is None:
+        return f"{text}, not resolved (one seed)"
     if is_resolved(gap):
         return text
     needed = seeds_needed(gap)

@@ -6,13 +6,13 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
 from ...utils.data.scenario import Layout, ScenarioData
 from ...utils.errors import FladError, InputError
-from ...utils.files import digest, write_atomically, write_json
+from ...utils.files import digest, read_json, write_atomically, write_json
 from ...utils.logs import log
 from ..config import Config
 from ..config.earlier import upgraded
@@ -26,6 +26,7 @@ from .files import (
     read_stored_json,
     require_readable_version,
 )
+from .later_figures import with_later_figures
 
 SUPERSEDED = ".superseded-"
 DATA_CHANGED = "the data has changed"
@@ -35,6 +36,18 @@ _START_OVER = "Use --fresh to run it anew (in a sweep, --redo-stale); the old fo
 
 class BusyError(FladError):
     """Another process holds the run's folder."""
+
+
+class Position(NamedTuple):
+    """Where an unfinished run last said that it was."""
+
+    task: int
+    #: Counts from 1, in the phase at hand.
+    epoch: int
+    epochs: int
+    host: str
+    share_done: float
+    seconds_left: float | None
 
 
 def folder_name(config: Config, suffix: str = "") -> Path:
@@ -89,7 +102,8 @@ class RunFolder:
         """Read results.json. A run that moved also gets all the hardware that its time is from."""
         used = {digest(e["hardware"]): e["hardware"] for e in self.read("run.json")["environments"]}
         moved = {"all_hardware": [*used.values()]} if len(used) > 1 else {}
-        return self.read("results.json") | moved
+        results = self.read("results.json") | moved
+        return with_later_figures(self.config_values(), results) if self.has_config else results
 
     def figures(self) -> dict[str, Any] | None:
         """Return the results, or under their keys what an unfinished run has measured so far."""
@@ -223,6 +237,17 @@ class RunFolder:
         learned = record["sources"] and self.read("run.json")["format_version"] == 1
         if learned or record | changes != record:
             write_json(self.path / "run.json", record | changes)
+
+    def position(self) -> Position | None:
+        with suppress(InputError, TypeError):
+            return Position(**read_json(self.path / ".position.json"))
+        return None
+
+    def save_position(self, position: Position | None) -> None:
+        if position:
+            write_json(self.path / ".position.json", position._asdict())
+        else:
+            (self.path / ".position.json").unlink(missing_ok=True)
 
     @property
     def failure_path(self) -> Path:

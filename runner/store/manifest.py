@@ -25,8 +25,9 @@ def listed_cells(folder: Path) -> list[dict[str, Any]]:
 
 def write_manifest(folder: Path, sections: dict[str, Any], cells: list[dict[str, Any]]) -> None:
     """List these runs, and those that an earlier form of the sweep has made."""
-    listed = {cell["folder"] for cell in cells}
-    earlier = [c for c in listed_cells(folder) if (folder / c["folder"]).exists()]
-    cells = cells + [cell for cell in earlier if cell["folder"] not in listed]
+    earlier = {cell["folder"]: cell for cell in listed_cells(folder)}
+    # Another slice of the sweep may have been started, and given its runs their `work`.
+    cells = [earlier.pop(cell["folder"], {}) | cell for cell in cells]
+    cells += [cell for name, cell in earlier.items() if (folder / name).exists()]
     manifest = {"format_version": FORMAT_VERSION, **sections, "cells": cells}
     write_json(folder / "sweep.json", manifest)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ...utils.data.image_files import File, ImageFiles, InputFormat
-from ...utils.data.scenario import LabelledImages
+from ...utils.data.scenario import LabelledImages, ScenarioData
 from ...utils.errors import FladError, InputError
 from ...utils.hashing import checksum
 from ...utils.logs import log
@@ -35,6 +35,11 @@ class StoredTestSet:
         except FladError:
             log.warning("Cannot write to %s, so extend will need this run's images.", cache)
         return name
+
+    @classmethod
+    def of_data(cls, data: ScenarioData) -> "StoredTestSet":
+        hashes = image_hashes(data.train.images, np.flatnonzero(data.train.labels >= 0))
+        return cls(data.test, sorted({*hashes, *data.trained_on_earlier}))
 
     @classmethod
     def of(cls, stored: dict[str, Any], input_format: InputFormat) -> "StoredTestSet":

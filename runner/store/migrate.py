@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from ...utils.files import digest, read_json
-from ..config.plugins import source_hash
-from .code.edits import edited_files, file_hash, files_by_name, source
-from .code.revisions import chosen, names_in_use
+from ..config.plugins import load_learners, source_hash
+from .code.edits import edited_files, file_hash, file_of, source
+from .code.revisions import chosen, names_in_use, registered
 from .code.users_files import UsersFiles
 from .code.version import UNKNOWN, is_live
 from .files import FORMAT_VERSION
@@ -31,7 +31,7 @@ def run_record(record: Stored, config: Mapping[str, Any], folder: Path) -> Store
     parts = chosen(config)
     names = names_in_use(config, parts)
     if not parts[config["model_name"]]:  # A plugin that is not loaded shows its parents by file.
-        names += [name for name in files_by_name() if f"models/{name}.py" in record["code"]]
+        names += [name for name in _files_by_name() if f"models/{name}.py" in record["code"]]
     own = {k: v for k, v in record["code"].items() if k.startswith(("file ", "class "))}
     if version == 1:
         hashes, sources = UsersFiles(_plugin_copies(config, folder), parts).described()
@@ -66,8 +66,17 @@ def _released_hashes() -> dict[str, list[str]]:
     return read_json(Path(__file__).with_name("format1.json"))
 
 
+def _files_by_name() -> dict[str, set[str]]:
+    """Return the files that define each registered name, with those of its parents."""
+    load_learners()
+    found: dict[str, set[str]] = {}
+    for name, part in registered():
+        found.setdefault(name, set()).update(map(file_of, getattr(part, "__mro__", [part])))
+    return found
+
+
 def _edits_of_format_1(code: Mapping[str, str], names: list[str]) -> dict[str, str]:
-    defining, released = files_by_name(), _released_hashes()
+    defining, released = _files_by_name(), _released_hashes()
     used = {file for name in names for file in defining.get(name, ())}
     used |= edited_files(names, (), loaded=False).keys()
     others = {file for files in defining.values() for file in files} - used

@@ -28,6 +28,7 @@ class PhaseProgress:
     last_terms: dict[str, float] = field(default_factory=dict)
     #: Whether the loss adds up over micro-batches. None if that has not been tried.
     additive: bool | None = None
+    peak_memory_bytes: int = 0
 
 
 @dataclass

@@ -13,6 +13,7 @@ from ..config.earlier import upgraded
 from .code.version import CodeVersion
 from .files import FORMAT_VERSION, require_readable_version
 from .folder import RunFolder
+from .later_figures import with_later_figures
 from .migrate import run_record, wrong_figures
 from .record_schema import problem_of
 
@@ -69,7 +70,9 @@ def read_records(path: Path) -> list[Record]:
             raise InputError(f"{path}, line {number}: {problem}")
         config = upgraded(record["config"])
         stale = dict.fromkeys(record["stale"] + wrong_figures(config, record["results"]))
-        records.append(run_record(record, config, path) | {"config": config, "stale": list(stale)})
+        results = record["results"] and with_later_figures(config, record["results"])
+        current = {"config": config, "stale": list(stale), "results": results}
+        records.append(run_record(record, config, path) | current)
     return records
 
 

@@ -1,10 +1,12 @@
 """What results.json holds."""
 
-import statistics
 from typing import Any
 
-from ...analysis.metrics import backward_transfer, forgetting
-from ...utils.data.scenario import Layout
+import numpy as np
+
+from ...analysis.class_groups import base_and_novel, by_shots
+from ...analysis.metrics import backward_transfer, curve_summaries, forgetting
+from ...utils.data.scenario import ScenarioData
 from ..config import Config
 from .files import FORMAT_VERSION
 from .migrate import rule_steps
@@ -21,22 +23,17 @@ def _rounded(value: float | None) -> float | None:
     return None if value is None else round(value, 4)
 
 
-def summarise(config: Config, layout: Layout, progress: Progress) -> dict[str, Any]:
-    """AAA is the mean of the accuracies after each task, and Acc the last (Chen et al., 2026)."""
-    everywhere = set.intersection(*map(set, progress.tasks))
+def summarise(config: Config, data: ScenarioData, progress: Progress) -> dict[str, Any]:
+    everywhere, layout = set.intersection(*map(set, progress.tasks)), data.layout
     keys = [key for key in progress.tasks[-1] if key in everywhere or key.endswith(_LATER_FIGURES)]
-    by_task = {key: [record.get(key) for record in progress.tasks] for key in keys}
-    summary: dict[str, Any] = {"format_version": FORMAT_VERSION}
-    for prefix in (key.removesuffix("top1") for key in keys if key.endswith("top1")):
-        if prefix not in ("old_", "new_"):
-            curve: list[Any] = by_task[f"{prefix}top1"]
-            summary |= {
-                f"{prefix}aaa": None if None in curve else _rounded(statistics.fmean(curve)),
-                f"{prefix}acc": curve[-1],
-            }
-    matrix = [record["accuracy_matrix"] for record in progress.tasks]
+    by_task: dict[str, Any] = {key: [record.get(key) for record in progress.tasks] for key in keys}
+    if not config.dataset.has_domains:
+        by_task |= _class_groups(config, data, by_task)
+    matrix = by_task["accuracy_matrix"]
+    peaks: list[Any] = [phase.get("peak_memory_bytes") for phase in progress.phases]
     return (
-        summary
+        {"format_version": FORMAT_VERSION}
+        | curve_summaries(by_task)
         | {"nme_top1": None, "nme_top5": None}
         | by_task
         | {
@@ -53,8 +50,20 @@ def summarise(config: Config, layout: Layout, progress: Progress) -> dict[str, A
             "classes_seen": [task.total for task in layout.tasks],
             "phases": progress.phases,
             "seconds": round(progress.seconds, 3),
+            "peak_memory_bytes": None if None in peaks else max(peaks, default=None),
         }
     )
+
+
+def _class_groups(config: Config, data: ScenarioData, by_task: dict[str, Any]) -> dict[str, Any]:
+    tasks = data.layout.tasks
+    tested = [int((data.test.tasks == task.index).sum()) for task in tasks]
+    found = base_and_novel(by_task["accuracy_matrix"], by_task["top1"], tested)
+    # An extension has only the exemplars of the earlier classes.
+    if not config.machine.continues and not config.split.shots and "class_accuracy" in by_task:
+        images = np.bincount(data.train.labels, minlength=tasks[-1].total)
+        found |= by_shots(by_task["class_accuracy"], images.tolist())
+    return found
 
 
 def never_ruled(results: dict[str, Any]) -> bool:

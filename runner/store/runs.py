@@ -50,6 +50,8 @@ class Run:
     code: str | None = None
     #: The file that its record is from.
     source: Path | None = None
+    #: Its images through the backbone, if a sweep has been started for it.
+    work: float | None = None
 
     @property
     def seeds(self) -> tuple[int, int]:
@@ -180,13 +182,15 @@ def _runs_in(folder: Path, data_dir: Path | None) -> list[Run]:
         for cell in listed_cells(manifest.parent):
             path = manifest.parent / cell["folder"]
             runs[path] = Run(path, cell["identity"], cell["config"], cell["tasks"], cell["labels"])
+            runs[path].work = cell.get("work")
     fingerprints: dict[str, str | None] = {}
     for file in sorted(folder.rglob("run.json")):
         if SUPERSEDED not in file.parent.name or file.parent == folder:
             planned = runs.get(file.parent)
             try:
                 runs[file.parent] = run = _read_run(RunFolder(file.parent), data_dir, fingerprints)
-                run.labels = planned.labels if planned else {}
+                if planned:
+                    run.labels, run.work = planned.labels, planned.work
             except (InputError, KeyError) as error:
                 if planned:
                     planned.state, planned.detail = "damaged", str(error)

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ...optimizers import BASES
 from ...utils.config_files import Values, parse_value
 from ...utils.errors import letters
 from ..config import Config
@@ -43,34 +44,37 @@ class Cell:
 
     @cached_property
     def settings(self) -> "RunSettings":
-        return RunSettings(self.config, self.place)
+        return RunSettings.of(self.config, self.place)
 
 
 class RunSettings:
     """The values of a run's keys and axes, under any of their spellings."""
 
-    def __init__(self, config: Config, place: Values) -> None:
-        self.config, self._place = config, place
-        values = config.values()
+    def __init__(self, values: Values, place: Values, aliases: Mapping[str, str] = {}) -> None:
+        self.place, self._aliases = place, aliases
         self.values = values | flatten(values) | {"cflat": values["optimizer"]["name"] == "cflat"}
 
+    @classmethod
+    def of(cls, config: Config, place: Values) -> "RunSettings":
+        return cls(config.values(), place, config.learner.Options.aliases)
+
     def full_key(self, key: str) -> str:
-        return full_key(key, "", self.config.learner.Options.aliases)[0]
+        return full_key(key, "", self._aliases)[0]
 
     def has(self, key: str) -> bool:
-        return key in self._place or self.full_key(key) in self.values
+        return key in self.place or self.full_key(key) in self.values
 
     def get(self, key: str) -> Any:
-        return self.values.get(self.full_key(key), self._place.get(key))
+        return self.values.get(self.full_key(key), self.place.get(key))
 
     def matches(self, key: str, wanted: Any) -> bool:
         """Say whether the run has this value, or stands at it on the axis of that name."""
-        placed = key in self._place and same_value(self._place[key], wanted)
+        placed = key in self.place and same_value(self.place[key], wanted)
         return placed or (self.full_key(key) in self.values and self.runs_with(key, wanted))
 
     def runs_with(self, key: str, wanted: Any) -> bool:
         if self.full_key(key) == "optimizer.name" and same_value(wanted, PLAIN):
-            return self.config.optimizer.is_plain
+            return self.values["optimizer.name"] in BASES
         return same_value(self.get(key), wanted)
 
     def label(self, key: str, written: Any) -> Any:

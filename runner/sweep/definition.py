@@ -1,17 +1,18 @@
 """A sweep: the runs that its file stands for, checked as a whole."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...utils.config_files import Values, find_config, merge, parse_value
-from ...utils.errors import InputError, suggestion
+from ...utils.config_files import Values, find_config, merge
+from ...utils.errors import InputError
 from ...utils.logs import warn_of_input
 from ...utils.options import parse
 from ..config.labels import as_text, flatten
 from ..config.layers import full_key, merged
 from .cell import Cell
+from .conditions import hint, meeting, no_run_has
 from .file import SweepFile, read_sweeps
 from .grid import Grid
 
@@ -25,15 +26,8 @@ class Sweep:
     last: Sequence[tuple[str, Any]] = ()
 
     def only(self, conditions: Sequence[str]) -> list[Cell]:
-        """Keep the cells that match every key, in any of the values given for it."""
-        cells = self.cells
-        for key, values in _parsed_conditions(conditions).items():
-            for value in values:
-                if not any(cell.settings.matches(key, value) for cell in self.cells):
-                    raise InputError(f"--only: {_no_run_has(key, value, self.cells)}")
-            cells = [cell for cell in cells if any(cell.settings.matches(key, v) for v in values)]
-        if not cells:
-            raise InputError("--only: no run meets all of these conditions.")
+        """Keep the cells that meet these KEY=VALUE texts, and check them against the overrides."""
+        cells = meeting(conditions, self.cells, [cell.settings for cell in self.cells])
         for cell in cells:
             if cell.problem:
                 raise InputError(f"In the run {cell.title}: {cell.problem}")
@@ -112,7 +106,7 @@ def _require_axes(file: SweepFile) -> None:
     for section, axes in named.items():
         for axis in axes:
             if axis is not None and axis not in file.axes:
-                raise InputError(f"{section}: there is no axis {axis!r}. {_hint(axis, file.axes)}")
+                raise InputError(f"{section}: there is no axis {axis!r}. {hint(axis, file.axes)}")
 
 
 def _faults(file: SweepFile, grid: Grid) -> Iterator[tuple[str, str]]:
@@ -124,7 +118,10 @@ def _faults(file: SweepFile, grid: Grid) -> Iterator[tuple[str, str]]:
             yield key, f"In the run {first.title}: {first.dropped[key]}"
     for name, (key, value) in _conditions(file).items():
         if (key, as_text(value)) not in grid.met:
-            yield name, f"overrides.when: {_no_run_has(key, value, cells)}"
+            yield (
+                name,
+                f"overrides.when: {no_run_has(key, value, [cell.settings for cell in cells])}",
+            )
 
 
 def _conditions(file: SweepFile) -> dict[str, tuple[str, Any]]:
@@ -151,26 +148,3 @@ def _shared_faults(
         used |= cell.settings.values.keys() - cell.dropped.keys()
     typed = flatten(merged({key: value} for key, value in last))
     return {name: text for name, text in faults.items() if name in typed or name not in used}
-
-
-def _parsed_conditions(conditions: Sequence[str]) -> dict[str, list[Any]]:
-    wanted: dict[str, list[Any]] = {}
-    for condition in conditions:
-        key, equals, text = condition.partition("=")
-        if not equals:
-            raise InputError(f"--only: expected KEY=VALUE, not {condition!r}.")
-        parts = [text] if text.startswith(("[", "{")) else text.split(",")
-        wanted.setdefault(key, []).extend(map(parse_value, parts))
-    return wanted
-
-
-def _no_run_has(key: str, value: Any, cells: list[Cell]) -> str:
-    if not any(cell.settings.has(key) for cell in cells):
-        known = {name for cell in cells for name in (*cell.place, *cell.settings.values)}
-        return f"{key!r} is neither an axis nor a key. {suggestion(key, known)}"
-    found = {as_text(cell.settings.get(key)) for cell in cells if cell.settings.has(key)}
-    return f"no run has {key}={as_text(value)}. {_hint(value, found)}"
-
-
-def _hint(word: Any, choices: Collection[str]) -> str:
-    return suggestion(word, choices) or f"Choose from: {', '.join(sorted(choices))}."

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from ...utils.config_files import Values, read_chain
 from ...utils.errors import InputError
@@ -22,6 +22,13 @@ class SlurmOptions(Options):
     parallel: int = Field(64, ge=1, description="Most jobs at a time.")
     max_requeues: int = Field(50, ge=0, description="How often a job may run out of time.")
     sbatch: dict[str, str | int | bool] = Field({}, description="More options, such as account.")
+
+    @model_validator(mode="after")
+    def _on_one_line(self) -> "SlurmOptions":
+        for text in map(str, [self.partition, *self.sbatch, *self.sbatch.values()]):
+            if not text.isprintable():
+                raise ValueError(f"{text!r} holds a line break, or another control character.")
+        return self
 
     @property
     def processes(self) -> int:

@@ -128,7 +128,7 @@ class _Point:
                 if set(error.keys) <= self.dropped.keys():
                     raise
                 self.dropped |= dict.fromkeys(error.keys, str(error))
-        self._settings = RunSettings(self.config, self._place)
+        self._settings = RunSettings.of(self.config, self._place)
 
     def _meets(self, conditions: Values) -> bool:
         all_met = True

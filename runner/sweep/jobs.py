@@ -29,6 +29,7 @@ from ..run import opened, run_seeds, set_aside
 from ..store.folder import BusyError, RunFolder
 from ..training.signals import Interrupted, deferred
 from ..training.trainer import Launch
+from .progress import SweepProgress
 from .warning_printer import WarningPrinter
 
 #: Imported once, by the process that workers are forked from.
@@ -45,6 +46,8 @@ class Job:
     launch: Launch
     #: The names of its phases that other jobs need too.
     shared: tuple[str, ...] = ()
+    #: The images that pass through its backbone, by which its time is estimated.
+    work: float = 1
     #: Where the process that launched the sweep has the toolbox from.
     root: Path = PROJECT_ROOT
 
@@ -233,7 +236,8 @@ class JobQueue:
 
 def run_locally(jobs: list[Job], slots: int, printer: WarningPrinter | None = None) -> None:
     """Run each job in a process of its own, so that no failure reaches another."""
-    queue, printer, done = JobQueue(carry_out_fresh(jobs)), printer or WarningPrinter(), 0
+    queue, printer = JobQueue(carry_out_fresh(jobs)), printer or WarningPrinter()
+    progress = SweepProgress({job.path: job.work for job in jobs})
     running: dict[int, tuple[Job, _Worker]] = {}
     with deferred() as stop:
         try:
@@ -251,10 +255,10 @@ def run_locally(jobs: list[Job], slots: int, printer: WarningPrinter | None = No
                         if (ending := worker.join()) == "busy":
                             queue.waiting.append(job)
                             continue
-                        done += 1
                         cut_short = ending == "stopped" and job.problem()
                         outcome = "STOPPED" if cut_short else job.conclude(ending)
-                        log.info("[%d/%d] %s %s", done, len(jobs), outcome, job.title)
+                        others = [other.path for other, _ in running.values()]
+                        progress.report(job.path, f"{outcome} {job.title}", others)
         except (EOFError, OSError):
             if not stop.number:  # Otherwise the signal has ended the fork server as it started.
                 raise

@@ -1,6 +1,6 @@
 """Running a sweep file."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,10 +27,12 @@ from ..training.sharing import Sharing, phase_keys
 from ..training.trainer import Launch
 from .cell import Cell
 from .cluster import on_cluster
-from .cost import estimate_cost, first_users, planned
+from .cost import first_users, planned
 from .definition import Sweep, load_sweep
 from .done import finished, recorded
+from .estimate import estimate_cost
 from .jobs import Job, run_locally
+from .sbatch import job_script
 from .slurm import run_on_slurm
 from .warning_printer import WarningPrinter
 
@@ -93,7 +95,7 @@ def sweep(
             definition = on_cluster(definition, data)
         folder = (user_path(output) / definition.name).resolve()
         launch = Launch(folder, data, fresh, allow_stale, True, redo_stale=redo_stale)
-        cells = definition.only([only] if isinstance(only, str) else only)
+        cells = definition.only(only)
         placed = {cell.folder: _placed(cell, launch) for cell in cells}
         definition = replace(definition, cells=[placed.get(c.folder, c) for c in definition.cells])
         asked = list(placed.values())
@@ -103,9 +105,15 @@ def sweep(
         if write_configs:
             return _write_configs(cells, user_path(write_configs), overwrite)
         if dry_run or estimate:
-            return estimate_cost(cells, data, estimate, share)
+            slurm, local = definition.file.slurm, executor == "local"
+            found = estimate_cost(
+                cells, data, estimate, share, jobs if local else slurm.parallel, local
+            )
+            if executor == "slurm" and cells:
+                return replace(found, script=job_script(slurm, folder / "slurm", len(cells)))
+            return found
         work = _jobs(cells, launch, share)
-        _list_runs(folder, definition, data)
+        _list_runs(folder, definition, data, {job.folder: job.work for job in work})
         if elsewhere:
             save_records(folder / "done.jsonl", elsewhere.values())
         log.info("%s in %s", plural(len(work), "run"), folder)
@@ -138,7 +146,7 @@ def _carry_out(
     printer.sum_up()
 
 
-def _list_runs(folder: Path, sweep: Sweep, data_dir: Path) -> None:
+def _list_runs(folder: Path, sweep: Sweep, data_dir: Path, work: Mapping[Path, float] = {}) -> None:
     """List the whole sweep, even if only a slice runs now, so that a report can show the gaps."""
     cells = [
         {
@@ -148,6 +156,7 @@ def _list_runs(folder: Path, sweep: Sweep, data_dir: Path) -> None:
             "tasks": len(plan_tasks(cell.config, data_dir).tasks),
             "identity": cell.config.identity(),
             "config": cell.config.values(),
+            **({"work": work[cell.folder]} if cell.folder in work else {}),
         }
         for cell in sweep.cells
     ]
@@ -182,7 +191,8 @@ def _jobs(cells: list[Cell], launch: Launch, share: bool) -> list[Job]:
     work = []
     for cell, plan, leads in zip(cells, plans, leaders, strict=True):
         shared = tuple(key for key in phase_keys(cell.config, plan) if share and key in wanted)
-        job = Job(cell.title, cell.config.values(), cell.folder, launch, shared)
+        images = sum(phase.work(cell.config.optimizer.rule.passes) for phase in plan)
+        job = Job(cell.title, cell.config.values(), cell.folder, launch, shared, images)
         work.append((not leads[0], job))
     return [job for _, job in sorted(work, key=lambda pair: pair[0])]
 

@@ -37,6 +37,14 @@ class ReportOptions(Options):
     order: Annotated[list[str], BeforeValidator(_as_list)] = []
     stress: Annotated[list[str], BeforeValidator(_as_list)] = []
     colours: dict[str, str] = {}
+    #: For each column of ticks in the ablation table, its header and a KEY or a KEY=VALUE.
+    ablation: dict[str, str] = {}
+    #: Whether comparable published figures stand beside ours.
+    published: bool = False
+    #: Figures that open the runs' checkpoints.
+    confusion: bool = False
+    tsne: bool = False
+    bands: bool = True
     titles: bool = True
     xlabel: str | None = None
     ylabel: str | None = None

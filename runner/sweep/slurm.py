@@ -25,6 +25,8 @@ from ..training.signals import STOP_SIGNALS, Interrupted, deferred
 from .definition import Sweep
 from .file import SlurmOptions
 from .jobs import Job, carry_out_fresh, set_up_process
+from .progress import SweepProgress
+from .sbatch import sbatch_settings
 from .warning_printer import WarningPrinter
 
 #: Slurm's default limit on an array's size is 1001.
@@ -181,47 +183,27 @@ class _Cluster:
         return submitted
 
     def _submit_array(self, jobs: list[Job], after: Iterable[str]) -> list[str]:
-        options = self._options
-        given = {key.replace("-", "_"): value for key, value in options.sbatch.items()}
-        # submitit would write false as --flag=False.
-        flags = {k: v for k, v in ({"requeue": True} | given).items() if v is not False}
-        if given.get("requeue") is False:
-            flags["no_requeue"] = True
-        if arrays := sorted({name.partition("_")[0] for name in after}):
-            conditions = [flags.get("dependency"), f"afterany:{':'.join(arrays)}"]
-            flags["dependency"] = ",".join(map(str, filter(None, conditions)))
-        settings = {
-            "job_name": "flad",
-            "partition": options.partition,
-            "time": options.minutes,
-            "nodes": options.nodes if options.nodes > 1 else None,
-            "ntasks_per_node": max(1, options.gpus) if options.processes > 1 else None,
-            "gpus_per_node": options.gpus or None,
-            "cpus_per_task": options.cpus,
-            "mem": options.memory_gb and f"{options.memory_gb}G",
-            "array_parallelism": options.parallel,
-            "signal_delay_s": 60,
-            "additional_parameters": flags,
-        }
-        executor = self._submitit.SlurmExecutor(self._folder, max_num_timeout=options.max_requeues)
-        executor.update_parameters(**{k: v for k, v in settings.items() if v is not None})
-        return [handle.job_id for handle in executor.map_array(_Requeueable(options), jobs)]
+        executor = self._submitit.SlurmExecutor(
+            self._folder, max_num_timeout=self._options.max_requeues
+        )
+        executor.update_parameters(**sbatch_settings(self._options, after))
+        return [handle.job_id for handle in executor.map_array(_Requeueable(self._options), jobs)]
 
 
 class _Tracker:
     """Takes each job from waiting, through the queue, to its end."""
 
     def __init__(self, queue: _Local | _Cluster, jobs: list[Job], printer: WarningPrinter) -> None:
-        self._queue, self._relay, self._total = queue, printer, len(jobs)
+        self._queue, self._printer = queue, printer
         self._folder = jobs[0].launch.output / "slurm"
         self.waiting, self.active = list(jobs), dict[str, Job]()
-        self._ended, self._checked = 0, set[Path]()
+        self._checked: set[Path] = set()
 
     def _submitted(self, alive: set[str]) -> dict[Path, str]:
         found = {name: self._queue.job_in(name) for name in sorted(alive - self.active.keys())}
         return {job.path: name for name, job in found.items() if job}
 
-    def start_afresh(self, alive: set[str]) -> None:
+    def start(self, alive: set[str]) -> None:
         submitted = self._submitted(alive)
         for job in (job for job in self.waiting if job.launch.fresh and job.path in submitted):
             raise FladError(
@@ -229,10 +211,11 @@ class _Tracker:
                 f"{submitted[job.path]}. Cancel the sweep's jobs first."
             )
         self.waiting = carry_out_fresh(self.waiting)
+        self._progress = SweepProgress({job.path: job.work for job in self.waiting})
 
     def follow(self, alive: set[str]) -> None:
         for name, job in list(self.active.items()):
-            self._relay.show(job.title, job.path)
+            self._printer.show(job.title, job.path)
             if name not in alive:
                 del self.active[name]
                 if RunFolder(job.path).busy:
@@ -276,9 +259,9 @@ class _Tracker:
         return not folder.finished and not folder.failure_path.exists()
 
     def _end(self, job: Job, ending: str) -> None:
-        self._relay.show(job.title, job.path)
-        self._ended += 1
-        log.info("[%d/%d] %s %s", self._ended, self._total, job.conclude(ending), job.title)
+        self._printer.show(job.title, job.path)
+        running = [other.path for other in self.active.values()]
+        self._progress.report(job.path, f"{job.conclude(ending)} {job.title}", running)
 
 
 def run_on_slurm(
@@ -296,7 +279,7 @@ def run_on_slurm(
                 raise FladError("Slurm does not answer: squeue fails. Nothing was submitted.")
             if alive is not None:
                 if first:
-                    tracker.start_afresh(alive)
+                    tracker.start(alive)
                 tracker.follow(alive)
                 if tracker.waiting:
                     tracker.submit(alive)

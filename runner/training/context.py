@@ -18,6 +18,7 @@ from ...utils.seeding import seed_globally
 from ..config import Config
 from ..store.checkpoints import Checkpoints
 from ..store.progress import Progress
+from .device.peak_memory import PeakMemory
 from .feature_cache import FeatureCache
 from .learners import Learners
 from .observers import Observer, View
@@ -36,6 +37,7 @@ class RunContext:
     #: Of several processes, only the first has them.
     checkpoints: Checkpoints | None
     stop: StopRequest
+    memory: PeakMemory
     observers: Sequence[Observer] = ()
 
     def __post_init__(self) -> None:
@@ -102,8 +104,9 @@ class RunContext:
         return np.array([time.perf_counter(), time.process_time()])
 
     def charge(self, since: np.ndarray) -> None:
-        """Add the time since these `clocks` to the phase's."""
+        """Add the time since these `clocks` to the phase's, and note its memory."""
         current, (wall, worked) = self.progress.current, (self.clocks() - since).tolist()
         current.seconds += wall
+        current.peak_memory_bytes = max(current.peak_memory_bytes, self.memory.bytes)
         if current.processor_seconds is not None:
             current.processor_seconds += sum(process_group().all_gather(worked))

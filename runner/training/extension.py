@@ -1,6 +1,5 @@
 """Going on from a finished run with more images, without its own training images."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,8 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...models.core.base import Learner
-from ...models.core.exemplars import ExemplarLearner
 from ...utils.data import Shape, Split
 from ...utils.data.decoding import read_images
 from ...utils.data.image_files import ImageFiles, InputFormat
@@ -32,33 +29,9 @@ from ..store.folder import RunFolder
 from ..store.memory import Memory, StoredTestSet, image_hashes
 from ..store.progress import Progress
 from .plan import earlier_layout, extended_tasks, new_learner
+from .run_data import load_data
 
 _NO_ROWS = np.zeros(0, np.int64)
-
-
-def save_memory(
-    path: Path, config: Config, learners: Sequence[Learner], data: ScenarioData, data_dir: Path
-) -> None:
-    """Store the images that the learners keep, and in the data's cache what tests them."""
-    lists = learners[0].exemplars if isinstance(learners[0], ExemplarLearner) else []
-    rows = [row for part in lists for row in part.tolist()]
-    kept = [torch.as_tensor(each.kept_rows()).flatten().tolist() for each in learners]
-    rows += sorted({row for own in kept for row in own} - {*rows})
-    own = config.dataset.users_own and not config.dataset.has_domains  # Those are never extended.
-    Memory(
-        data.train[np.array(rows, np.int64)],
-        [len(part) for part in lists],
-        (rows, len(data.train.labels)),
-        _test_set_of(config, data, data_dir).save(data_dir / "cache") if own else None,
-    ).save(path)
-
-
-def _test_set_of(config: Config, data: ScenarioData, data_dir: Path) -> StoredTestSet:
-    earlier = _earlier_test_set(config, data_dir) if config.machine.continues else None
-    trained_on = {*image_hashes(data.train.images, np.flatnonzero(data.train.labels >= 0))}
-    return StoredTestSet(
-        data.test, sorted(trained_on.union((earlier and earlier.trained_on) or ()))
-    )
 
 
 def training_hashes(config: Config, folder: RunFolder, data_dir: Path) -> set[int] | None:
@@ -76,7 +49,7 @@ def training_hashes(config: Config, folder: RunFolder, data_dir: Path) -> set[in
         return None
     if data.fingerprint != folder.read("run.json")["data"]:
         return None
-    return set(_test_set_of(config, data, data_dir).trained_on or ())
+    return set(StoredTestSet.of_data(data).trained_on or ())
 
 
 def _earlier_test_set(config: Config, data_dir: Path) -> StoredTestSet | None:
@@ -85,8 +58,7 @@ def _earlier_test_set(config: Config, data_dir: Path) -> StoredTestSet | None:
     if found := _earlier_memory(config).test_set_in(data_dir / "cache", input_format):
         return found
     try:
-        data = _all_earlier_data(config, data_dir)
-        return _test_set_of(_parents_config(config), data, data_dir)
+        return StoredTestSet.of_data(_all_earlier_data(config, data_dir))
     except FladError:
         return None
 
@@ -103,17 +75,11 @@ def _earlier_memory(config: Config) -> Memory:
     return Memory.load(_parent(config).path / "memory.pt", earlier_layout(config).input_format)
 
 
-def load_data(config: Config, data_dir: Path) -> ScenarioData:
-    if config.machine.continues:
-        return _load_extension(config, data_dir)
-    return load_scenario(config.dataset, config.split, config.seed, data_dir)
-
-
 def _reads_old_data(config: Config) -> bool:
     return new_learner(config, earlier_layout(config).input_format, pretrained=False).reads_old_data
 
 
-def _load_extension(config: Config, data_dir: Path) -> ScenarioData:
+def load_extension(config: Config, data_dir: Path) -> ScenarioData:
     """Put the earlier run's kept training images and its test images before the added ones."""
     old, memory = earlier_layout(config), _earlier_memory(config)
     test_set = _earlier_test_set(config, data_dir)
@@ -143,7 +109,8 @@ def _load_extension(config: Config, data_dir: Path) -> ScenarioData:
             f"The test images of {untested} earlier classes are neither in {data_dir / 'cache'} "
             "nor where they were, so this run is tested on the other classes only."
         )
-    return ScenarioData(added.layout, train, test, None, combined, facts)
+    earlier = (test_set and test_set.trained_on) or ()
+    return ScenarioData(added.layout, train, test, None, combined, facts, earlier)
 
 
 def _require_known_sides(config: Config, test_set: StoredTestSet | None) -> None:

@@ -54,6 +54,7 @@ def train(run: RunContext, complete: Callable[[ReadyPhase], Record] = train_phas
         data = TaskData(scenario.train[task.index], union(scenario.train[: task.index + 1]))
         modules = structure(run.learner)
         for phase in (phases := learners.phases())[progress.phase :]:
+            run.memory.restart()
             if isinstance(phase, Fit):
                 record = complete(ReadyPhase(partial(_fit, run, phase, data), data.new.rows))
             else:

@@ -100,6 +100,16 @@ class PlannedPhase:
         sharp = self.sharp_before(step)
         return Passes(step - sharp + sharp * rule.gradients, sharp * rule.hessian_products)
 
+    def work(self, rule: Passes, step: int | None = None) -> float:
+        """Estimate the images that pass through the backbone, up to this step or in all."""
+        if self.fit:
+            return self.images / 3  # It needs no backward pass.
+        passes = self.passes_before(self.steps if step is None else step, rule).cost
+        # Without the backbone, a step is nearly free.
+        return (
+            passes * min(self.schedule.batch_size, self.images) * (0.002 if self.on_features else 1)
+        )
+
     def record(self, current: PhaseProgress) -> dict[str, Any]:
         """Return the entry in the results. One that took steps adds its optimizer and passes."""
         return {
@@ -116,6 +126,7 @@ class PlannedPhase:
             "final_loss": current.last_loss if self.steps else None,
             "seconds": round(current.seconds, 3),
             "processor_seconds": current.processor_seconds and round(current.processor_seconds, 3),
+            "peak_memory_bytes": current.peak_memory_bytes,
             **dict.fromkeys(("compiled", "cuda_graph", "shared"), False),
         } | ({"final_terms": current.last_terms} if current.last_terms else {})
 

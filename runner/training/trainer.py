@@ -23,15 +23,15 @@ from ..store.folder import RunFolder
 from ..store.progress import Progress
 from ..store.results import summarise
 from .context import RunContext
+from .device.peak_memory import PeakMemory
 from .device.setup import choose_device, configured, environment
 from .distributed.sync import broadcast_tensors, require_same_on_all_ranks
-from .ema import LearnersWithEMA
-from .extension import inherited_state, save_memory
 from .learners import Learners
 from .loop import train
 from .observers import Observer, View
 from .observers.choice import observers_of
 from .plan import PlannedPhase, new_learner, plan_warnings
+from .run_data import save_memory
 from .sharing import Sharing, shared_phases
 from .signals import STOP_SIGNALS, StopRequest
 
@@ -84,7 +84,8 @@ def train_run(
         progress = progress if folder else Progress.from_data(position)
         learners = _learners(config, data.layout, state, progress, device)
         scenario = Scenario(data, config.dataset, device, machine.num_workers)
-        run = RunContext(config, plan, scenario, learners, progress, checkpoints, stop)
+        memory = stack.enter_context(closing(PeakMemory(device)))
+        run = RunContext(config, plan, scenario, learners, progress, checkpoints, stop, memory)
         observers = [*launch.observers, *observers_of(run, folder, launch.quiet or not folder)]
         run.observers = [stack.enter_context(closing(observer)) for observer in observers]
         train(run, shared_phases(run, launch.sharing, [data.fingerprint, _rounding(current)]))
@@ -113,6 +114,8 @@ def _restored(config: Config, checkpoints: Checkpoints) -> tuple[dict[str, Any] 
     if saved := checkpoints.newest():
         log.info("Resuming at task %d, phase %d, step %d.", *saved[1].position)
     elif config.machine.continues:
+        from .extension import inherited_state
+
         saved = inherited_state(config)
         log.info("Extending %s from task %d on.", config.machine.continues, saved[1].task)
     return saved or (None, Progress())
@@ -126,7 +129,7 @@ def _finish(
     observers: list[Observer],
     current: dict[str, Any],
 ) -> None:
-    settings, results = config.settings, summarise(config, data.layout, view.progress)
+    settings, results = config.settings, summarise(config, data, view.progress)
     results |= {**data.facts, **view.learner.extra_results()}
     for observer in observers:
         results |= observer.results(view)
@@ -152,9 +155,12 @@ def _learners(
     """Return a new learner, or the one that `state` holds."""
     new = partial(new_learner, config, layout.input_format, layout, pretrained=state is None)
     decay = config.optimizer.options.average_decay
-    learners = (
-        Learners(new(), device) if decay is None else LearnersWithEMA(new(), new(), decay, device)
-    )
+    if decay is None:
+        learners = Learners(new(), device)
+    else:
+        from .ema import LearnersWithEMA
+
+        learners = LearnersWithEMA(new(), new(), decay, device)
     if state:
         learners.restore(layout.tasks[: progress.task + progress.within_task], state)
     return learners

@@ -107,6 +107,8 @@ def patch_cuda():
         set_sync_debug_mode=lambda mode: setattr(now, "sync_mode", mode),
         is_current_stream_capturing=lambda: now.graph is not None,
         memory_allocated=lambda: 0,
+        max_memory_allocated=lambda device=None: 0,
+        reset_peak_memory_stats=lambda device=None: None,
         empty_cache=lambda: None,
         graph_pool_handle=lambda: None,
         CUDAGraph=CUDAGraph,

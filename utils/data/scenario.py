@@ -1,6 +1,6 @@
 """A data set laid out as the tasks of one run."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -86,6 +86,8 @@ class ScenarioData:
     fingerprint: str
     #: What results.json should say of these images.
     facts: Mapping[str, Any] = field(default_factory=dict)
+    #: In an extension, the hashes of the images that the runs before it trained on.
+    trained_on_earlier: Collection[int] = ()
 
 
 class Scenario:
@@ -179,6 +181,8 @@ def load_scenario(
         kept = with_noisy_labels(kept, options.label_noise, seed)
     # After the noise, which would flood the rare classes with wrong images of the common ones.
     kept = _long_tailed_or_few_shot(kept, options, 0 if continued else tasks[0].total, seed)
+    if options.shots:
+        facts["shots"] = options.shots
     validation = None
     if options.val_fraction:
         seeds = [(seed, label) for label in range(len(kept))]

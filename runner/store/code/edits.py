@@ -5,10 +5,11 @@ from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from functools import cache, lru_cache
 from pathlib import Path
+from typing import Any
 
 from .... import _sources
 from ....utils.files import PROJECT_ROOT, read_json
-from ...config.plugins import source_hash
+from ...config.plugins import learner_files, source_hash
 from .revisions import registered
 from .syntax import parsed, syntax_hash
 
@@ -16,7 +17,7 @@ HASHES = Path(__file__).with_name("hashes.json")
 #: The first pattern that a file matches gives the name under which it counts, if any.
 _COUNTS_UNDER = {
     "runner/store/checkpoints.py runner/store/progress.py runner/store/results.py": "core",
-    "runner/run.py analysis/metrics.py analysis/sizes.py": "core",
+    "runner/run.py analysis/metrics.py analysis/class_groups.py analysis/sizes.py": "core",
     "runner/training/extension.py runner/store/memory.py": "continues",
     "runner/training/observers/accuracy.py analysis/stability.py": "step_eval",
     "runner/training/observers/anytime.py runner/training/observers/transfer.py": "core",
@@ -67,17 +68,17 @@ def file_hash(file: str, loaded: bool) -> str:
     return known[1] if known and unchanged else syntax_hash(text, file.endswith(".py"))
 
 
-def files_by_name() -> dict[str, set[str]]:
-    """Return the files that define each registered name, with those of its parents."""
-    found: dict[str, set[str]] = {}
+def _defining_files() -> dict[str, set[str]]:
+    """Return each file that defines a learner, rule, data set or backbone, with their names."""
+    files = {file: set(names) for file, names in learner_files().items()}
     for name, part in registered():
-        modules = (each.__module__ for each in getattr(part, "__mro__", [part]))
-        found.setdefault(name, set()).update(map(_file_of, modules))
-    return found
+        files.setdefault(file_of(part), set()).add(name)
+    del files["optimizers/rule.py"]  # Every rule builds on it.
+    return files
 
 
-def _file_of(module: str) -> str:
-    return f"{module.removeprefix('flad.').replace('.', '/')}.py"
+def file_of(part: Any) -> str:
+    return f"{part.__module__.removeprefix('flad.').replace('.', '/')}.py"
 
 
 def edited_files(names: Collection[str], mentioned: Iterable[str], loaded: bool) -> dict[str, str]:
@@ -99,10 +100,13 @@ def used_files(
     words `mentioned` in the user's code, or an `edited` file that every run uses.
     """
     files = {file for file in shipped() | _sources if counts_under(file) in names}
-    optional = {_file_of(part.__module__) for _, part in registered()} - {"optimizers/rule.py"}
-    optional |= {file for file in files if file not in shipped() or _is_methods_part(file, loaded)}
-    defining = files_by_name()
-    reached = optional & files & {file for name in names for file in defining.get(name, ())}
+    defining = _defining_files()
+    optional = {
+        file
+        for file in files
+        if file in defining or file not in shipped() or _is_methods_part(file, loaded)
+    }
+    reached = {file for file in optional if not defining.get(file, set()).isdisjoint(names)}
     reached |= set(edited) - optional
     used, words = files - optional, set(mentioned)
     while reached:

@@ -9,7 +9,7 @@ from ....models.core.base import LEARNERS
 from ....optimizers import RULES
 from ....utils.data import AUGMENTATIONS, DATASETS
 from ....utils.registry import is_built_in
-from ...config.plugins import load_learners
+from ...config.plugins import load_learner
 
 #: Those above 1. Raise a name's revision when any number of a run that uses it can differ. The
 #: names are "core", those of learners, rules, data sets and backbones, "timm", and `SWITCHES`.
@@ -19,15 +19,14 @@ SWITCHES = ("average_decay", "continues", "step_eval", "track_flatness")
 
 
 def registered() -> Iterator[tuple[str, Any]]:
-    """Yield the name and the class or function of each built-in method, data set and backbone."""
-    load_learners()
+    """Yield the name and the class or function of each built-in part that has been imported."""
     tables: list[Mapping[str, Any]] = [LEARNERS, RULES, DATASETS, BACKBONES]
     return ((name, part) for table in tables for name, part in table.items() if is_built_in(part))
 
 
 def chosen(values: Mapping[str, Any], learner: bool = True, rule: bool = True) -> dict[str, Any]:
     """Return the names in a config, each with its classes and their parents if they are loaded."""
-    load_learners()
+    load_learner(values["model_name"])
     names: list[tuple[str, Mapping[str, Any]]] = [
         *([(values["model_name"], LEARNERS)] if learner else []),
         *([(values["optimizer"]["name"], RULES)] if rule else []),

@@ -107,13 +107,21 @@ def tuned_for_shapes(recurring: bool) -> Iterator[None]:
 
 
 @cache
+def _glibc() -> Any:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
 def keep_freed_memory() -> None:
     """Stop glibc returning activations to the kernel, only to fault them in again each pass."""
-    if platform.libc_ver()[0] == "glibc":
+    if glibc := _glibc():
         trim_threshold, mmap_threshold = -1, -3
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_threshold, 32 << 20)
-        mallopt(trim_threshold, 2**31 - 1)
+        glibc.mallopt(mmap_threshold, 32 << 20)
+        glibc.mallopt(trim_threshold, 2**31 - 1)
+
+
+def release_freed_memory() -> None:
+    if glibc := _glibc():
+        glibc.malloc_trim(0)
 
 
 def device_name(device: torch.device) -> str:

@@ -9,6 +9,8 @@ from .console import Console
 from .flatness import Flatness, Snapshots
 from .health import Health
 from .loggers import LOGGERS
+from .pace import Pace
+from .position import PositionWriter
 from .published import PublishedCurves
 from .summary import RunSummary
 from .transfer import FixedTestSet, Transfer
@@ -34,5 +36,8 @@ def observers_of(run: RunContext, folder: RunFolder | None, quiet: bool) -> list
     if folder:
         loggers = (LOGGERS[name] for name in config.machine.loggers)
         observers += [logger(folder.path, config.values(), view) for logger in loggers]
-    observers += [Console(config, run.plan, view, quiet), PublishedCurves(config)]
+    pace = Pace(run.plan, config.optimizer.rule.passes, view)
+    observers += [pace, Console(config, pace, quiet), PublishedCurves(config)]
+    if folder:
+        observers.append(PositionWriter(folder, pace))
     return [*observers, RunSummary(config, view, run.device), Health()]

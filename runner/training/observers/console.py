@@ -11,6 +11,7 @@ from ....utils.logs import log
 from ...config import Config
 from ..plan import PlannedPhase
 from . import Observer, View
+from .pace import Pace
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -18,23 +19,15 @@ _SECONDS_BETWEEN_LINES = 10
 class Console(Observer):
     """A bar for the whole run on a terminal, and otherwise a plain line now and then."""
 
-    def __init__(self, config: Config, plan: list[PlannedPhase], view: View, quiet: bool) -> None:
-        self._options, self._passes = config.optimizer.options, config.optimizer.rule.passes
-        self._plan, self._tasks = list(plan), len(view.scenario.layout.tasks)
-        self._inherited = sum(phase["task"] < plan[0].task for phase in view.progress.phases)
-        self._index, self._work_before = 0, 0.0
-        self._start: tuple[float, float] | None = None
+    def __init__(self, config: Config, pace: Pace, quiet: bool) -> None:
+        self._options, self._pace = config.optimizer.options, pace
         self._last_line = time.monotonic()
         layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
         self._bar = tqdm(total=1, bar_format=layout, leave=False, disable=quiet or None)
 
     def phase_started(self, view: View, phase: Phase, plan: PlannedPhase) -> None:
-        self._index = len(view.progress.phases) - self._inherited
-        self._plan[self._index] = plan
-        self._work_before = sum(self._work(p, p.steps) for p in self._plan[: self._index])
-        self._total = sum(self._work(p, p.steps) for p in self._plan)
-        self._title = f"Task {plan.task} ({plan.task + 1}/{self._tasks}) {plan.name}"
-        self._start = self._start or (time.monotonic(), self._work_done(view))
+        tasks = len(view.scenario.layout.tasks)
+        self._title = f"Task {plan.task} ({plan.task + 1}/{tasks}) {plan.name}"
         sharp, epochs = len(plan.sharp_epochs), plan.schedule.epochs
         bounds = {plan.schedule.first_step(epoch, plan.images) for epoch in range(epochs + 1)}
         whole = {plan.sharp_steps.start, plan.sharp_steps.stop} <= bounds and epochs <= plan.steps
@@ -49,7 +42,7 @@ class Console(Observer):
     def wants_step(self, view: View) -> bool:
         if not self._bar.disable and time.time() - self._bar.last_print_t > 0.2:
             self._bar.set_postfix_str(self._time_left(view), refresh=False)
-            self._bar.update(self._work_done(view) / self._total - self._bar.n)
+            self._bar.update(self._pace.share_done(view) - self._bar.n)
         return False
 
     def epoch_finished(self, view: View, phase: Phase, epoch: int, loss: float) -> None:
@@ -72,16 +65,6 @@ class Console(Observer):
     def close(self) -> None:
         self._bar.close()
 
-    def _work_done(self, view: View) -> float:
-        return self._work_before + self._work(self._plan[self._index], view.progress.current.step)
-
-    def _work(self, plan: PlannedPhase, steps: int) -> float:
-        # Without the backbone, a step is nearly free.
-        return plan.passes_before(steps, self._passes).cost * (0.002 if plan.on_features else 1)
-
     def _time_left(self, view: View) -> str:
-        done = self._work_done(view)
-        if self._start is None or done <= self._start[1]:
-            return ""
-        pace = (time.monotonic() - self._start[0]) / (done - self._start[1])
-        return f"{tqdm.format_interval(pace * (self._total - done))} left in the run"
+        seconds = self._pace.seconds_left(view)
+        return "" if seconds is None else f"{tqdm.format_interval(seconds)} left in the run"

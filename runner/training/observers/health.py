@@ -22,6 +22,9 @@ def _so_far(view: View) -> dict[str, Any]:
     records = view.progress.tasks
     curves = {key: [r.get(key) for r in records] for key in ("top1", "new_top1", "one_answer")}
     seen = [task.total for task in view.scenario.layout.tasks]
-    untested = view.scenario.content.facts.get("untested_classes", 0)
-    classes = {"untested_classes": untested, "classes_seen": seen}
-    return curves | classes | {"phases": view.progress.phases}
+    return {
+        **view.scenario.content.facts,
+        **curves,
+        "classes_seen": seen,
+        "phases": view.progress.phases,
+    }

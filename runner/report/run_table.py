@@ -1,4 +1,8 @@
-"""What sets groups apart: the axes of their sweep, or else the keys of their configs."""
+"""The flat table that every view of a report starts from.
+
+It has a row for each group of runs, and a column for each axis along which they differ. The axes
+are those of their sweep, or else the keys of their configs.
+"""
 
 import re
 from collections import Counter
@@ -10,13 +14,12 @@ from typing import Any, NamedTuple
 from ...optimizers import BASES
 from ...utils.files import digest
 from ..config import BACKBONE_KEYS, labels, without
-from ..config.labels import as_text, axis_name, flatten, proper, setting_name, varying
+from ..config.labels import as_text, flatten, in_words, proper, setting_name, varying
 from ..sweep.cell import ABSENT, describe
 from .benchmarks import benchmark_keys
-from .groups import INCIDENTAL, WHEN_KEYS, Group
+from .descriptions import descriptions
+from .groups import INCIDENTAL, WHEN_KEYS, Group, data_keys
 from .statistics import partition
-
-_VARIANT = " (our variant)"
 
 
 class Kind(IntEnum):
@@ -52,12 +55,15 @@ def kind_of(keys: Iterable[str]) -> Kind:
     return Kind.OTHER
 
 
-class Axes:
-    """Every group's place on every axis. No two groups of a benchmark have the same places."""
+class RunTable:
+    """Every group's value on every axis. No two groups of a benchmark have the same values.
+
+    `contexts` says for each run of a sweep which launch made it.
+    """
 
     def __init__(self, groups: list[Group], contexts: Mapping[Path, str] | None = None) -> None:
-        self.groups = groups = sorted(groups, key=lambda group: group.position)
-        self.of: dict[Group, dict[str, AxisValue]] = {group: {} for group in groups}
+        self.groups, self._descriptions = groups, descriptions(groups)
+        self.values: dict[Group, dict[str, AxisValue]] = {group: {} for group in groups}
         self.kinds: dict[str, Kind] = {}
         shared = len({frozenset(group.labels) for group in groups}) == 1
         #: The sweep's axes, if all groups have the same ones.
@@ -71,7 +77,7 @@ class Axes:
             self._read_configs()
         self._separate_the_rest(bool(self.swept and contexts))
         self._separate_data()
-        for group, own in self.of.items():
+        for group, own in self.values.items():
             for axis, level in own.items():
                 if self.kinds[axis] == Kind.LEARNER and level.value == group.learner:
                     own[axis] = level._replace(text=group.title)
@@ -80,9 +86,9 @@ class Axes:
         """Make a config key an axis, for the groups that have it."""
         self.kinds.setdefault(key, kind_of([key]))
         for group in self.groups if groups is None else groups:
-            if key in group.values and key not in self.of[group]:
+            if key in group.values and key not in self.values[group]:
                 value = group.values[key]
-                self.of[group][key] = AxisValue(value, setting_name(key, value))
+                self.values[group][key] = AxisValue(value, setting_name(key, value))
 
     def changed_along(self, axis: str) -> set[str]:
         """Return the keys that differ between groups that only this axis of the sweep separates."""
@@ -96,19 +102,19 @@ class Axes:
 
     def title(self, group: Group, axes: Iterable[str], marked: bool = True) -> str:
         """Name a group by its places on these axes."""
-        own, wanted = self.of[group], set(axes)
+        own, wanted = self.values[group], set(axes)
         order = sorted(own, key=lambda axis: self._rank(axis, own[axis]))
         texts = {axis: own[axis].text for axis in order}
         if marked and labels.is_our_variant(group.config["optimizer"]):
             bearers = [axis for axis in order if self.kinds[axis] == Kind.OPTIMIZER]
             bearer = "optimizer.period" if "optimizer.period" in own else (bearers or order)[0]
             aside = f" (with our variant of {proper('optimizer', group.rule)})"
-            mark = _VARIANT if bearers else aside
+            mark = " (our variant)" if bearers else aside
             texts[bearer] += "" if "our variant" in texts[bearer] else mark
         return ", ".join(filter(None, (text for axis, text in texts.items() if axis in wanted)))
 
     def describe_launch(self, group: Group) -> str:
-        own = self.of[group]
+        own = self.values[group]
         return describe({key: level.value for key, level in own.items() if key in self.launch_keys})
 
     def heading(self, axes: list[str]) -> str:
@@ -117,8 +123,11 @@ class Axes:
         if {"optimizer", "optimizer.name"} & self.kinds.keys() - {*axes}:
             del words[Kind.OPTIMIZER]  # These are options of an optimizer that is named elsewhere.
         order = sorted(axes, key=lambda axis: (self.kinds[axis] != Kind.LEARNER, self.kinds[axis]))
-        names = dict.fromkeys(words.get(self.kinds[axis], axis_name(axis)) for axis in order)
+        names = dict.fromkeys(words.get(self.kinds[axis], in_words(axis)) for axis in order)
         return ", ".join(names) if len(names) <= 2 else "Setting"
+
+    def _benchmark(self, group: Group) -> str:
+        return self._descriptions[group].benchmark
 
     def _rank(self, axis: str, level: AxisValue) -> tuple[bool, bool]:
         """Learners come first, and names before options."""
@@ -131,19 +140,19 @@ class Axes:
             for group in self.groups:
                 value = group.labels[axis]
                 if named:
-                    self.of[group][axis] = AxisValue(value, _group_name(group, axis), True)
+                    self.values[group][axis] = AxisValue(value, _group_name(group, axis), True)
                 elif not _lacks(group, axis):
-                    self.of[group][axis] = AxisValue(value, setting_name(axis, value))
+                    self.values[group][axis] = AxisValue(value, setting_name(axis, value))
         for key, kind in (("model_name", Kind.LEARNER), ("optimizer.name", Kind.OPTIMIZER)):
             stated = key in self.swept or key.partition(".")[0] in self.swept
             spelled = any(
                 self.kinds[axis] == kind and proper(key, g.values[key]) in level.text
                 for g in self.groups
-                for axis, level in self.of[g].items()
+                for axis, level in self.values[g].items()
             )
             if len({g.values[key] for g in self.groups}) == 1 and not (stated or spelled):
                 for group in self.groups:
-                    self.of[group] = {key: self._name(group, key)} | self.of[group]
+                    self.values[group] = {key: self._name(group, key)} | self.values[group]
                 self.kinds[key] = kind
 
     @staticmethod
@@ -177,16 +186,20 @@ class Axes:
         self.add_key("model_name")
         self.add_key("optimizer.name")
         for group in self.groups:
-            for key in group.optimizer_keys:
+            for key in self._descriptions[group].optimizer_keys:
                 self.add_key(f"optimizer.{key}", [group])
-        for same_learner in partition(self.groups, lambda g: (g.benchmark, g.learner)).values():
+        for same_learner in partition(
+            self.groups, lambda g: (self._benchmark(g), g.learner)
+        ).values():
             for key in varying([group.changed for group in same_learner]):
                 if key.partition(".")[0] not in ("optimizer", *INCIDENTAL):
                     self.add_key(key)
 
     def _separate_the_rest(self, launched: bool) -> None:
         def twins() -> list[list[Group]]:
-            places = partition(self.groups, lambda g: (g.benchmark, self.title(g, self.kinds)))
+            places = partition(
+                self.groups, lambda g: (self._benchmark(g), self.title(g, self.kinds))
+            )
             return [alike for alike in places.values() if len(alike) > 1]
 
         for alike in twins():
@@ -196,16 +209,24 @@ class Axes:
                 self.add_key(key, alike[1:] if launched else alike)
         for group in (group for alike in twins() for group in alike):
             self.kinds["variant"] = Kind.OTHER
-            self.of[group]["variant"] = AxisValue(group.variant, group.variant)
+            variant = self._descriptions[group].variant
+            self.values[group]["variant"] = AxisValue(variant, variant)
 
     def _separate_data(self) -> None:
         """Keep a sweep's runs apart if its images changed between them."""
-        for alike in partition(self.groups, lambda group: digest(group.dataset)).values():
+        keys = {*data_keys(), "prefix"}
+
+        def dataset(group: Group) -> str:
+            return digest({key: value for key, value in group.identity.items() if key in keys})
+
+        for alike in partition(self.groups, dataset).values():
             if self.swept and len({group.data for group in alike if group.data}) > 1:
                 self.launch_keys.add("data")
                 self.kinds["data"] = Kind.BENCHMARK
                 for group in (group for group in alike if group.data):
-                    self.of[group]["data"] = AxisValue(f"{group.data:.6}", f"data {group.data:.6}")
+                    self.values[group]["data"] = AxisValue(
+                        f"{group.data:.6}", f"data {group.data:.6}"
+                    )
 
 
 def _as_written(group: Group) -> dict[str, str]:

@@ -4,9 +4,9 @@ import tempfile
 from pathlib import Path
 from typing import Any, cast
 
-from ...utils.errors import InputError
-from ...utils.files import read_text, user_path
-from ..sweep.report_options import ReportOptions
+from ....utils.errors import InputError
+from ....utils.files import read_text, user_path
+from ...sweep.report_options import ReportOptions
 
 
 def figure_settings(options: ReportOptions, style: str | Path | None) -> dict[str, Any]:
