@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from flad.utils.errors import *  # noqa: F403
 
 __path__ = [str(Path(__file__).parent)]
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 _FOLDERS = ("analysis", "convs", "models", "optimizers", "runner", "utils")
 _VERBS = "analyze compare evaluate export extend load predict report rerun run"

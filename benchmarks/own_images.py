@@ -1,7 +1,7 @@
 """Set the README's own-images command beside two baselines, on six folders of real images.
 
 The baselines are scikit-learn's, on the run's own features. The preset's defaults were chosen on
-other images: CIFAR-100's classes 50 to 84, Tiny-ImageNet's 24 to 39, and MNIST's training set.
+other classes of CIFAR-100 and Tiny-ImageNet, and on other images of MNIST.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.preprocessing import normalize
 
 import flad
-from flad.utils.data import DATASETS
+from flad.utils.data import DATASETS, Split
 
 ADDED_CLASSES, ADDED_PHOTOS, TESTED = 2, 5, 100
 
@@ -42,11 +42,11 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "5 images a class": Case("cifar100", 0, [5] * 10),
-    "50 images a class": Case("tinyimagenet", 0, [50] * 8),
-    "500 images a class": Case("cifar10", 0, [500] * 4),
-    "Very uneven classes": Case("cifar100", 20, [300, 100, 40, 20, 10, 5, 5]),
-    "Large photos": Case("tinyimagenet", 10, [30] * 6, as_photo),
+    "5 images a class": Case("cifar100", 30, [5] * 10),
+    "50 images a class": Case("tinyimagenet", 18, [50] * 4),
+    "500 images a class": Case("cifar100", 42, [500] * 4),
+    "Very uneven classes": Case("cifar100", 86, [300, 100, 40, 20, 10, 5, 5]),
+    "Large photos": Case("cifar100", 12, [30] * 6, as_photo),
     "Digits with transparency": Case("mnist", 0, [30] * 8, as_black_ink),
 }
 
@@ -56,7 +56,9 @@ def write_folders(case: Case, data_dir: Path, root: Path) -> None:
     dataset = DATASETS[case.dataset].model_validate({})
     dataset.download(data_dir)
     parts = [dataset.load(data_dir, "train"), dataset.load(data_dir, "test")]
-    train, test = parts[1:] * 2 if case.dataset == "mnist" else parts
+    train, test = parts
+    if case.dataset == "mnist":  # All classes were seen, so this takes the middle of the test set.
+        train = test = Split(test.images[2000:8000], test.labels[2000:8000])
     for number, size in enumerate(case.sizes + [ADDED_PHOTOS] * ADDED_CLASSES):
         label, top = case.first_class + number, "photos" if number < len(case.sizes) else "more"
         for name, part, taken in (

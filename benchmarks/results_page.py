@@ -13,7 +13,6 @@ from studies import PRESETS, ROOT, gap, groups, pivot, pooled_gap, row, study
 from flad.analysis.metrics import Spread
 from flad.runner.compare import ComparisonReport, comparison_report
 from flad.runner.compare.curves import curve_drawings
-from flad.runner.config.labels import proper
 from flad.runner.published.figures import bundled
 from flad.runner.report import statistics
 from flad.runner.report.figures.axis import axis_drawings
@@ -22,15 +21,13 @@ from flad.runner.report.figures.drawing import Drawing
 from flad.runner.report.groups import Figure, Group, machines
 from flad.runner.report.pivot import Entry
 from flad.runner.store.runs import recorded_runs
-from flad.utils.errors import plural
 from flad.utils.files import write_atomically
 from flad.utils.plotting import figure_bytes
 
 PAGE = ROOT / "docs" / "results.md"
 PAGES = (PAGE, ROOT / "README.md")
 ABLATIONS = ("directions", "rho", "gamma", "decomposition", "transition", "period")
-SHORT, PRETRAINED = "../short_methods", "../pretrained/all_learners"
-DEFAULTS = ("radius", "backbone_rate", "rules_cifar", "rules_mnist", "bic")
+PRETRAINED = "../pretrained/all_learners"
 _BLOCK = re.compile(r"(<!-- from the records: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -100,12 +97,10 @@ def table1() -> str:
 
 def validation(preset: str) -> str:
     """Tabulate a study of defaults, which is scored on held-out training images."""
-    rows = []
-    for entry in pivot(preset):
-        learner = entry.block if "model_name" in entry.group.labels else ""
-        title = ", ".join(filter(None, [learner, entry.name]))
-        figures = (mean(entry.group.spread(key)) for key in ("val_aaa", "val_acc"))
-        rows.append([title, *figures])
+    rows = [
+        [entry.name, *(mean(entry.group.spread(key)) for key in ("val_aaa", "val_acc"))]
+        for entry in pivot(preset)
+    ]
     return progress(preset) + table(["", "Validation AAA", "Validation Acc"], rows)
 
 
@@ -121,41 +116,32 @@ def pretrained() -> str:
     return progress(PRETRAINED) + table(["Learner", "AAA", "Acc"], rows)
 
 
-def flatness() -> str:
-    preset, titles = "noisy_mnist/flatness", ("Top eigenvalue", "Trace")
-    sgd, rows = row(preset, "SGD"), []
-    for entry in pivot(preset):
-        group, cells = entry.group, [name(entry)]
-        for read in titles:
-            cells += [
-                mean(group.spread(read)),
-                difference(gap(group, sgd, read)) if group != sgd else "",
-            ]
-        rows.append(cells)
-    head = ["", *(text for title in titles for text in (title, "Minus SGD's"))]
-    return progress(preset) + table(head, rows)
-
-
 def mini() -> str:
-    """Tabulate the seeds that every cell has, since seeds differ by more than the rules do."""
-    found = groups(MINI)
-    learners = list(dict.fromkeys(group.learner for group in found))
-    seeds = set.intersection(*(set(group.by_seed("aaa")) for group in found))
+    titles = {entry.group.labels["method"]: entry.name for entry in pivot(MINI)}
+    rows = [
+        [title, difference(pooled_gap(MINI, method, "SGD"))]
+        for method, title in titles.items()
+        if method != "SGD"
+    ]
+    return progress(MINI) + table(["", "AAA − SGD's"], rows)
 
-    def score(group: Group | None) -> str:
-        if group is None:
-            return ""
-        shared = {seed: group.by_seed("aaa")[seed] for seed in seeds}
-        return group.marked(mean(statistics.mean(shared)))
 
-    rows = []
-    for method, title in {e.group.labels["method"]: e.name for e in pivot(MINI)}.items():
-        scores = (score(row(MINI, learner, method)) for learner in learners)
-        gain = difference(pooled_gap(MINI, method, "SGD")) if method != "SGD" else ""
-        rows.append([title, *scores, gain])
-    corner = f"AAA, {plural(len(seeds), 'seed')}"
-    head = [corner, *(proper("model_name", name) for name in learners), "Pooled gain over SGD"]
-    return progress(MINI) + table(head, rows)
+def rule_defaults() -> str:
+    cifar, mnist = (pivot(f"../defaults/rules_{name}") for name in ("cifar", "mnist"))
+    rows = [
+        [one.name, *(mean(entry.group.spread("val_acc")) for entry in (one, other))]
+        for one, other in zip(cifar, mnist, strict=True)
+    ]
+    return table(["Validation Acc", "CIFAR-100", "MNIST"], rows)
+
+
+def radius() -> str:
+    preset, rows = "../defaults/radius", []
+    for learner, part in pivot(preset).by_block().items():
+        scores = [entry.group.spread("val_acc") for entry in part]
+        if len(scores) == 2:
+            rows.append([learner, *map(mean, scores)])
+    return progress(preset) + table(["Validation Acc", "Base optimizer", "FLAD"], rows)
 
 
 @cache
@@ -171,19 +157,6 @@ def published() -> str:
     alike = (not each.match.departures for each in full_size().comparisons)
     rows = [cells[:-1] for cells in compress(found.rows, alike)]
     return f"{table(found.header[:-1], rows)}\n{picture}\n"
-
-
-def methods(preset: str) -> str:
-    """Tabulate the short run of each method."""
-    rows = []
-    for group in groups(preset):
-        (results,) = group.finished.values()
-        title = group.marked(proper("model_name", group.learner))
-        curves = (", ".join(f"{v:.1f}" for v in results[key]) for key in ("top1", "new_top1"))
-        rows.append([title, *curves])
-    return progress(preset) + table(
-        ["", "Top-1 after each task", "On the task's own classes"], rows
-    )
 
 
 def claims_table() -> str:
@@ -215,13 +188,13 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "rules": partial(against_sgd, RULES),
     "table1": table1,
     "pretrained": pretrained,
-    "flatness": flatness,
+    "rule_defaults": rule_defaults,
+    "radius": radius,
     "mini": mini,
     "published": published,
     "scenarios": scenarios,
     "scenario-rules": scenario_rules,
-    "methods": partial(methods, SHORT),
-    **{short: partial(validation, f"../defaults/{short}") for short in DEFAULTS},
+    "backbone_rate": partial(validation, "../defaults/backbone_rate"),
 }
 
 

@@ -1,10 +1,12 @@
 """The JSON Schema and the reference page, read off the option types."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, get_args
 
 from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 
 from ..analysis.options import AnalysisOptions, TrackingOptions
 from ..convs import BACKBONES
@@ -12,12 +14,14 @@ from ..models import LEARNERS
 from ..optimizers import BASES, RULES
 from ..utils.data import AUGMENTATIONS, DATASETS, TaskOptions
 from ..utils.options import default_values
+from ..utils.registry import canonical_name
 from .config import without
 from .config.optimizer_choice import OptimizerOptions
 from .config.settings import Machine, Settings, StepEvaluation
 from .sweep.file import SlurmOptions
 
 Models = Mapping[str, type[BaseModel]]
+_MOST_NAMES = 6
 
 
 def _learner_options() -> Models:
@@ -75,23 +79,60 @@ def _default(model: type[BaseModel], key: str) -> str:
     return shown[0] if usual[key] == cflat[key] else f"{shown[0]} (cflat: {shown[1]})"
 
 
+def _meaning(field: FieldInfo) -> str:
+    choices = [f"`{choice}`" for choice in get_args(field.annotation) if isinstance(choice, str)]
+    return (field.description or "") + (f" One of {', '.join(choices)}." if choices else "")
+
+
+def keys_of(name: str) -> list[tuple[str, str, str]]:
+    """Return each key of a learner, a rule or a data set, with its default and its meaning."""
+    models: dict[str, type[BaseModel]] = {**DATASETS, **RULES, **_learner_options()}
+    model = models[canonical_name("learner, optimizer or data set", name, models)]
+    start = "optimizer." if model in RULES.values() else ""
+    return [
+        (start + key, _default(model, key).replace("`", ""), _meaning(field).replace("`", ""))
+        for key, field in model.model_fields.items()
+    ]
+
+
 def _table(title: str, models: Models) -> str:
-    """One row per key and meaning, with the names that have each default."""
+    """One row for each key and meaning. Long lists of names and of defaults are left out."""
     rows: dict[tuple[str, str], dict[str, list[str]]] = {}
     for name, model in models.items():
         for key, field in model.model_fields.items():
-            choices = [f"`{c}`" for c in get_args(field.annotation) if isinstance(c, str)]
-            meaning = (field.description or "") + (
-                f" One of {', '.join(choices)}." if choices else ""
+            rows.setdefault((key, _meaning(field)), {}).setdefault(_default(model, key), []).append(
+                name
             )
-            rows.setdefault((key, meaning), {}).setdefault(_default(model, key), []).append(name)
     lines = [f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
     for (key, meaning), defaults in rows.items():
-        shown = [
-            value if len(names) == len(models) else f"{', '.join(names)}: {value}"
-            for value, names in defaults.items()
-        ]
-        lines.append(f"| `{key}` | {'<br>'.join(shown)} | {meaning.replace('|', '&#124;')} |")
+        owners = sum(map(len, defaults.values()))
+        if len(defaults) == 1 and owners == len(models):
+            shown = next(iter(defaults))
+        elif owners > _MOST_NAMES:
+            shown = "varies"
+        else:
+            shown = "<br>".join(f"{', '.join(names)}: {value}" for value, names in defaults.items())
+        lines.append(f"| `{key}` | {shown} | {meaning.replace('|', '&#124;')} |")
+    return "\n".join(lines)
+
+
+def _learner_section() -> str:
+    """List each learner's keys by name. Their meanings would fill more than all the rest."""
+    options = _learner_options()
+    counts = Counter(key for model in options.values() for key in model.model_fields)
+    common = [key for key, count in counts.most_common() if count > _MOST_NAMES]
+    lines = [
+        "## Learners",
+        "",
+        "`python main.py list icarl` prints a learner's keys with their defaults and meanings. "
+        f"Many learners have some of these: {', '.join(f'`{key}`' for key in common)}.",
+        "",
+        "| Learner | Further keys |",
+        "|---|---|",
+    ]
+    for name, model in options.items():
+        if own := [f"`{key}`" for key in model.model_fields if key not in common]:
+            lines.append(f"| {name} | {', '.join(own)} |")
     return "\n".join(lines)
 
 
@@ -100,7 +141,6 @@ def reference_page() -> str:
         "General": {"": Settings},
         "Tasks": {"": TaskOptions},
         "Machine (not part of a run's identity)": {"": Machine},
-        "Learners": _learner_options(),
         "`optimizer`": {"": OptimizerOptions},
         "`optimizer`: the rules": {
             name: rule for name, rule in sorted(RULES.items()) if name not in BASES
@@ -116,7 +156,8 @@ def reference_page() -> str:
     opening = (
         "# Config reference\n\nGenerated from the option types by `make reference`. "
         "[Configuration](configuration.md) explains files and overrides.\n"
-        "Where a default follows names, only those learners, rules or data sets have the key.\n\n"
+        "Where a default follows names, only those rules or data sets have the key. Where it "
+        "varies, `python main.py list NAME` prints it.\n\n"
         "Some defaults follow from other keys, and `--dry-run` prints the ones that a run gets:\n\n"
         "| With | These defaults change |\n|---|---|\n"
         "| A learner that has its own base, such as Adam | `optimizer.name` and `optimizer.base`, "
@@ -129,4 +170,5 @@ def reference_page() -> str:
         '| `"precision": "bf16"` | `bf16_inference` is true. |\n'
         "| The data set `vtab` | `shuffle` is false. |"
     )
-    return "\n\n".join([opening, *(_table(title, models) for title, models in sections.items())])
+    tables = [_table(title, models) for title, models in sections.items()]
+    return "\n\n".join([opening, *tables[:3], _learner_section(), *tables[3:]])

@@ -15,7 +15,8 @@ from pathlib import Path
 import pytest
 import results_page
 from hatchling.builders.wheel import WheelBuilder
-from helpers import ROOT, tiny, write_config
+from helpers import ROOT, tiny, train, write_config, write_images
+from PIL import Image
 
 import flad
 from flad.runner.scaffold import new_learner, new_optimizer
@@ -153,3 +154,57 @@ def test_requirements_match_the_package():
 def test_the_manual_shows_every_public_name():
     words = set(re.findall(r"\w+", " ".join(page.read_text() for page in PAGES)))
     assert set(flad.__all__) <= words
+
+
+def test_every_other_command_of_the_manual_runs_outside_a_checkout(installed):
+    """Training is cut down to a dry run, and each placeholder is a small folder of runs."""
+    own_tests = ("tutorial.md", "extending.md")
+    lines = [
+        line
+        for page in PAGES
+        if page.name not in own_tests
+        for block in blocks(page, "sh")
+        for line in block.splitlines()
+    ]
+    commands = [
+        shlex.split(line, comments=True)[2:] for line in lines if line.startswith("python main.py")
+    ]
+    for folder, names in (
+        ("photos", "abcd"),
+        ("labelled_photos", "ab"),
+        ("new_photos", "ef"),
+        ("more_photos", "gh"),
+    ):
+        write_images(folder, names, 6, seed=len(folder))
+    for name in ("photo.jpg", "new_photo.jpg"):
+        Image.open("photos/a/0.png").save(name)
+    keys = {
+        "dataset": "folder",
+        "data_path": "photos",
+        "image_size": 4,
+        "max_classes": 4,
+        "convnet_type": "mlp",
+        "hidden_sizes": [4],
+    }
+    runs = [
+        train(tiny(learner, **keys), "runs/table1")["folder"] for learner in ("icarl", "replay")
+    ]
+    longer = train(tiny(convnet_type="mlp", hidden_sizes=[4]), "digits")["folder"]
+    for name in ("laptop.jsonl", "cluster.jsonl", "first.jsonl"):
+        shutil.copy(ROOT / "exps/flad/measured/table1.jsonl", name)
+    stand_ins = {"RUN": runs[0], "RUN1": runs[0], "RUN2": runs[1], "NAME": "mine"}
+    stand_ins |= dict.fromkeys(["runs/table1_digits", "runs/lambda-final"], "runs/table1")
+    shorter = {
+        "--config": ["--dry-run"],
+        "sweep": ["--write-configs", "configs", "--overwrite"],
+        "report": ["--formats", "none", "--overwrite"],
+        "analyze": ["--set", "resolution=3", "--set", "lanczos_steps=3", "--overwrite"],
+        "extend": ["--output", "extended"],
+    }
+    ready = [
+        [longer if w == "RUN" and "--task" in words else stand_ins.get(w, w) for w in words]
+        + shorter.get(words[0], [])
+        for words in commands
+        if words[0] != "rerun"  # The tutorial's test has it.
+    ]
+    assert len(ready) > 35 and "init_epoch = 200" in installed(*ready)

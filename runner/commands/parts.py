@@ -9,7 +9,7 @@ from typing import Any
 from ...utils.errors import InputError
 from ...utils.files import Paths, user_path
 from .flags import command
-from .printing import print_table
+from .printing import print_table, printable
 
 
 @command(
@@ -42,9 +42,9 @@ def check(**keys: Any) -> int:
     return 1 if failures else 0
 
 
-@command("--plugin")
-def list_(plugin: Paths = ()) -> None:
-    """List the learners, optimizers, data sets, augmentations and backbones."""
+@command("name --plugin", name={"nargs": "?", "help": "a learner, an optimizer or a data set"})
+def list_(name: str | None = None, plugin: Paths = ()) -> None:
+    """List the learners, optimizers, data sets and backbones, or the keys of one."""
     from ...convs import BACKBONES
     from ...models import LEARNERS
     from ...optimizers import RULES
@@ -53,6 +53,12 @@ def list_(plugin: Paths = ()) -> None:
 
     load_learners()
     load_plugins(plugin)
+    if name:
+        from ..reference import keys_of
+
+        for key, default, meaning in keys_of(name):
+            print(printable(f"{key} = {default}") + f"\n    {printable(meaning)}")
+        return
     tables: dict[str, Mapping[str, Any]] = {
         f"model_name, with {need}": {n: c for n, c in LEARNERS.items() if c.listed_under == need}
         for need in sorted({learner.listed_under for learner in LEARNERS.values()})
