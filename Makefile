@@ -38,6 +38,7 @@ revisions: .venv/.develops
 reference: .venv/.runs
 	$(BIN)/python main.py schema > exps/schema.json
 	$(BIN)/python main.py schema --markdown > docs/config-reference.md
+	$(BIN)/python docs/api_page.py
 
 results: .venv/.runs
 	$(BIN)/python benchmarks/results_page.py

@@ -6,6 +6,7 @@ that `--help` need not wait for torch.
 """
 
 import importlib
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -40,7 +41,7 @@ _PUBLIC = {
         Temperature Weight batch_gradients by_class by_parameter cosines distillation features_of
         frozen_copy infer named_sum new_class_cross_entropy note noted register_learner
         row_norms""",
-    "optimizers": "Passes Probe Rule create_optimizer register_optimizer",
+    "optimizers": "Passes Probe Rule create_optimizer register_base_optimizer register_optimizer",
     "runner.sweep.launch": "sweep",
     "utils.data": "Dataset Shape Split register_augmentation register_dataset",
     "utils.errors": "FladError InputError StaleRunError",
@@ -48,13 +49,26 @@ _PUBLIC = {
 _HOMES = {name: home for home, names in _PUBLIC.items() for name in names.split()}
 __all__ = sorted(_HOMES)
 
-#: The source files as they are now. A later edit is not the code that this process runs.
+#: The source files as they were imported. A later edit is not the code that this process runs.
 _sources = {
     path.relative_to(__path__[0]).as_posix(): path.read_bytes()
     for folder in _FOLDERS
     for path in Path(__path__[0], folder).rglob("[!.]*")
     if path.suffix in (".py", ".cpp", ".h")
 }
+
+
+class _SourceReader:
+    """Reads a module's file anew as Python imports it, which may be long after an edit."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        stem = name.removeprefix("flad.").replace(".", "/")
+        for file in (f"{stem}.py", f"{stem}/__init__.py") if name.startswith("flad.") else ():
+            if (path := Path(__path__[0], file)).is_file():
+                _sources[file] = path.read_bytes()
+
+
+sys.meta_path.insert(0, _SourceReader())
 
 
 def __getattr__(name: str) -> Any:

@@ -18,6 +18,8 @@ def base_and_novel(matrix: Matrix, top1: Sequence[float], sizes: Sequence[int]) 
     """
     base = [row[0] for row in matrix]
     novel = [_novel(row, overall, sizes) for row, overall in zip(matrix, top1, strict=True)]
+    if None in novel[2:]:  # Then the sizes fit the other rows by chance.
+        novel[2:] = [None] * len(novel[2:])
     harmonic = [
         None if old is None or new is None else round(float(harmonic_mean([old, new])), 2)
         for old, new in zip(base, novel, strict=True)

@@ -58,7 +58,7 @@ def write_folders(case: Case, data_dir: Path, root: Path) -> None:
     parts = [dataset.load(data_dir, "train"), dataset.load(data_dir, "test")]
     train, test = parts
     if case.dataset == "mnist":  # All classes were seen, so this takes the middle of the test set.
-        train = test = Split(test.images[2000:8000], test.labels[2000:8000])
+        train = test = Split(test.images[middle := np.arange(2000, 8000)], test.labels[middle])
     for number, size in enumerate(case.sizes + [ADDED_PHOTOS] * ADDED_CLASSES):
         label, top = case.first_class + number, "photos" if number < len(case.sizes) else "more"
         for name, part, taken in (

@@ -9,7 +9,7 @@ import torch
 
 from flad import BackboneSpec, LinearHead, Network, Phase, Schedule
 from flad.convs import create_backbone
-from flad.optimizers import RULES
+from flad.optimizers import BASES, RULES
 from flad.runner.commands.printing import print_table
 from flad.runner.config.optimizer_choice import OptimizerChoice
 from flad.runner.training.device.setup import configured
@@ -18,7 +18,7 @@ from flad.utils.data.samples import RawBatch
 from flad.utils.data.transform import DRAWS, Transform
 
 BATCH, STEPS, ROUNDS = 128, 40, 3
-SECTIONS: dict[str, Any] = {name: name for name in RULES if name not in ("adam", "adamw")} | {
+SECTIONS: dict[str, Any] = {name: name for name in RULES if name == "sgd" or name not in BASES} | {
     "flad, zeroth order": {"name": "flad", "gamma": 0},
     "flad, period 8": {"name": "flad", "period": 8},
 }

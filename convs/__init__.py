@@ -10,6 +10,7 @@ from .backbone import (
     register_backbone,
 )
 from .heads import CosineHead, LinearHead
+from .plain import as_backbone
 from .weights import load_file_into
 
 
@@ -27,4 +28,4 @@ def create_backbone(name: str, spec: BackboneSpec | None = None) -> Backbone:
     if spec.pretrained and spec.weights:
         is_timm = isinstance(backbone, pretrained.TimmBackbone)
         load_file_into(backbone.get_submodule("model" if is_timm else ""), name, spec.weights)
-    return backbone
+    return as_backbone(backbone, spec)

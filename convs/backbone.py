@@ -112,6 +112,6 @@ class FrozenBackbone(Backbone):
             return function(images).to(images.dtype)
 
 
-Builder = Callable[[BackboneSpec], Backbone]
+Builder = Callable[[BackboneSpec], nn.Module]
 BACKBONES: Registry[Builder] = Registry("convnet_type")
 register_backbone = BACKBONES.register

@@ -167,6 +167,14 @@ register_backbone("resnet18_cbam")(BACKBONES["resnet18"])
 register_backbone("resnet34_cbam")(BACKBONES["resnet34"])
 
 
+@register_backbone("resnet20_b")
+def resnet20_b(spec: BackboneSpec) -> Backbone:
+    """With projection shortcuts, which are option B of He et al., as few-shot papers use it."""
+    stem = _stem(spec, NARROW[0], ConvNorm)
+    stages = _stages(NARROW, 3, lambda inputs, outputs: Block(inputs, outputs, project=True))
+    return StagedBackbone(stem, [*stages], NARROW[-1])
+
+
 @register_backbone("preact_resnet18")
 def preact_resnet18(spec: BackboneSpec) -> Backbone:
     stages = _stages(WIDE, 2, PreActivationBlock)

@@ -16,9 +16,10 @@ from . import (
 )
 from .accumulation import MicroBatch
 from .averaging import WeightAverage, refresh_statistics
+from .bases import BASES, USUAL_BASES
 from .graph import NoSecondDerivative
 from .hessian import Derivatives, twice_differentiable
-from .optimizer import BASES, RuleOptimizer, create_optimizer
+from .optimizer import RuleOptimizer, create_optimizer
 from .probe import BufferCopy, Probe
-from .rule import RULES, Passes, Rule, register_optimizer
+from .rule import RULES, Passes, Rule, register_base_optimizer, register_optimizer
 from .vectors import ParameterSpace, norm, orthogonal, unit

@@ -2,7 +2,6 @@
 
 import copy
 import difflib
-import inspect
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import nullcontext
 from functools import partial
@@ -11,19 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import SGD, Adam, AdamW
 
 from .accumulation import AccumulatingProbe, MicroBatch
 from .averaging import WeightAverage
+from .bases import BASES, base_arguments
 from .closure import Closure, call_closure
 from .distributed import Communicator, DDPCommunicator, refusing_unknown_wrappers
 from .hessian import twice_differentiable
 from .memory import Parts, Value, keep, pack, shares_memory, unpack
 from .probe import Probe
 from .rule import RULES, Plain, Rule
-from .vectors import ParameterSpace
-
-BASES: dict[str, type[torch.optim.Optimizer]] = {"sgd": SGD, "adam": Adam, "adamw": AdamW}
+from .vectors import ParameterSpace, copy_overlap
 
 
 class Tally(NamedTuple):
@@ -58,12 +55,16 @@ class RuleOptimizer(torch.optim.Optimizer):
         base: torch.optim.Optimizer,
         average: WeightAverage | None = None,
     ) -> None:
-        if rule.follows_momentum and any(g.get("momentum") == 0 for g in base.param_groups):
+        if rule.follows_momentum and not all(
+            group.get("momentum") or "betas" in group for group in base.param_groups
+        ):
             raise ValueError(f"{type(rule).__name__} needs a momentum above 0.")
         self.rule, self.model, self.base, self.average = rule, model, base, average
         #: If set, a longer direction is shortened to this length.
         self.clip_norm: float | None = None
         self.sharp = True
+        #: The task's index, which the rule reads as `probe.task`.
+        self.task = 0
         self.tally = Tally()
         self.communicator: Communicator | None = DDPCommunicator.of(model)
         super().__init__(base.param_groups, base.defaults)
@@ -146,6 +147,7 @@ class RuleOptimizer(torch.optim.Optimizer):
             "type": type(self.rule).__name__,
             "options": self.rule.model_dump(mode="json"),
             "sharp": self.sharp,
+            "task": self.task,
             "rho_scale": self._rho_scale.clone(),
             "memory": vectors,
             "state": others,
@@ -164,13 +166,42 @@ class RuleOptimizer(torch.optim.Optimizer):
         self.base.load_state_dict({k: v for k, v in state_dict.items() if k != "rule"})
         self._share_base_state()
         self.rule = type(self.rule).model_validate(rule["options"], strict=False)
-        self.sharp = rule["sharp"]
+        self.sharp, self.task = rule["sharp"], rule.get("task", self.task)
         self._rho_scale.copy_(rule["rho_scale"])
         self.tally = Tally(*rule.get("tally", ()))
         if self.average and rule.get("average"):
             self.average.model.load_state_dict(rule["average"])
         self._space = None
         self._current_space((rule["memory"], rule.get("state", {})))
+
+    def rule_state(self, model: nn.Module | None = None) -> dict[str, Any]:
+        """Return what the rule has stored, with vectors by the names of `model`'s parameters."""
+        vectors, others = self._packed_memory()
+        names = self._names(model)
+        by_name = {
+            key: {names[number]: part for number, part in parts.items()}
+            for key, parts in vectors.items()
+        }
+        return {"vectors": by_name, "others": others}
+
+    def load_rule_state(self, state: dict[str, Any], model: nn.Module | None = None) -> None:
+        """Go on from an earlier optimizer's `rule_state`. What has grown since starts at zero."""
+        names, parameters = self._names(model), self._parameters()
+        vectors = {
+            key: {
+                number: copy_overlap(torch.zeros_like(parameters[number]), parts[name])
+                for number, name in enumerate(names)
+                if name in parts
+            }
+            for key, parts in state["vectors"].items()
+        }
+        self._space = None
+        self._current_space((vectors, state["others"]))
+
+    def _names(self, model: nn.Module | None) -> list[str]:
+        named = (self.model if model is None else model).named_parameters()
+        names: dict[Tensor, str] = {parameter: name for name, parameter in named}
+        return [names.get(p, f"parameter {number}") for number, p in enumerate(self._parameters())]
 
     def __getstate__(self) -> dict[str, Any]:
         # The parent keeps only groups and state. A scheduler's wrapper of `step` cannot be copied.
@@ -213,6 +244,7 @@ class RuleOptimizer(torch.optim.Optimizer):
             self._rho_scale,
             replay_random=not rule.fresh_batches,
             step=self.tally.rule_steps,
+            task=self.task,
             base=self.base if rule.follows_momentum else None,
         )
         succeeded = False
@@ -273,7 +305,7 @@ def create_optimizer(
     if name in BASES and base not in ("sgd", name):
         raise ValueError(f"{name!r} is itself a base optimizer and cannot run over {base!r}.")
     rule_type, base_type = RULES[name], BASES.get(name, BASES[base])
-    known = [*rule_type.model_fields, *inspect.signature(base_type).parameters]
+    known = [*rule_type.model_fields, *base_arguments(name if name in BASES else base)]
     known += ["average_decay", "clip_norm"]
     for key in options:
         _require_known(f"option of {name}", key, known)

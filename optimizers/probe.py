@@ -69,8 +69,9 @@ class Probe:
     """What a rule sees of one step. Vectors are flat, and offsets are relative to the weights w.
 
     The first pass must be at w. It alone moves the buffers, and later passes see the same dropout
-    masks unless the rule draws fresh batches. `step` counts the rule's earlier steps. Only a rule
-    that follows the momentum is given `base`, and may take its first pass elsewhere.
+    masks unless the rule draws fresh batches. `step` counts the rule's earlier steps, and `task`
+    the earlier tasks. Only a rule that follows the momentum is given `base`, and may take its first
+    pass elsewhere.
     """
 
     def __init__(
@@ -82,9 +83,10 @@ class Probe:
         rho_scale: Tensor,
         replay_random: bool,
         step: int = 0,
+        task: int = 0,
         base: torch.optim.Optimizer | None = None,
     ) -> None:
-        self.rho_scale, self.step = rho_scale, step
+        self.rho_scale, self.step, self.task = rho_scale, step, task
         self.gradients = self.hessian_products = 0
         self.loss: Tensor | None = None
         self.reached = [False] * len(space.parameters)
@@ -135,6 +137,8 @@ class Probe:
         if self._base is None:
             raise RuntimeError("A rule that reads the momentum must set follows_momentum = True.")
         states = [self._base.state.get(p, {}) for p in self._space.parameters]
+        if any(state and not state.keys() & {"momentum_buffer", "exp_avg"} for state in states):
+            raise RuntimeError(f"{type(self._base).__name__} keeps no momentum_buffer or exp_avg.")
         return self._space.flatten([s.get("momentum_buffer", s.get("exp_avg")) for s in states])
 
     def mask(self, chosen: Callable[[str], bool]) -> Tensor:

@@ -7,7 +7,9 @@ from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
+from torch.optim import Optimizer
 
+from .bases import BASES, USUAL_BASES
 from .probe import Probe
 
 #: Marks the options that are lengths in the space of the weights, and so suit some networks only.
@@ -45,6 +47,8 @@ class Rule(BaseModel):
     #: Whether steps of one `variant` do the same tensor operations, so that a GPU may record one
     #: and replay it. Each class answers for itself: a subclass does not inherit the promise.
     replayable: ClassVar[bool] = False
+    #: Whether what it stores goes on to the next phase and task, where it would start afresh.
+    persistent: ClassVar[bool] = False
 
     @property
     def passes(self) -> Passes:
@@ -69,25 +73,46 @@ class Plain(Rule):
         return probe.gradient()
 
 
-RULES: dict[str, type[Rule]] = {"sgd": Plain, "adam": Plain, "adamw": Plain}
+#: A base optimizer's name stands for that base alone.
+RULES: dict[str, type[Rule]] = dict.fromkeys(BASES, Plain)
 RuleType = TypeVar("RuleType", bound=type[Rule])
+BaseType = TypeVar("BaseType", bound=type[Optimizer])
 
 
 def register_optimizer(name: str) -> Callable[[RuleType], RuleType]:
     """Class decorator that makes a rule available as `"optimizer": name`."""
 
     def register(rule: RuleType) -> RuleType:
-        taken = RULES.get(name, rule)
-        # Running a notebook cell again redefines the same class.
-        same = (taken.__module__, taken.__qualname__) == (rule.__module__, rule.__qualname__)
-        if not same and taken.__module__.startswith(f"{__package__}.") and taken is not Plain:
-            logging.getLogger("flad").info(
-                "optimizer: your own %s takes the place of the built-in one.", name
-            )
-        elif not same:
-            owner = getattr(inspect.getmodule(taken), "__file__", taken.__module__)
-            raise ValueError(f"The optimizer name {name!r} is already taken by {owner}.")
+        _free_name(name, rule)
         RULES[name] = rule
         return rule
 
     return register
+
+
+def register_base_optimizer(name: str) -> Callable[[BaseType], BaseType]:
+    """Class decorator that makes a `torch.optim.Optimizer` available as `"base": name`."""
+
+    def register(base: BaseType) -> BaseType:
+        if not (isinstance(base, type) and issubclass(base, Optimizer)):
+            raise TypeError(f"The base {name!r} must be a subclass of torch.optim.Optimizer.")
+        _free_name(name, base)
+        RULES[name], BASES[name] = Plain, base
+        return base
+
+    return register
+
+
+def _free_name(name: str, part: type) -> None:
+    taken = BASES.get(name) or RULES.get(name, part)
+    # Running a notebook cell again redefines the same class.
+    same = (taken.__module__, taken.__qualname__) == (part.__module__, part.__qualname__)
+    built_in = taken.__module__.startswith((f"{__package__}.", "torch."))
+    if not same and built_in and name not in USUAL_BASES:
+        logging.getLogger("flad").info(
+            "optimizer: your own %s takes the place of the built-in one.", name
+        )
+    elif not same:
+        owner = getattr(inspect.getmodule(taken), "__file__", taken.__module__)
+        raise ValueError(f"The optimizer name {name!r} is already taken by {owner}.")
+    BASES.pop(name, None)

@@ -30,6 +30,15 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
             torch._foreach_copy_(list(targets), list(sources))
 
 
+@torch.no_grad()
+def copy_overlap(target: Tensor, source: Tensor) -> Tensor:
+    """Copy the top-left block that both have into `target`, and return it."""
+    if target.dim() == source.dim():
+        block = tuple(slice(min(sizes)) for sizes in zip(target.shape, source.shape, strict=True))
+        target[block].copy_(source[block])
+    return target
+
+
 class ParameterSpace:
     """Converts between one tensor per parameter and one flat vector of at least float32.
 

@@ -132,7 +132,8 @@ def opened(config: Config, launch: Launch) -> Iterator[tuple[RunFolder, Scenario
         folder, data = locate(config, launch)
         with folder.locked():
             data = data or load_data(config, launch.data_dir)
-            if launch.fresh or (launch.redo_stale and is_stale(folder, config, data)):
+            redo = launch.redo_stale or not folder.has_progress
+            if launch.fresh or (redo and is_stale(folder, config, data)):
                 folder.set_aside()
             if not folder.started:
                 folder.create(config, data)

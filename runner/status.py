@@ -60,6 +60,8 @@ def grid(study: Study) -> list[list[str]]:
     table = RunTable(group_runs(study.runs), study.contexts)
 
     def text(group: Group, axis: str) -> str:
+        if axis not in table.kinds:
+            return table.benchmark(group)
         return table.title(group, [axis]).removeprefix(f"{axis_name(axis)}=")
 
     values = {axis: [*dict.fromkeys(text(g, axis) for g in table.groups)] for axis in table.kinds}
@@ -72,6 +74,8 @@ def grid(study: Study) -> list[list[str]]:
     )
     down = [axis for axis in axes if axis != across]
     key = "val_acc" if study.select else "acc"
+    if len({tuple(text(g, axis) for axis in axes) for g in table.groups}) < len(table.groups):
+        down.insert(0, "benchmark")
     titles = {table.title(g, [across]): None for g in table.groups} if across else {"": None}
     rows = [[*down, *(title or ("Acc" if not across else "-") for title in titles)]]
     for names, line in partition(
@@ -90,6 +94,13 @@ def _cell(groups: list[Group], key: str) -> str:
         words.append(f"{len(scores)}/{len(runs)}")
     letters = {LETTERS.get(run.state, "") for run in runs} | {"D" for run in runs if why_dead(run)}
     return " ".join([*words, "".join(sorted(letters))]).strip() or ("-" if runs else "")
+
+
+def score(run: Run) -> float | str | None:
+    """Return a run's Acc. One that has validation images may be tuning, and shows theirs."""
+    if run.results and run.results.get("val_acc") is not None:
+        return f"{run.results['val_acc']:.2f} (validation)"
+    return float(run.results["acc"]) if run.results else None
 
 
 def why_dead(run: Run) -> str:
@@ -131,7 +142,7 @@ def summary(runs: list[Run]) -> str:
     )
     if recorded := sum(run.record is not None for run in runs):
         text += f" Known from records: {recorded}."
-    if seconds := sum(run.results["seconds"] for run in runs if run.results):
+    if seconds := sum(run.results["seconds"] or 0 for run in runs if run.results):
         text += f" The finished ones took {duration(seconds)}."
     return text
 

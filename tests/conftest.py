@@ -8,7 +8,7 @@ from helpers import CAN_COMPILE, without_plots
 
 from flad.convs import BACKBONES
 from flad.models import LEARNERS
-from flad.optimizers import RULES
+from flad.optimizers import BASES, RULES
 from flad.runner.config import plugins
 from flad.utils.data import AUGMENTATIONS, DATASETS
 
@@ -48,10 +48,8 @@ def _own_folder_and_seed(tmp_path, monkeypatch):
 def forget():
     """Unregisters all plugins, as a new process would start."""
     plugins.load_learners()
-    tables = [
-        (table, dict(table))
-        for table in (LEARNERS, RULES, BACKBONES, DATASETS, AUGMENTATIONS, plugins.loaded_sources)
-    ]
+    registries = LEARNERS, RULES, BASES, BACKBONES, DATASETS, AUGMENTATIONS
+    tables = [(table, dict(table)) for table in (*registries, plugins.loaded_sources)]
 
     def restore():
         for table, content in tables:

@@ -14,6 +14,7 @@ from PIL import Image
 
 import flad
 from flad.models import LEARNERS
+from flad.optimizers import BASES, RULES, USUAL_BASES
 from flad.runner.commands import main
 from flad.runner.config import load_config
 from flad.runner.config.plugins import load_learners
@@ -34,6 +35,8 @@ MINI = {"convnet_type": "mini", "plugins": [str(ROOT / "tests" / "mini.py")]}
 SIX = ["replay", "icarl", "podnet", "wa", "foster", "memo"]
 BASIC = [*SIX, "bic", "der", "ewc", "finetune", "joint", "lwf"]
 FIVE = ["sgd", "sam", "gam", "cflat", "flad"]
+#: The rules, and the bases that the learners' recipes use.
+MAIN_RULES = sorted(RULES.keys() - BASES.keys() | {*USUAL_BASES})
 
 
 def tiny(learner="replay", **changes):

@@ -7,13 +7,14 @@ from functools import partial
 
 import pytest
 import torch
+from helpers import MAIN_RULES
 from ranks import Launched, rank
 from torch import distributed as dist
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
-from flad.optimizers import RULES, MicroBatch, create_optimizer
+from flad.optimizers import MicroBatch, create_optimizer
 
 OPTIONS = {
     "entropy": {"inner_steps": 3, "noise": 0.0},
@@ -72,7 +73,7 @@ def assert_close(found, wanted):
     torch.testing.assert_close(found, wanted, rtol=0, atol=1e-11)
 
 
-@pytest.mark.parametrize("name", list(RULES))
+@pytest.mark.parametrize("name", MAIN_RULES)
 def test_shares_take_the_step_of_the_whole_batch(name):
     model = Net()
     assert_close(trained(name, model, partial(shares, count=3)), trained(name, Net()))
@@ -138,7 +139,7 @@ def train_replicas():
         torch.manual_seed(rank())
         return trained(name, model, cut, sizes, **dict(options))
 
-    found = {name: run(name) for name in RULES}
+    found = {name: run(name) for name in MAIN_RULES}
     found["a bare closure"] = run("flad", cut=lambda *a: own_share(*a)[0].closure, sizes=(6, 4))
     found["unused"] = run("flad", find_unused_parameters=True, options={"average_decay": 0.5})
     found["static"] = run("flad", static_graph=True)
@@ -154,7 +155,7 @@ def test_replicas_take_the_step_of_one_process_under_every_rule():
     (first, own_draw), (second, other_draw) = Launched(train_replicas).results()
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert own_draw != other_draw
-    for name in RULES:
+    for name in MAIN_RULES:
         assert_close(first[name], trained(name, Net()))
     assert first["cflat_plus"][2][1] not in (len(SIZES), 4 * len(SIZES))  # Both kinds of step.
     assert_close(first["a bare closure"], trained("flad", Net(), sizes=(6, 4)))

@@ -3,11 +3,10 @@
 from pathlib import Path
 
 import pytest
-from helpers import MINI, SIX, AtPhases, cli
+from helpers import MAIN_RULES, MINI, SIX, AtPhases, cli
 from test_plugins import HEAD
 
 from flad.models import LEARNERS
-from flad.optimizers import RULES
 from flad.runner.check import CheckFailed, Contract, RuleContract
 from flad.runner.check.learner import observed_loader
 from flad.runner.check.trials import tiny_config, trial
@@ -23,7 +22,7 @@ MINE = [("plugins+", "mine.py")]
 @pytest.mark.usefixtures("no_count_of_operations")
 def test_built_in_learners_keep_the_contract(name, monkeypatch):
     # These three call a loss in ways of their own. The others take turns with the learners.
-    rules = ["flad", "entropy", "msam", *sorted(RULES)[BUILT_IN.index(name) :: len(BUILT_IN)]]
+    rules = ["flad", "entropy", "msam", *MAIN_RULES[BUILT_IN.index(name) :: len(BUILT_IN)]]
     monkeypatch.setattr("flad.runner.check.learner.RULES", dict.fromkeys(rules))
     small = [("plugins+", *MINI["plugins"]), ("convnet_type", "mini"), ("max_classes", 4)]
     if "convnet_type" in LEARNERS[name].trial_keys:
@@ -114,7 +113,7 @@ def test_state_in_a_global_fails_the_resume_check():
         Contract("mine", MINE).checks()["resume is exact"]()
 
 
-@pytest.mark.parametrize("name", sorted(set(RULES) - {"adam", "adamw"}))
+@pytest.mark.parametrize("name", sorted(set(MAIN_RULES) - {"adam", "adamw"}))
 @pytest.mark.usefixtures("no_count_of_operations")
 def test_built_in_rules_keep_the_contract(name):
     # Learners and resume are tried under each rule elsewhere.

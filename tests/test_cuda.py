@@ -10,7 +10,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import BASIC, FIVE, MINI, final_state, learner_of, tiny, train, write_images
+from helpers import (
+    BASIC,
+    FIVE,
+    MAIN_RULES,
+    MINI,
+    final_state,
+    learner_of,
+    tiny,
+    train,
+    write_images,
+)
 from ranks import Launched
 
 import flad
@@ -19,7 +29,6 @@ from flad.convs import kernels
 from flad.models import LEARNERS
 from flad.models.parts.class_statistics import ClassStatistics
 from flad.models.ranpac import ProjectedHead
-from flad.optimizers import RULES
 from flad.runner.config.plugins import load_learners
 from flad.runner.training import evaluation
 from flad.runner.training.device import cuda_graph
@@ -225,7 +234,7 @@ def test_named_augmentations_keep_the_graph_and_the_images_of_a_cpu():
     )
 
 
-@pytest.mark.parametrize("name", sorted(RULES) if EVERY else ["msam"])
+@pytest.mark.parametrize("name", MAIN_RULES if EVERY else ["msam"])
 def test_every_rule_finishes_with_compiled_kernels(name, monkeypatch):
     """A compiled kernel that met a new momentum in each batch would be compiled again each time."""
 

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -151,8 +152,15 @@ def test_requirements_match_the_package():
     assert (ROOT / "requirements.txt").read_text().split() == project["dependencies"]
 
 
+def test_the_api_reference_is_that_of_the_source():
+    page = runpy.run_path(ROOT / "docs/api_page.py")["page"]()
+    assert page == (ROOT / "docs/api.md").read_text("utf-8"), "Run `make reference`."
+    assert "distillation(student: Tensor, teacher: Tensor, temperature: float) -> Tensor" in page
+
+
 def test_the_manual_shows_every_public_name():
-    words = set(re.findall(r"\w+", " ".join(page.read_text() for page in PAGES)))
+    texts = (page.read_text() for page in PAGES if page.name != "api.md")
+    words = set(re.findall(r"\w+", " ".join(texts)))
     assert set(flad.__all__) <= words
 
 
@@ -192,6 +200,7 @@ def test_every_other_command_of_the_manual_runs_outside_a_checkout(installed):
     longer = train(tiny(convnet_type="mlp", hidden_sizes=[4]), "digits")["folder"]
     for name in ("laptop.jsonl", "cluster.jsonl", "first.jsonl"):
         shutil.copy(ROOT / "exps/flad/measured/table1.jsonl", name)
+    shutil.copytree(ROOT / "tests/data/logs", "logs")
     stand_ins = {"RUN": runs[0], "RUN1": runs[0], "RUN2": runs[1], "NAME": "mine"}
     stand_ins |= dict.fromkeys(["runs/table1_digits", "runs/lambda-final"], "runs/table1")
     shorter = {
@@ -205,6 +214,6 @@ def test_every_other_command_of_the_manual_runs_outside_a_checkout(installed):
         [longer if w == "RUN" and "--task" in words else stand_ins.get(w, w) for w in words]
         + shorter.get(words[0], [])
         for words in commands
-        if words[0] != "rerun"  # The tutorial's test has it.
+        if words[0] not in ("rerun", "check")  # The tutorial's and the port's tests have them.
     ]
     assert len(ready) > 35 and "init_epoch = 200" in installed(*ready)

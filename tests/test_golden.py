@@ -4,10 +4,9 @@ import sys
 import golden
 import pytest
 import revisions
-from helpers import ROOT
+from helpers import MAIN_RULES, ROOT
 
 import flad
-from flad.optimizers import RULES
 from flad.runner.config import load_config
 from flad.runner.store.code import edits
 from flad.runner.store.code.revisions import REVISIONS
@@ -29,7 +28,7 @@ def test_the_list_holds_todays_syntax():
 
 
 def test_every_rule_has_a_case():
-    assert set(RULES) == set(golden.RULES)
+    assert set(MAIN_RULES) == set(golden.RULES)
 
 
 def test_other_numbers_are_accepted_only_with_a_higher_revision(monkeypatch):

@@ -3,9 +3,10 @@
 import ast
 import graphlib
 import os
+import shutil
 import subprocess
 import sys
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from helpers import ROOT, tiny
 
@@ -50,3 +51,17 @@ print(*sys.modules)
     }
     rare = ("extension", "heartbeat", "ema", "report", "sweep")
     assert not [name for name in modules if name.endswith(tuple(f".{word}" for word in rare))]
+
+
+def test_a_file_counts_as_it_was_when_it_was_imported():
+    copy = Path("copy")
+    for folder in ("analysis", "convs", "models", "optimizers", "runner", "utils"):
+        shutil.copytree(ROOT / folder, copy / folder)
+    shutil.copy(ROOT / "flad.py", copy)
+    script = (
+        "import flad, pathlib; file = pathlib.Path('utils/errors.py');"
+        "file.write_bytes(file.read_bytes() + b'EDITED = 1');"
+        "import flad.utils.errors as errors;"
+        "assert errors.EDITED and flad._sources['utils/errors.py'].endswith(b'EDITED = 1')"
+    )
+    assert subprocess.run([sys.executable, "-c", script], cwd=copy).returncode == 0

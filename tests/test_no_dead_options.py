@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from helpers import MINI, final_state, tiny, train
+from helpers import MAIN_RULES, MINI, final_state, tiny, train
 
 from flad import InputError
 from flad.models import LEARNERS
@@ -97,7 +97,7 @@ def test_a_learners_options(learner, single_pass):
 
 
 @pytest.mark.parametrize("single_pass", [False, True], ids=["epochs", "single pass"])
-@pytest.mark.parametrize("rule", sorted(RULES))
+@pytest.mark.parametrize("rule", MAIN_RULES)
 def test_a_rules_options(rule, single_pass):
     if single_pass and RULES[rule].fresh_batches:
         pytest.skip("It reads further batches, which a single pass refuses.")

@@ -82,9 +82,11 @@ def test_keys_that_are_turned_on_and_off_make_an_ablation_table():
     assert found == {("", ""): "40.00", ("✓", ""): "44.00", ("", "✓"): "41.00", ("✓", "✓"): "45.00"}
     assert "**45.00" in rows[-1] and "40.00" in rows[0]
     named = section(report(folder, ablation={"Hard": "label_smoothing=0"})[0], "Ablation")
-    assert "| Setting | Hard |" in named[0] and all(
-        ("smoothing=0.1" not in r) == ("✓" in r) for r in named[1:]
-    )
+    assert [row.split(" | ")[:2] for row in named[1::2]] == [
+        ["| Replay, gamma=0.04", ""],
+        ["| Replay, gamma=0.0", ""],
+    ]
+    assert ["**45.00" in named[1], "**41.00" in named[3]] == [True, True]
     with pytest.raises(InputError, match=r"'flipp' is neither.*flip"):
         report(folder, ablation={"Flip": "flipp"})
 
@@ -136,3 +138,30 @@ def test_confusion_and_tsne_come_from_the_checkpoints_of_one_seed():
     assert Path(f"{stem}.pdf").exists() and "with seed 2" in Path(f"{stem}.txt").read_text()
     with pytest.raises(InputError, match="Records hold no weights"):
         flad.report("runs.jsonl", confusion=True)
+
+
+def test_an_ablation_ranks_no_row_against_a_shorter_launch():
+    axes = {"optimizer.gamma": [0.04, 0], "label_smoothing": [0, 0.1]}
+    file = sweep_file(axes, base=tiny(optimizer="flad"))
+    fake_sweep(file, lambda v: 90 if all(v.values()) else None, epochs=7)
+    folder = fake_sweep(file, lambda v: None if all(v.values()) else 40 + 10 * v["label_smoothing"])
+    parts = {"γ": "optimizer.gamma", "Smoothing": "label_smoothing"}
+    rows = section(report(folder, ablation=parts)[0], "Ablation")[1:]
+    (short,) = [row for row in rows if "90.00" in row]
+    assert "epochs=7" in short and "**" not in short and any("**41.00" in row for row in rows)
+
+
+def test_a_slice_may_lack_the_rows_that_its_sweep_names():
+    options = {"baseline": "SGD", "order": ["SGD"], "names": {"SGD": "Plain", "SAM": "Sharp"}}
+    options["ablation"] = {"Rule": "optimizer=gam"}
+    file = sweep_file({"optimizer": ["sgd", "sam", "gam"]}, report=options)
+    assert "| Sharp |" in report(fake_sweep(file, lambda _: 50), only="optimizer=sam")[0]
+
+
+def test_a_slice_of_a_tuning_sweep_shows_the_choice_that_rerun_makes():
+    file = sweep_file(
+        {"lrate": [0.1, 0.2]}, base=tiny(val_fraction=0.25), select={"over": ["lrate"]}
+    )
+    folder = fake_sweep(file, lambda v: {"accuracy": 50, "val": 100 * v["lrate"]})
+    whole, part = (report(folder, only=only)[0] for only in ((), "lrate=0.1"))
+    assert section(part, "hosen") == section(whole, "hosen")

@@ -146,3 +146,23 @@ def test_a_dry_run_for_slurm_shows_the_script_and_a_line_break_is_refused(capsys
     assert not Path("runs").exists()
     code, _, error = cli(capsys, *command, "--set", 'slurm.sbatch.account="a\\nrm x"')
     assert code == 2 and "line break" in error
+
+
+def test_launches_on_different_data_are_never_averaged(capsys):
+    file = sweep_file({"seed": [0, 1]})
+    fake_sweep(file, lambda _: 50, train_per_class=5)
+    out = cli(capsys, "status", fake_sweep(file, lambda _: 60))[1]
+    assert sorted(line[-1] for line in words(out)[2:4]) == ["50.0", "60.0"]
+
+
+def test_a_sweep_that_later_tunes_keeps_its_earlier_runs_apart(capsys):
+    fake_sweep(sweep_file({"lrate": [0.1, 0.2]}), lambda _: 55)
+    file = sweep_file(
+        {"lrate": [0.1, 0.2]}, base=tiny(val_fraction=0.25), select={"over": ["lrate"]}
+    )
+    folder = fake_sweep(file, lambda _: {"accuracy": 77, "val": 33})
+    out = cli(capsys, "status", folder)[1]
+    assert (out.count("33.0"), out.count("55.0"), out.count("77.0")) == (2, 2, 0)
+    assert flad.report(folder, formats="none").table
+    one = folder / load_sweep(file).cells[0].folder
+    assert "33.00 (validation)" in cli(capsys, "status", one)[1]

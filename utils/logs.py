@@ -86,3 +86,12 @@ def to_file(path: Path) -> Iterator[None]:
             handler.handle(record)
     with _handled_by(handler):
         yield
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = disabled

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ...convs import Backbone, LinearHead
+from ...optimizers.vectors import copy_overlap
 from ...utils.data import Batch, Samples, Task
+from ...utils.errors import InputError
 from ...utils.registry import Registry
 from .freezing import all_that_learns
 from .network import Network, frozen_copy
@@ -80,11 +82,21 @@ class Learner(nn.Module):
         self.grow()
 
     def new_head(self, features: int) -> nn.Module:
+        """Return a head for all classes so far."""
         return LinearHead(features, self.task.total)
 
     def grow(self) -> None:
-        """Make room for a later task's classes."""
-        self.network.head = self.network.head.grown(self.task.total)
+        """Make room for a later task's classes, in a head that starts with the old one's values."""
+        old = self.network.head
+        if hasattr(old, "grown"):
+            self.network.head = old.grown(self.task.total)
+            return
+        self.network.head = self.new_head(self.network.backbone.feature_size)
+        stored = old.state_dict()
+        for name, tensor in self.network.head.state_dict().items():
+            if name not in stored:
+                raise InputError(f"The head has gained {name}, so the learner must define grow.")
+            copy_overlap(tensor, stored[name])
 
     def phases(self) -> Sequence[Phase | Fit]:
         """Declare this task's training."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ...convs import Backbone
+from ...convs import Backbone, as_backbone
 from ...convs.shared import SharedBackbone
 from ...utils.data import Batch, Samples
 from ...utils.distributed import SINGLE_PROCESS, process_group, using_group
@@ -32,12 +32,13 @@ class Network(nn.Module):
     """
 
     class_outputs: slice | None = None
+    backbone: Backbone
 
     def __init__(
-        self, backbone: Backbone, head: nn.Module, class_outputs: slice | None = None
+        self, backbone: nn.Module, head: nn.Module, class_outputs: slice | None = None
     ) -> None:
         super().__init__()
-        self.backbone, self.class_outputs = backbone, class_outputs
+        self.backbone, self.class_outputs = as_backbone(backbone), class_outputs
         self.head: Any = head
         self.auxiliary: Any = None
 
@@ -48,6 +49,8 @@ class Network(nn.Module):
     def classify(self, features: Tensor) -> Tensor:
         """Return one score for each class so far. A subclass may predict in a way of its own."""
         outputs = self.head(features)
+        if isinstance(outputs, dict):  # as PyCIL's heads return
+            outputs = outputs["logits"]
         return outputs if self.class_outputs is None else outputs[:, self.class_outputs]
 
 
@@ -109,7 +112,7 @@ def _joined(outputs: Iterable[Sequence[Tensor]]) -> tuple[Tensor, Tensor]:
     return torch.cat(logits), torch.cat(features)
 
 
-def features_of(backbone: Backbone, samples: Samples) -> Tensor:
+def features_of(backbone: nn.Module, samples: Samples) -> Tensor:
     """Return the features of un-augmented images, leaving the backbone in eval mode."""
     return infer(Network(backbone, nn.Identity()), samples)[1]
 

@@ -8,7 +8,16 @@ from torch import Tensor
 
 from ...models import Batch, Learner, Phase, TaskData, features_of, infer
 from ...models.core.step import training
-from ...optimizers import RULES, BufferCopy, Derivatives, ParameterSpace, twice_differentiable, unit
+from ...optimizers import (
+    BASES,
+    RULES,
+    USUAL_BASES,
+    BufferCopy,
+    Derivatives,
+    ParameterSpace,
+    twice_differentiable,
+    unit,
+)
 from ...optimizers.closure import call_closure
 from ...utils.data.scenario import union
 from ...utils.modes import kept_modes
@@ -132,7 +141,7 @@ class Contract:
         trial(tiny_config(self._name, optimizer, self._overrides, **changes), observer)
 
     def _every_optimizer(self) -> None:
-        for name in RULES:
+        for name in (name for name in RULES if name in USUAL_BASES or name not in BASES):
             try:
                 self._run(Changes(frozen=False), name, max_classes=4)
             except Exception as error:

@@ -47,7 +47,7 @@ def list_(name: str | None = None, plugin: Paths = ()) -> None:
     """List the learners, optimizers, data sets and backbones, or the keys of one."""
     from ...convs import BACKBONES
     from ...models import LEARNERS
-    from ...optimizers import RULES
+    from ...optimizers import BASES, RULES
     from ...utils.data import AUGMENTATIONS, DATASETS
     from ..config.plugins import load_learners, load_plugins
 
@@ -63,10 +63,12 @@ def list_(name: str | None = None, plugin: Paths = ()) -> None:
         f"model_name, with {need}": {n: c for n, c in LEARNERS.items() if c.listed_under == need}
         for need in sorted({learner.listed_under for learner in LEARNERS.values()})
     }
-    tables |= {"optimizer": RULES, "dataset": DATASETS, "augmentations": AUGMENTATIONS}
+    rules = {name: rule for name, rule in RULES.items() if name not in BASES}
+    tables |= {"optimizer": rules, "dataset": DATASETS, "augmentations": AUGMENTATIONS}
     for key, parts in tables.items():
         print(f"{key}:")
         print_table([["", n, (parts[n].__doc__ or "").partition("\n")[0]] for n in sorted(parts)])
+    print(f"optimizer.base, or alone as optimizer:\n  {', '.join(sorted(BASES))}")
     print(f"convnet_type:\n  {', '.join(sorted(BACKBONES))}, timm:NAME")
 
 

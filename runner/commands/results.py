@@ -37,7 +37,7 @@ def report(overrides: Any = (), name: Any = (), **keys: Any) -> None:
 
 @command("sources --published --output --data-dir --overwrite", output=_BESIDE)
 def compare(**keys: Any) -> None:
-    """Set runs beside published figures."""
+    """Set runs beside published figures, and beside logs of PyCIL or PILOT."""
     found = flad.compare(**keys)
     for table in found.tables:
         print(f"{printable(table.title)}\n")

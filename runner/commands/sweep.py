@@ -121,7 +121,7 @@ def status(
     folder: str = "runs", only: Sequence[str] = (), output: str = "runs", data_dir: str = "data"
 ) -> None:
     """Show how far a sweep, or the runs in a folder, are."""
-    from ..status import grid, notable, read_status, remarks, state_of, summary, time_left
+    from ..status import grid, notable, read_status, remarks, score, state_of, summary, time_left
 
     top, runs, sweeps = read_status(folder, output, user_path(data_dir), only)
     listed = {id(run) for study in sweeps for run in study.runs}
@@ -134,14 +134,6 @@ def status(
         if sweeps[1:] or len(listed) < len(runs):
             print()
     if others := [run for run in runs if id(run) not in listed]:
-        rows = [
-            [
-                run.path.relative_to(top),
-                state_of(run),
-                run.results and float(run.results["acc"]),
-                remarks(run),
-            ]
-            for run in others
-        ]
+        rows = [[r.path.relative_to(top), state_of(r), score(r), remarks(r)] for r in others]
         print_table([["run", "state", "Acc", ""], *rows])
     print("\n".join(filter(None, [summary(runs), time_left(runs)])))

@@ -1,7 +1,7 @@
 """Runs beside their published counterparts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...utils.files import Paths, own_or_bundled, user_path
@@ -16,6 +16,7 @@ from ..report.quotes import read_quotes
 from ..report.sources import read_sources
 from ..store.runs import Run
 from .curves import curve_drawings
+from .logs import Pair, pair_drawing, pair_table, pairs_with_logs
 from .table1 import table1_tables
 from .tables import curve_tables, unmatched_table, verdict_table
 from .verdicts import Comparison, compare_group, run_name
@@ -28,6 +29,8 @@ class ComparisonReport:
     comparisons: list[Comparison]
     tables: list[Table]
     files: Sequence[Path] = ()
+    #: Each setting of ours beside each log on the same tasks.
+    pairs: Sequence[Pair] = ()
 
 
 def compare(
@@ -38,19 +41,20 @@ def compare(
     output: str | Path | None = None,
     overwrite: bool = False,
 ) -> ComparisonReport:
-    """Set runs beside published figures, and write compare.md with the curves.
+    """Set runs beside published figures and PyCIL's logs, and write compare.md with the curves.
 
-    `sources` are folders, files of records and sweep files. `published` names tables of your own.
+    `sources` are folders, records, sweep files and logs. `published` names tables of your own.
     """
     rows = [*bundled(), *(row for path in own_or_bundled(published) for row in read_quotes(path))]
     paths = own_or_bundled(sources) or [Path("runs")]
     found = comparison_report(read_sources(paths, user_path(data_dir))[0], rows)
     title, usual = home(paths)
     files = Output((usual if output is None else user_path(output)).resolve(), "compare", overwrite)
-    pictures = files.add_figures(curve_drawings(found.comparisons), ("png", "pdf"))
+    drawings = [*map(pair_drawing, found.pairs), *curve_drawings(found.comparisons)]
+    pictures = files.add_figures(drawings, ("png", "pdf"))
     page = files.add("compare.md", markdown(title, found.tables, pictures))
     files.finish()
-    return ComparisonReport(found.comparisons, found.tables, [page, *map(page.with_name, pictures)])
+    return replace(found, files=[page, *map(page.with_name, pictures)])
 
 
 def comparison_report(runs: list[Run], rows: Sequence[Published]) -> ComparisonReport:
@@ -58,10 +62,12 @@ def comparison_report(runs: list[Run], rows: Sequence[Published]) -> ComparisonR
     names = {group: run_name(group, described[group]) for group in groups}
     by_group = {group: compare_group(group, rows, names[group]) for group in groups}
     comparisons = [comparison for found in by_group.values() for comparison in found]
+    pairs = list(pairs_with_logs(names))
     tables = [
+        *map(pair_table, pairs),
         verdict_table(comparisons),
         *curve_tables(comparisons),
         *table1_tables(comparisons),
         unmatched_table({group: names[group] for group in groups if not by_group[group]}),
     ]
-    return ComparisonReport(comparisons, [table for table in tables if table.rows])
+    return ComparisonReport(comparisons, [table for table in tables if table.rows], pairs=pairs)

@@ -15,7 +15,7 @@ from .verdicts import Comparison
 
 def table1_tables(comparisons: list[Comparison]) -> list[Table]:
     alike = (each for each in comparisons if each.finished and not each.match.departures)
-    cells = [each for each in alike if each.published.source == TABLE_1]
+    cells = [each for each in alike if each.published.source == TABLE_1 and not each.group.log]
     return [_cells(cells), _gains(cells)] if cells else []
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from ...convs.pretrained import PREFIX, own_input_size
 from ...models.core.base import Learner
 from ...models.core.options import MemoryOptions, rate_keys
-from ...optimizers import RULES
+from ...optimizers import RULES, USUAL_BASES
+from ...optimizers.bases import base_arguments
 from ...optimizers.rule import IS_LENGTH
 from ...utils.config_files import Values
 from ...utils.data import Dataset
@@ -84,9 +85,11 @@ class TrainingDefaults:
         """Return the default rates, if they were meant for another base optimizer or backbone."""
         if not (rates := self._usual_rates()):
             return {}
-        to_suitable = _SUITABLE_RATE[_family(base)] / max(rates.values())
+        to_suitable = _suitable_rate(base) / max(rates.values())
         other_base = _family(base) != _family(self.learner.optimizer_defaults.get("base", "sgd"))
-        if other_base and base == "sgd":
+        if other_base and base not in USUAL_BASES:
+            factor = to_suitable
+        elif other_base and base == "sgd":
             factor = max(1.0, to_suitable)
         elif other_base or self._tunes_pretrained_weights():
             factor = min(1.0, to_suitable)
@@ -113,7 +116,12 @@ class TrainingDefaults:
 
 
 def _family(base: str) -> str:
-    return "sgd" if base == "sgd" else "adam"
+    return "adam" if base == "adamw" else base
+
+
+def _suitable_rate(base: str) -> float:
+    """For the other bases, that is their own default."""
+    return _SUITABLE_RATE.get(_family(base)) or base_arguments(base).get("lr") or 0.001
 
 
 def _rounded(rate: float) -> float:

@@ -19,7 +19,7 @@ MEMORY_KEYS = ("memory_size", "memory_per_class", "fixed_memory", "memory_bytes"
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        inside = value if isinstance(value, dict) else {}
+        inside = flatten(value) if isinstance(value, dict) else {}
         nested = {f"{key}.{inner}": item for inner, item in inside.items()}
         flat |= nested or {key: value}
     return flat

@@ -10,7 +10,8 @@ from torch import nn
 
 from ...convs import Backbone
 from ...models.core.phase import Schedule
-from ...optimizers import BASES, RULES, Rule, RuleOptimizer
+from ...optimizers import BASES, RULES, USUAL_BASES, Rule, RuleOptimizer
+from ...optimizers.bases import base_arguments
 from ...utils.errors import InputError, UnknownKeyError, letters, suggestion
 from ...utils.options import Options, identifying_values, parse
 from ...utils.registry import canonical_name
@@ -25,7 +26,8 @@ class OptimizerOptions(Options):
     """The keys of every optimizer."""
 
     name: str = Field("sgd", description="The update rule.")
-    base: Literal["sgd", "adam", "adamw"] = Field("sgd", description="What takes the step.")
+    base: str = Field("sgd", description="What takes the step: a name from `torch.optim`.")
+    base_options: dict[str, Any] = Field({}, description="Further arguments of that class.")
     transition: float = Field(1.0, ge=0, le=1, description="Where in each phase the two swap.")
     order: Literal["sharp_first", "base_first"] = Field(
         "sharp_first", description="Whether the rule runs before or after that point."
@@ -95,6 +97,8 @@ class OptimizerChoice:
         excused = others.intersection(inherited)
         if unknown := [key for key in section if key not in valid | excused]:
             hint = suggestion(unknown[0], valid) or f"Choose from: {', '.join(sorted(valid))}."
+            if unknown[0] in base_arguments(base):
+                hint = f"Write optimizer.base_options.{unknown[0]}."
             raise UnknownKeyError(
                 f"optimizer.{unknown[0]}: unknown key for {name} over {base}. {hint}",
                 [f"optimizer.{unknown[0]}"],
@@ -102,20 +106,46 @@ class OptimizerChoice:
         if section.get("order") == "base_first" and "transition" not in section:
             raise InputError('optimizer.transition: must be given with order "base_first".')
         values = {key: value for key, value in {**defaults, **section}.items() if key in valid}
+        if "weight_decay" not in base_arguments(base):
+            values["weight_decay"] = values.get("weight_decay") or 0.0
         own = {key: values.pop(key) for key in rule_keys if key in values}
         options = parse(OptimizerOptions, values, prefix="optimizer.")
         if options.nesterov and not options.momentum:
             raise InputError("optimizer.nesterov: needs a momentum above 0.")
         if RULES[name].follows_momentum and not options.momentum:
             raise InputError(f"optimizer.momentum: {name} needs a momentum above 0.")
-        return cls(options, parse(RULES[name], own, prefix="optimizer."))
+        choice = cls(options, parse(RULES[name], own, prefix="optimizer."))
+        if not choice.is_fused:
+            choice._try_base()
+        return choice
+
+    def _try_base(self) -> None:
+        """Let the base itself check its arguments."""
+        base, arguments = self.options.base, base_arguments(self.options.base)
+        for key in self.options.base_options:
+            if key in ("lr", "weight_decay", *_BASE_KEYS.get(base, ())):
+                raise InputError(f"optimizer.base_options.{key}: write optimizer.{key}.")
+            if key not in arguments:
+                hint = suggestion(key, arguments) or f"It has: {', '.join(arguments)}."
+                raise InputError(f"optimizer.base_options.{key}: {base} has no such key. {hint}")
+        if self.options.weight_decay and "weight_decay" not in arguments:
+            raise InputError(f"optimizer.weight_decay: {base} has no weight decay.")
+        model = nn.ParameterList([torch.zeros(1, 1)])
+        self.build(model, [{"params": [*model]}], Schedule(1, 0.1, 0.0, 1))
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether the base is one that a GPU runs fused, and can replay in a CUDA graph."""
+        return self.options.base in USUAL_BASES and not self.options.base_options
 
     @property
     def is_plain(self) -> bool:
         return self.options.name in BASES
 
     def values(self) -> dict[str, Any]:
-        shared = self.options.model_dump(mode="json", exclude=_other_bases_keys(self.options.base))
+        idle = _other_bases_keys(self.options.base)
+        idle |= set() if self.options.base_options else {"base_options"}
+        shared = self.options.model_dump(mode="json", exclude=idle)
         return shared | self.rule.model_dump(mode="json")
 
     def changed(self) -> dict[str, Any]:
@@ -160,23 +190,28 @@ class OptimizerChoice:
         self, model: nn.Module, groups: list[dict[str, Any]], schedule: Schedule
     ) -> RuleOptimizer:
         base, device = self.options.base, groups[0]["params"][0].device
-        settings = self.options.model_dump(include=_BASE_KEYS[base])
+        fused = self.is_fused and device.type == "cuda"
+        settings = self.options.model_dump(include=_BASE_KEYS.get(base, set()))
         if self.options.backbone_lr_scale != 1:
             groups = _backbone_apart(model, groups, schedule.lr, self.options.backbone_lr_scale)
         for group in groups:
             group["initial_lr"] = group.setdefault("lr", schedule.lr)
-            if device.type == "cuda":
+            if fused:
                 # A captured step reads its rate from this tensor.
                 group["lr"] = torch.tensor(group["lr"], device=device)
-        if device.type == "cuda":
+        if fused:
             settings |= {"fused": True} | ({} if base == "sgd" else {"capturable": True})
-        else:
+        elif self.is_fused:
             settings["foreach"] = True
-        settings |= {"lr": schedule.lr, "weight_decay": schedule.weight_decay}
-        optimizer = BASES[base](groups, **settings)
-        if device.type == "cuda" and settings.get("momentum"):
-            optimizer.register_step_pre_hook(_start_all_momenta)
-        return RuleOptimizer(self.rule, model, optimizer)
+        if "weight_decay" in base_arguments(base):
+            settings["weight_decay"] = schedule.weight_decay
+        try:
+            optimizer = BASES[base](groups, lr=schedule.lr, **settings, **self.options.base_options)
+            if fused and settings.get("momentum"):
+                optimizer.register_step_pre_hook(_start_all_momenta)
+            return RuleOptimizer(self.rule, model, optimizer)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"optimizer.base: with {base}, {error}") from None
 
 
 def _start_all_momenta(optimizer: torch.optim.Optimizer, *_: object) -> None:
@@ -202,4 +237,4 @@ def _backbone_apart(
 
 
 def _other_bases_keys(base: str) -> set[str]:
-    return set().union(*_BASE_KEYS.values()) - _BASE_KEYS[base]
+    return set().union(*_BASE_KEYS.values()) - _BASE_KEYS.get(base, set())

@@ -11,13 +11,12 @@ from collections.abc import Callable, Iterable
 from functools import cache, lru_cache
 from pathlib import Path
 
-from ... import _sources
 from ...models.core.base import LEARNERS
 from ...utils.errors import InputError, letters
 from ...utils.files import PROJECT_ROOT, Paths, digest, user_path, user_paths
 
 _PYCIL_MODULES = r"models\.base|convs\.linears|utils\.(inc_net|toolkit|data_manager|factory)"
-_REGISTRATION = re.compile(r"register_(learner|optimizer|dataset|backbone|augmentation)\(")
+_REGISTRATION = re.compile(r"register_(learner|(base_)?optimizer|dataset|backbone|augmentation)\(")
 #: The source of each plugin as it was when it ran.
 loaded_sources: dict[Path, bytes] = {}
 
@@ -62,8 +61,7 @@ def _import(file: str) -> None:
     module = f"flad.{file.removesuffix('.py').replace('/', '.')}"
     if module not in sys.modules:
         path = PROJECT_ROOT / file
-        source = _sources[file] = path.read_bytes()
-        _run(path, source, lambda: importlib.import_module(module))
+        _run(path, path.read_bytes(), lambda: importlib.import_module(module))
 
 
 def load_plugins(paths: Paths) -> None:

@@ -169,7 +169,8 @@ def _pivot(runs: list[Run], studies: list[Study], asked: dict[str, Any]) -> Pivo
     if options.rows and "baseline" in asked and "rows" not in asked:
         # A baseline that is none of the file's rows asks for other rows.
         options, usual = options.model_copy(update={"rows": None}), options.row_axes
-    return lay_out(groups, options, contexts, usual, in_sweep, tuning=select is not None)
+    sliced = any(study.whole for study in studies)
+    return lay_out(groups, options, contexts, usual, in_sweep, select is not None, sliced)
 
 
 def _drawings(studies: list[Study], parts: list[Part]) -> list[Drawing]:
@@ -185,7 +186,7 @@ def _tables(parts: list[Part], quoted: list[Quote]) -> list[Table]:
     for study, pivot in parts:
         tables = result_tables(pivot, [] if study else quoted)
         if study:
-            tables[1:1] = _filled([choice_table(choose(study))])
+            tables[1:1] = _filled([choice_table(choose(study.whole or study))])
         start = f"{study.name}: " if study and parts[1:] else ""
         found += [table._replace(title=start + table.title) for table in tables]
     return found

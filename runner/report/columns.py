@@ -41,14 +41,15 @@ class Column(NamedTuple):
 def phase_total(key: str) -> Reader:
     def total(results: Results) -> float | None:
         parts = [phase.get(key) for phase in results["phases"]]
-        return None if None in parts else sum(parts)
+        return sum(parts) if parts and None not in parts else None
 
     return total
 
 
-def _passes(results: Results) -> float:
+def _passes(results: Results) -> float | None:
     """Count a run's work in gradients, of which a Hessian product is worth two."""
-    return Passes(*(value(key, results) for key in ("backward_passes", "hessian_products"))).cost
+    counts = [value(key, results) for key in ("backward_passes", "hessian_products")]
+    return None if None in counts else Passes(*counts).cost
 
 
 def _processor_seconds(results: Results) -> float | None:
@@ -196,7 +197,7 @@ def hardware(results: Results) -> str:
 
 
 def _all_hardware(results: Results) -> list[dict[str, Any]]:
-    return results.get("all_hardware") or [results["hardware"]]
+    return results.get("all_hardware") or ([results["hardware"]] if "hardware" in results else [])
 
 
 def _hardware_name(found: dict[str, Any]) -> str:

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from ...optimizers import BASES
 from ..config import without
 from ..config.labels import assignments, flatten, is_our_variant, varying
 from .benchmarks import benchmark_names
@@ -45,12 +44,12 @@ def _optimizer_keys(group: Group, alike: list[Group]) -> list[str]:
     """Return the options that the optimizer's name needs beside it."""
     sections = [other.identity["optimizer"] for other in alike]
     keys = [key for key in group.identity["optimizer"] if key in varying(sections)]
-    if "apply_to" not in varying([each for each in sections if each["name"] not in BASES]):
+    if "apply_to" not in varying([g.identity["optimizer"] for g in alike if not g.is_plain]):
         keys = [key for key in keys if key != "apply_to"]
-    if group.rule in BASES:  # A plain optimizer is its own base.
+    if group.is_plain:  # A plain optimizer is its own base.
         keys = [key for key in keys if key != "base"]
     keys += varying([each for each in sections if each["name"] == group.rule])
-    if group.rule not in BASES:
+    if not group.is_plain:
         keys += [axis.removeprefix("optimizer.") for axis in group.labels if "optimizer." in axis]
     if is_our_variant(options := group.config["optimizer"]):
         keys.append("period")

@@ -10,7 +10,6 @@ from typing import Any
 from ...analysis.health import describe_dead
 from ...analysis.metrics import Spread
 from ...models.core.base import LEARNERS
-from ...optimizers import BASES
 from ...utils.data import DATASETS
 from ...utils.files import digest, without_paths
 from ..config import OBSERVER_KEYS, SEED_KEYS, labels, optimizer_choice, without
@@ -42,8 +41,12 @@ class Group:
         self.runs, self.code = runs, code
         self.identity = runs[0].experiment
         self.config = without_paths(runs[0].config)
+        if log := runs[0].log:
+            self.config["optimizer"] = {"name": log.origin, "base": log.origin}
+        self.log = log
         self.learner = self.config["model_name"]
         self.rule = self.config["optimizer"]["name"]
+        self.is_plain = self.rule == self.config["optimizer"]["base"]
         self.labels = without_paths(without(runs[0].labels, *SEED_KEYS, *repeats))
         self.finished = {run.repeat: run.results for run in runs if run.results}
         self.started = any(run.state != "missing" for run in runs)
@@ -58,6 +61,10 @@ class Group:
             self.changed["code"] = code
         #: All dotted keys.
         self.values = flatten(self.config) | self.changed
+        if log:
+            self.values = {
+                k: v for k, v in self.values.items() if k in {*log.stated, *self.changed}
+            }
 
     @cached_property
     def title(self) -> str:
@@ -103,7 +110,7 @@ class Group:
     def caveats(self) -> list[str]:
         found = {
             "STALE": self.stale,
-            f"no {proper('optimizer', self.rule)} step": self.rule not in BASES
+            f"no {proper('optimizer', self.rule)} step": not self.is_plain
             and any(map(never_ruled, self.finished.values())),
             "partly tested": any(self.by_seed("untested_classes").values()),
         }
@@ -115,8 +122,9 @@ class Group:
     def setting(self, figures: Mapping[Repeat, dict[str, Any]]) -> Setting:
         """Describe how the runs were made that have these figures, by their seeds."""
         some, seeds = next(iter(figures.values())), sorted({repeat[0] for repeat in figures})
-        images = some["phases"][0]["images"]
-        return Setting(self.config, self.identity, seeds, some["classes_seen"], images)
+        images = some["phases"][0]["images"] if some["phases"] else None
+        config = self.log.config if self.log else self.config
+        return Setting(config, self.identity, seeds, some["classes_seen"], images)
 
     @property
     def task_sizes(self) -> list[int]:
@@ -154,7 +162,7 @@ class Group:
         skipped = {"model_name", *compared}
         if self.rule != other.rule:
             shared = {f"optimizer.{key}" for key in OptimizerOptions.model_fields} - WHEN_KEYS
-            shared -= {"optimizer.name", *(["optimizer.base"] if self.rule in BASES else [])}
+            shared -= {"optimizer.name", *(["optimizer.base"] if self.is_plain else [])}
             own = {key for key in self.changed | other.changed if key.startswith("optimizer.")}
             skipped = (skipped | own) - shared
         found = {}
@@ -213,4 +221,5 @@ def data_keys() -> set[str]:
 
 
 def machines(groups: Iterable[Group]) -> list[str]:
-    return sorted({columns.hardware(r) for group in groups for r in group.finished.values()})
+    results = (each for group in groups if not group.log for each in group.finished.values())
+    return sorted({*map(columns.hardware, results)})

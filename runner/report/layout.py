@@ -1,12 +1,13 @@
 """From groups to their pivot: the order of the rows, their baselines, and the user's names."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...optimizers import BASES
 from ...utils.errors import InputError, letters
-from ..config.labels import as_text, axis_name, listed_place
+from ...utils.logs import log
+from ..config.labels import as_text, axis_name, in_words, listed_place
 from ..sweep.report_options import ReportOptions
 from .columns import chosen_keys
 from .groups import Group
@@ -23,12 +24,21 @@ def lay_out(
     usual_rows: Sequence[str] = (),
     in_sweep: bool = False,
     tuning: bool = False,
+    sliced: bool = False,
 ) -> Pivot:
-    """Pivot the groups. If all are `in_sweep`, they keep the order of its file."""
+    """Pivot the groups. If all are `in_sweep`, they keep the order of its file.
+
+    If they are `sliced` out of a sweep, its options may name rows that are not among them.
+    """
     results = [each for group in groups for each in group.finished.values()]
     options = options.model_copy(update={"columns": chosen_keys(options.columns, results)})
     baseline = _former_name(options.baseline, options)
-    rows = _rows_with(baseline, possible_rows(groups, contexts, options.row_axes, usual_rows))
+    possible = partial(possible_rows, groups, contexts, options.row_axes, usual_rows)
+    if sliced and baseline is not None and not any(rows.matching(baseline) for rows in possible()):
+        log.warning("baseline: no row of this slice is called %r.", as_text(baseline))
+        baseline = None
+    rows = _rows_with(baseline, possible())
+    rows.sliced = sliced
     if not (in_sweep and rows.table.swept):
         groups = sorted(groups, key=lambda group: _usual_place(group, rows))
     groups = sorted(groups, key=lambda group: group.upper_bound)
@@ -39,12 +49,13 @@ def lay_out(
         list(entries.values()),
         options,
         (rows.table.heading(rows.block_axes), rows.table.heading(rows.axes)),
-        (_prefix(rows.block_axes), _prefix(rows.axes)),
+        (_prefix(rows.block_axes, rows), _prefix(rows.axes, rows)),
         rows.compared,
         {entries[group]: entries[other] for group, other in baselines.items()},
         {entries[group]: entries[other] for group, other in contrasts.items()},
         {name: number for number, name in enumerate(names)},
         tuning,
+        sliced,
     )
 
 
@@ -71,8 +82,9 @@ def _usual_place(group: Group, rows: Rows) -> tuple[Any, ...]:
     )
 
 
-def _prefix(axes: list[str]) -> str:
-    return f"{axis_name(axes[0])}=" if len(axes) == 1 else ""
+def _prefix(axes: list[str], rows: Rows) -> str:
+    is_header = len(axes) == 1 and rows.table.heading(axes) == in_words(axes[0])
+    return f"{axis_name(axes[0])}=" if is_header else ""
 
 
 def _comparisons(groups: list[Group], rows: Rows) -> list[list[Group]]:
@@ -98,10 +110,10 @@ def _baselines(groups: list[Group], rows: Rows, wanted: Any) -> dict[Group, Grou
 
 def _usual_baseline(group: Group, compared: list[Group], rows: Rows, first: str) -> Group:
     """Return a rule's base optimizer where that is a row, and otherwise the first row."""
-    plain = [other for other in compared if other.rule in BASES]
+    plain = [other for other in compared if other.is_plain]
     if plain and any(rows.table.kinds[axis] == Kind.OPTIMIZER for axis in rows.axes):
         base = group.config["optimizer"]["base"]
-        own = [other for other in plain if other.rule == base and group.rule not in BASES]
+        own = [other for other in plain if other.rule == base and not group.is_plain]
         return group.nearest(own) or plain[0]
     return next((other for other in compared if rows.names[other] == first), compared[0])
 
@@ -130,6 +142,8 @@ def _called(word: str, key: str, rows: Rows, *parts: str) -> tuple[str, list[Gro
     for part in parts:
         if found := [group for group, name in getattr(rows, part).items() if _spells(word, name)]:
             return part, found
+    if rows.sliced:
+        return "names", []
     known = (name for part in ("names", *parts) for name in getattr(rows, part).values())
     listed = "; ".join(filter(None, dict.fromkeys(known)))
     raise InputError(f"{key}: nothing is called {word!r}. The names are: {listed}.")

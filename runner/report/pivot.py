@@ -43,6 +43,8 @@ class Pivot:
     numbers: Mapping[str, int] = field(default_factory=dict)
     #: Whether it shows validation scores in place of test scores.
     tuning: bool = False
+    #: Whether `only` has left some of a sweep's rows out.
+    sliced: bool = False
 
     def __iter__(self) -> Iterator[Entry]:
         return iter(self.entries)

@@ -27,6 +27,9 @@ class Rows:
     Rows may stand on different data only if the user has `asked` for these axes.
     """
 
+    #: Whether `only` has left some of a sweep's rows out.
+    sliced = False
+
     def __init__(
         self, table: RunTable, axes: list[str], asked: bool = False, mixed: bool = False
     ) -> None:

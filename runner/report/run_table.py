@@ -11,7 +11,6 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...optimizers import BASES
 from ...utils.files import digest
 from ..config import BACKBONE_KEYS, labels, without
 from ..config.labels import as_text, flatten, in_words, proper, setting_name, varying
@@ -90,11 +89,14 @@ class RunTable:
                 value = group.values[key]
                 self.values[group][key] = AxisValue(value, setting_name(key, value))
 
+    def lines_along(self, axis: str) -> Iterable[list[Group]]:
+        """Return each set of groups that only this axis of the sweep separates."""
+        return partition(self.groups, lambda group: digest(without(group.labels, axis))).values()
+
     def changed_along(self, axis: str) -> set[str]:
-        """Return the keys that differ between groups that only this axis of the sweep separates."""
-        lines = partition(self.groups, lambda group: digest(without(group.labels, axis)))
+        """Return the keys that differ within those sets."""
         changed: set[str] = set()
-        for line in lines.values():
+        for line in self.lines_along(axis):
             # The first group with a label is the latest launch's.
             steps = partition(line, lambda group: digest(group.labels[axis])).values()
             changed.update(varying([step[0].changed for step in steps]))
@@ -126,7 +128,7 @@ class RunTable:
         names = dict.fromkeys(words.get(self.kinds[axis], in_words(axis)) for axis in order)
         return ", ".join(names) if len(names) <= 2 else "Setting"
 
-    def _benchmark(self, group: Group) -> str:
+    def benchmark(self, group: Group) -> str:
         return self._descriptions[group].benchmark
 
     def _rank(self, axis: str, level: AxisValue) -> tuple[bool, bool]:
@@ -189,7 +191,7 @@ class RunTable:
             for key in self._descriptions[group].optimizer_keys:
                 self.add_key(f"optimizer.{key}", [group])
         for same_learner in partition(
-            self.groups, lambda g: (self._benchmark(g), g.learner)
+            self.groups, lambda g: (self.benchmark(g), g.learner)
         ).values():
             for key in varying([group.changed for group in same_learner]):
                 if key.partition(".")[0] not in ("optimizer", *INCIDENTAL):
@@ -198,7 +200,7 @@ class RunTable:
     def _separate_the_rest(self, launched: bool) -> None:
         def twins() -> list[list[Group]]:
             places = partition(
-                self.groups, lambda g: (self._benchmark(g), self.title(g, self.kinds))
+                self.groups, lambda g: (self.benchmark(g), self.title(g, self.kinds))
             )
             return [alike for alike in places.values() if len(alike) > 1]
 
@@ -236,7 +238,7 @@ def _as_written(group: Group) -> dict[str, str]:
 
 def _lacks(group: Group, axis: str) -> bool:
     """Say whether the sweep made this one run for all values of the axis."""
-    return group.labels[axis] == ABSENT or (group.rule in BASES and axis in WHEN_KEYS)
+    return group.labels[axis] == ABSENT or (group.is_plain and axis in WHEN_KEYS)
 
 
 def _is_a_name(group: Group, axis: str) -> bool:

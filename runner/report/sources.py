@@ -1,4 +1,4 @@
-"""What a report reads: folders of runs, files of records, and sweep files."""
+"""What a report reads: folders of runs, files of records, sweep files and PyCIL's logs."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -32,6 +32,8 @@ class Study:
     report: ReportOptions | None = None
     #: Each run's `Cell.context`, by its path.
     contexts: dict[Path, str] = field(default_factory=dict)
+    #: The study that this one is a slice of.
+    whole: "Study | None" = None
 
 
 def is_sweep_file(path: Path) -> bool:
@@ -45,7 +47,8 @@ def read_sources(
 ) -> tuple[list[Run], list[Study]]:
     """Return the runs, and the sweeps that they belong to.
 
-    A sweep file stands for exactly its own runs, and the other sources then only supply results.
+    A sweep file stands for exactly its own runs, and the other sources then only supply results,
+    and the runs in logs.
     `only` has the KEY=VALUE texts that every run must meet.
     """
     paths = own_or_bundled(sources)
@@ -55,7 +58,8 @@ def read_sources(
     if not sweeps:
         return slice_of(runs, studies_in(stores, runs), only)
     studies = [study_of(as_it_was_run(s, runs, data_dir), runs, data_dir) for s in sweeps]
-    return slice_of([run for study in studies for run in study.runs], studies, only)
+    logged = [run for run in runs if run.log]
+    return slice_of([run for study in studies for run in study.runs] + logged, studies, only)
 
 
 def slice_of(
@@ -65,7 +69,9 @@ def slice_of(
         return runs, studies
     runs = meeting(only, runs, [RunSettings(run.config, run.labels) for run in runs])
     kept = set(map(id, runs))
-    studies = [replace(s, runs=[run for run in s.runs if id(run) in kept]) for s in studies]
+    studies = [
+        replace(s, runs=[run for run in s.runs if id(run) in kept], whole=s) for s in studies
+    ]
     return runs, [study for study in studies if study.runs]
 
 
@@ -108,10 +114,12 @@ def studies_in(folders: Iterable[Path], runs: list[Run]) -> list[Study]:
             continue  # Finding the runs has already told the user.
         contexts = {folder / cell["folder"]: cell.get("context", "") for cell in manifest["cells"]}
         select, plot, report = manifest["select"], manifest["plot"], manifest.get("report")
+        own = (run for path in contexts for run in by_path.get(path, []))
         studies.append(
             Study(
                 folder.name,
-                [run for path in contexts for run in by_path.get(path, [])],
+                # An earlier launch, without `select`, may have had no validation images.
+                [run for run in own if not select or run.config.get("val_fraction")],
                 select and parse(Selection, select),
                 plot and parse(Plot, plot),
                 parse(ReportOptions, report) if report else None,

@@ -1,16 +1,14 @@
 """The rows of a report's two CSV files."""
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...analysis.health import describe_dead
 from ...analysis.metrics import Spread
-from ...optimizers import BASES
 from ..config.labels import listed_place
 from . import statistics
 from .cells import OtherKeys
-from .columns import FIGURES, FLATNESS, SIZES, hardware, phase_total
+from .columns import CLOCKS, COUNTS, FIGURES, FLATNESS, SIZES, hardware, phase_total
 from .descriptions import Description, descriptions
 from .groups import Group, machines
 from .pivot import Entry, Pivot
@@ -20,10 +18,8 @@ from .statistics import partition
 _WORK = ("seconds", "backward_passes", "hessian_products")
 _MORE = ("task_aware_acc", "anytime_auc", "backward_transfer", "forward_transfer", *SIZES)
 _LATER = ("peak_memory_bytes", "base_acc", "novel_acc", "harmonic_acc")
-_FROM_TEST_IMAGES = re.compile(
-    r"^(?!val_|.*_difference|.*_seeds_needed).*"
-    r"(aaa|acc|top[15]|forgetting|transfer|anytime|stability|domains)"
-)
+#: What is known not to come from test images. A tuning sweep shows nothing else.
+_WITHOUT_TEST_IMAGES = {*COUNTS, *CLOCKS, *FLATNESS, "steps", "kept_images"}
 _NO_METRICS = (
     "format_version",
     "seed",
@@ -61,11 +57,11 @@ def _gap(name: str, gap: Spread | None) -> dict[str, float | None]:
     return {name: _mean(gap), f"{name}_low": low, f"{name}_high": high}
 
 
-def _spreads(group: Group, *figures: str) -> dict[str, float | None]:
+def _spreads(pivot: Pivot, group: Group, *keys: str) -> dict[str, float | None]:
     row: dict[str, float | None] = {}
-    for figure in figures:
-        spread = group.spread(figure)
-        row |= {figure: _mean(spread), f"{figure}_std": spread.deviation if spread else None}
+    for key in keys:
+        spread = group.mean(key) if _is_shown(pivot, key) else None
+        row |= {key: _mean(spread), f"{key}_std": spread.deviation if spread else None}
     return row
 
 
@@ -79,24 +75,23 @@ def numbers(pivots: Sequence[Pivot]) -> list[dict[str, Any]]:
         group, base = entry.group, bases.get(entry.group)
         row = _names(described[group])
         row |= {"n": len(group.finished), "gaps": group.gaps, "stale": group.stale}
-        row |= _spreads(group, "aaa", "acc", "nme_acc", "forgetting")
+        row |= _spreads(pivot, group, "aaa", "acc", "nme_acc", "forgetting")
         for figure in FIGURES:
-            row |= _gap(f"{figure}_gain", group.difference(base, figure) if base else None)
+            gain = group.difference(base, figure) if base and not pivot.tuning else None
+            row |= _gap(f"{figure}_gain", gain)
             row[f"published_{figure}"] = getattr(table1_cell(group), figure, None)
         row |= {key: _mean(group.spread(key)) for key in _WORK}
         row |= {"folder": group.runs[0].path.parent.name, "dead": group.dead}
         row["gain_dead"] = group.dead + base.dead if base else None
         row["gain_also_differs_in"] = str(OtherKeys(group.unlike(base))) if base else ""
-        row |= _spreads(group, "val_aaa", "val_acc") | _from_baseline(pivot, entry)
+        row |= _spreads(pivot, group, "val_aaa", "val_acc") | _from_baseline(pivot, entry)
         row |= {key: _mean(group.spread(key)) for key in ("passes", "processor_seconds")}
         row["hardware"] = " and ".join(machines([group]))
-        for key in dict.fromkeys([*_MORE, *chosen, *_LATER]):
-            spread = group.mean(key)
-            row.setdefault(key, _mean(spread))
-            row.setdefault(f"{key}_std", spread and spread.deviation)
+        further = _spreads(pivot, group, *_MORE, *chosen, *_LATER)
+        row |= {key: value for key, value in further.items() if key not in row}
         if pivots[-1].options.published:
             row |= _published(published, entry, pivots[-1].options.columns)
-        rows.append({key: value if _is_shown(pivot, key) else None for key, value in row.items()})
+        rows.append(row)
     return rows
 
 
@@ -104,7 +99,7 @@ def _under_base_optimizer(described: dict[Group, Description]) -> dict[Group, Gr
     """Pair each group under a rule with the one under its base alone that differs least from it."""
     pairs = {}
     for alike in partition(described, lambda g: (described[g].benchmark, g.learner)).values():
-        for group in (group for group in alike if group.rule not in BASES):
+        for group in (group for group in alike if not group.is_plain):
             plain = [other for other in alike if other.rule == group.config["optimizer"]["base"]]
             same = [
                 other for other in plain if described[other].variant == described[group].variant
@@ -130,9 +125,8 @@ def _published(published: PublishedFigures, entry: Entry, keys: list[str]) -> di
     return row | {"published_source": "; ".join(sources)}
 
 
-def _is_shown(pivot: Pivot, key: str) -> bool:
-    """A tuning sweep shows nothing that was measured on test images."""
-    return not (pivot.tuning and _FROM_TEST_IMAGES.search(key))
+def _is_shown(pivot: Pivot, metric: str) -> bool:
+    return not pivot.tuning or metric.startswith("val_") or metric in _WITHOUT_TEST_IMAGES
 
 
 def _from_baseline(pivot: Pivot, entry: Entry) -> dict[str, Any]:
@@ -165,7 +159,7 @@ def long_form(pivots: Sequence[Pivot]) -> list[dict[str, Any]]:
                 "class_order": "".join(run.repeat[2:]),
             }
             for task, metric, value in _metrics(results) if results else [(None, "", None)]:
-                if _is_shown(pivot, metric):
+                if not results or _is_shown(pivot, metric):
                     classes = (
                         results["classes_seen"][task] if results and task is not None else None
                     )

@@ -71,6 +71,10 @@ class RunFolder:
     def finished(self) -> bool:
         return (self.path / "results.json").exists()
 
+    @property
+    def has_progress(self) -> bool:
+        return self.finished or any(self.path.glob("checkpoints/*.pt"))
+
     def read(self, name: str) -> dict[str, Any]:
         """Read run.json or results.json."""
         content = read_stored_json(self.path / name, _START_OVER if name == "run.json" else _REPAIR)
@@ -181,7 +185,7 @@ class RunFolder:
             log.info("Starting afresh. The earlier run is kept in %s", kept)
 
     def create(self, config: Config, data: ScenarioData) -> None:
-        if self.finished or any(self.path.glob("checkpoints/*.pt")):
+        if self.has_progress:
             raise InputError(f"{self.path} has lost its run.json. Use --fresh to start over.")
         write_json(self.path / "config.json", config.values())
         for number, path in enumerate(map(Path, config.machine.plugins)):

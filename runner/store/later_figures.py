@@ -19,6 +19,8 @@ def with_later_figures(config: Mapping[str, Any], results: Results) -> Results:
     new_classes = [total - known for known, total in pairwise([0, *results["classes_seen"]])]
     if "base_top1" in results or "domain_names" in results or not any(new_classes[1:]):
         return results
+    if config.get("continues"):  # Its later tasks may have images of base classes.
+        return results
     # Most test sets have as many images of each class. For the others, this finds no novel_top1.
     found = base_and_novel(results["accuracy_matrix"], results["top1"], new_classes)
     if config.get("shots"):

@@ -45,6 +45,8 @@ class Progress:
     tasks: list[dict[str, Any]] = field(default_factory=list)
     #: What each observer has recorded, under its name.
     observed: dict[str, list[Any]] = field(default_factory=dict)
+    #: What a persistent rule had stored when the last phase ended, under the rule's name.
+    rule_states: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def position(self) -> tuple[int, int, int]:

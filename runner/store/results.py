@@ -58,7 +58,9 @@ def summarise(config: Config, data: ScenarioData, progress: Progress) -> dict[st
 def _class_groups(config: Config, data: ScenarioData, by_task: dict[str, Any]) -> dict[str, Any]:
     tasks = data.layout.tasks
     tested = [int((data.test.tasks == task.index).sum()) for task in tasks]
-    found = base_and_novel(by_task["accuracy_matrix"], by_task["top1"], tested)
+    found = {}
+    if not any(task.revisited for task in tasks):  # Such a task has base classes too.
+        found = base_and_novel(by_task["accuracy_matrix"], by_task["top1"], tested)
     # An extension has only the exemplars of the earlier classes.
     if not config.machine.continues and not config.split.shots and "class_accuracy" in by_task:
         images = np.bincount(data.train.labels, minlength=tasks[-1].total)

@@ -1,4 +1,4 @@
-"""Finding runs in folders and records, from JSON alone: no plugin of theirs is run."""
+"""Finding runs in folders, records and logs, from their text alone: no plugin of theirs is run."""
 
 import json
 from contextlib import suppress
@@ -14,6 +14,8 @@ from ...utils.logs import log, warn_of_input
 from ...utils.options import parse
 from .code.version import CodeVersion, describe_changes
 from .folder import DATA_CHANGED, SUPERSEDED, RunFolder
+from .log_files import LoggedRun, is_log, read_log
+from .logged_runs import Log, interpreted
 from .manifest import listed_cells
 from .migrate import CLASS_ORDER, measured_in_class_order, wrong_figures
 from .records import (
@@ -52,6 +54,8 @@ class Run:
     source: Path | None = None
     #: Its images through the backbone, if a sweep has been started for it.
     work: float | None = None
+    #: Set if the run is another toolbox's, and known from its log.
+    log: Log | None = None
 
     @property
     def seeds(self) -> tuple[int, int]:
@@ -78,6 +82,8 @@ class Run:
         """Return the results, or else what was measured in the tasks that are finished."""
         if self.record:
             return figures_of(self.record)
+        if self.log:
+            return self.log.figures if self.tasks_done else None
         begun = self.state != "damaged" and (folder := RunFolder(self.path)).started
         return self.results or (folder.figures() if begun else None)
 
@@ -93,17 +99,18 @@ def _as_compared(identity: dict[str, Any]) -> dict[str, Any]:
 
 
 def find_runs(sources: Paths, data_dir: Path | None = None) -> list[Run]:
-    """Return the runs in any mix of folders and files of records. A record fills a sweep's gap."""
+    """Return the runs in any mix of folders, records and logs. A record fills a sweep's gap."""
     paths = list(dict.fromkeys(path.resolve() for path in own_or_bundled(sources)))
     runs: list[Run] = []
     for path in paths:
         if not path.exists():
             raise InputError(f"There are no runs in {path}: it does not exist.")
         runs += _runs_in(path, data_dir) if path.is_dir() else []
+    logs = _logs_in(paths)
     places: dict[str, list[int]] = {}
     for index, run in enumerate(runs):
         places.setdefault(run.name, []).append(index)
-    for run in recorded_runs(paths):
+    for run in recorded_runs([path for path in paths if path not in logs]):
         copies = [i for i in places.get(run.name, ()) if runs[i].data in (None, run.data)]
         alike = [i for i in copies if not disagree(run.results, runs[i].results)]
         for index in alike:
@@ -112,9 +119,36 @@ def find_runs(sources: Paths, data_dir: Path | None = None) -> list[Run]:
         if not alike:
             places.setdefault(run.name, []).append(len(runs))
             runs.append(_in_place_of(runs[copies[0]], run) if copies else run)
+    for file in logs:  # Of two runs with like settings, the later one counts.
+        runs += [_logged(file, run, data_dir or Path("data")) for run in reversed(read_log(file))]
     if not runs:
         raise InputError(f"There are no runs in {', '.join(map(str, paths))}.")
     return runs
+
+
+def _logs_in(paths: list[Path]) -> list[Path]:
+    files = (sorted(path.rglob("*.log")) if path.is_dir() else [path] for path in paths)
+    found = dict.fromkeys(file for some in files for file in some)
+    others = (file for file in found if file.is_file() and not file.with_name("run.json").exists())
+    return list(filter(is_log, others))
+
+
+def _logged(file: Path, logged: LoggedRun, data_dir: Path) -> Run:
+    try:
+        found = interpreted(logged, data_dir)
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
+    figures, path = found.figures, file / f"seed-{found.config['seed']}"
+    run = Run(path, found.identity, found.config, len(figures["classes_seen"]))
+    run.log, run.source, run.tasks_done = found, file, len(figures.get("top1", ()))
+    if logged.problem:
+        run.state, run.detail, run.tasks_done = "damaged", logged.problem, 0
+    elif found.finished:
+        run.state, run.results = "finished", figures
+    else:
+        known = run.tasks if run.tasks > run.tasks_done else "an unknown number of"
+        run.state, run.detail = "unfinished", f"{run.tasks_done} of {known} tasks"
+    return run
 
 
 def _in_place_of(known: Run, run: Run) -> Run:
@@ -171,7 +205,9 @@ def _recorded(file: Path, record: Record) -> Run:
 
 def save_runs(runs: list[Run], file: str | Path, overwrite: bool = False) -> int:
     """Add the runs that have finished a task to a file of records, and return its new length."""
-    begun = (run for run in runs if run.tasks_done)
+    if any(run.log for run in runs):
+        log.warning("The runs from logs get no records. Keep those logs.")
+    begun = (run for run in runs if run.tasks_done and not run.log)
     records = [run.record or record_of(RunFolder(run.path), run.labels) for run in begun]
     return save_records(user_path(file), records, overwrite)
 

@@ -87,7 +87,7 @@ class RunContext:
     def notify(
         self, event: Callable[[Observer], None], observers: Sequence[Observer] | None = None
     ) -> None:
-        with undisturbed(self.view.learner):
+        with undisturbed(self.view.learner), self.memory.paused():
             for observer in self.observers if observers is None else observers:
                 event(observer)
 

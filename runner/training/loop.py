@@ -28,7 +28,10 @@ Record = dict[str, Any]
 
 @dataclass(frozen=True)
 class ReadyPhase:
-    """A phase whose images are chosen. `train` takes it to its end, and returns its record."""
+    """A phase whose images are chosen. `train` takes it to its end, and returns its record.
+
+    For a phase with steps, that is `PhaseTrainer.train`.
+    """
 
     train: Callable[[], Record]
     rows: Tensor

@@ -40,7 +40,7 @@ class PhaseTrainer:
         phase = self._phase
         compiled = should_compile(run.config.settings.compile, phase.model, pixels, run.device)
         eager = self._make_step(compiled)
-        graphed = run.device.type == "cuda" and run.config.machine.cuda_graph
+        graphed = run.device.type == "cuda" and run.config.machine.cuda_graph and choice.is_fused
         step, batches = GraphedStep(eager) if graphed else eager, loader.steps(self._current.step)
         try:
             with training(phase.parameters()), tuned_for_shapes(not phase.varying_shapes):
@@ -54,6 +54,8 @@ class PhaseTrainer:
             raise InputError(f"Phase {plan.name} has no Hessian: {error}.") from None
         run.learner.zero_grad(set_to_none=True)
         run.learners.sync()
+        if choice.rule.persistent:
+            self._keep_rule_state()
         tally = self._optimizer.tally
         return plan.record(self._current) | {
             "optimizer": choice.options.name if plan.sharp_steps else choice.options.base,
@@ -76,13 +78,24 @@ class PhaseTrainer:
             if process_group().world_size > 1
             else None
         )
+        optimizer.task = plan.task
+        if state := run.progress.rule_states.get(choice.options.name):
+            optimizer.load_rule_state(state, run.learner)
         if current.optimizer:
             passes = plan.passes_before(current.step, choice.rule.passes)
             stored = migrate.optimizer(current.optimizer, plan.sharp_before(current.step), passes)
-            # The new groups suit this device; the stored ones may not.
-            groups = optimizer.state_dict()["param_groups"]
-            optimizer.load_state_dict(stored | {"param_groups": groups})
+            if choice.is_fused:  # The new groups suit this device; the stored ones may not.
+                stored["param_groups"] = optimizer.state_dict()["param_groups"]
+            optimizer.load_state_dict(stored)
         return optimizer
+
+    def _keep_rule_state(self) -> None:
+        """A parameter that this phase did not train keeps its part of each vector."""
+        states, name = self._run.progress.rule_states, self._run.config.optimizer.options.name
+        state = self._optimizer.rule_state(self._run.learner)
+        for key, parts in states.get(name, {}).get("vectors", {}).items():
+            state["vectors"][key] = parts | state["vectors"].get(key, {})
+        states[name] = state
 
     def _make_step(self, compiled: bool) -> Step:
         loader, current, config = self._loader, self._current, self._run.config
@@ -132,7 +145,8 @@ class PhaseTrainer:
                 self._follow_schedule(self._loader.epoch_at(current.step))
             self._optimizer.sharp, raw = current.step in sharp, next(batches)
             run.seed("step", current.step)
-            total.add_(step(raw), alpha=(images := whole_size(raw)))
+            loss, images = step(raw), whole_size(raw)
+            total.add_(loss, alpha=images)
             for name, term in step.terms.items():
                 if name not in terms:
                     terms[name] = torch.zeros_like(total)

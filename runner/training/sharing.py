@@ -37,7 +37,8 @@ def phase_keys(config: Config, plan: list[PlannedPhase]) -> list[str]:
     settings, optimizer, keys = config.settings, config.optimizer, []
     tracked = settings.track_flatness and settings.track_flatness.every
     watched = settings.eval_every or settings.step_eval or settings.snapshot_every or tracked
-    if watched or settings.single_pass or optimizer.options.average_decay is not None:
+    more_state = optimizer.options.average_decay is not None or optimizer.rule.persistent
+    if watched or settings.single_pass or more_state:
         return []
     experiment = without(config.identity(), "optimizer", "prefix")
     any_learner = without(experiment, "model_name", "recipe", *type(config.options).model_fields)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..groups import Group
-from ..pivot import Pivot
+from ..pivot import Entry, Pivot
 from . import drawing
 from .drawing import Drawing, marks_note
 
@@ -26,11 +26,15 @@ def mean_matrix(group: Group) -> np.ndarray:
 
 
 def matrix_drawings(pivot: Pivot) -> Iterator[Drawing]:
-    for benchmark, part in pivot.by_benchmark().items():
+    for benchmark, part in pivot.where(_has_matrices).by_benchmark().items():
         if not pivot.tuning and part.groups[0].runs[0].tasks > 1:
             yield Drawing(
                 f"{benchmark}: accuracy matrix", partial(_heat_maps, part), marks_note(part)
             )
+
+
+def _has_matrices(entry: Entry) -> bool:
+    return all("accuracy_matrix" in results for results in entry.group.finished.values())
 
 
 def _heat_maps(pivot: Pivot) -> Any:

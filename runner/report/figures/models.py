@@ -69,7 +69,7 @@ def model_drawings(
 
 
 def _with_folders(entry: Entry) -> dict[Any, Run]:
-    return {run.repeat: run for run in entry.group.runs if run.results and not run.record}
+    return {run.repeat: run for run in entry.group.runs if run.results and not run.source}
 
 
 def _runs_of_one_seed(pivot: Pivot) -> tuple[dict[Entry, Run], str]:

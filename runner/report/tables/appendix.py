@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ....analysis.health import describe_dead
-from ....utils.files import without_paths
+from ....utils.files import digest, without_paths
 from ...config.labels import assignments, flatten
 from ...store.runs import Run
 from ..cells import Cell, Table
@@ -29,7 +29,7 @@ def problem_table(runs: list[Run], folder: Path) -> Table:
 
 def settings_table(groups: list[Group]) -> Table:
     rows: dict[Any, list[Cell]] = {
-        (group.runs[0].path.parent.name, group.data, group.code): [
+        (digest(group.identity), group.data, group.code): [
             group.runs[0].path.parent.name,
             ", ".join(str(run.seeds[0]) for run in group.runs if run.results),
             assignments(flat, flat),

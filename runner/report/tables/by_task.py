@@ -30,13 +30,12 @@ def task_table(benchmark: str, pivot: Pivot) -> Table | None:
         for key in ("aaa", *(_FEW_SHOT if few_shot else ())):
             means[pivot.column(key)] = partial(Group.mean, column=pivot.shown(key))
         compared = [other.group for other in pivot.compared_with(entry)]
-        cells: Row = {
-            column.header: Mean(
-                column, mean(entry.group), rank=rank_among(entry.group, compared, column, mean)
-            )
-            for column, mean in means.items()
-        }
-        return cells | {"Seeds": str(len(entry.group.finished))}
+        cells, seeds = Row(), len(entry.group.finished)
+        for column, mean in means.items():
+            spread, rank = mean(entry.group), rank_among(entry.group, compared, column, mean)
+            fewer = spread is not None and spread.n < seeds
+            cells[column.header] = Mean(column, spread, shows_count=fewer, rank=rank)
+        return cells | {"Seeds": str(seeds)}
 
     note = "Mean top-1 accuracy on all classes so far, in percent. Tasks count from 1."
     if few_shot:

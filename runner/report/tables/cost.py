@@ -22,7 +22,9 @@ def _row(
     return row
 
 
-def cost_table(benchmark: str, pivot: Pivot) -> Table:
+def cost_table(benchmark: str, pivot: Pivot) -> Table | None:
+    if not (pivot := pivot.where(lambda entry: not entry.group.log)):
+        return None
     columns: dict[str, tuple[Column, Figure]] = {
         COLUMNS[key].header: (COLUMNS[key], key)
         for key in ("backward_passes", "hessian_products", "passes")
@@ -43,7 +45,8 @@ def cost_table(benchmark: str, pivot: Pivot) -> Table:
         f"Means per run. {_RATIOS} Passes are counted, with a Hessian product as two gradients. "
         f"{origin} Training time is time on the clock, which other jobs lengthen more than the "
         "processor's own. A shared phase counts in every run that uses it. Peak memory is that of "
-        "the tensors on a GPU, or else of the whole process."
+        "the tensors on a GPU, or else of the whole process. Times and memory leave out herding, "
+        "tests and measurements."
     )
     rows = [(entry, _row(pivot, entry, columns, relative)) for entry in pivot]
     table = entry_table(f"{benchmark}: cost", pivot, rows, note, order=columns)
@@ -58,5 +61,5 @@ def size_table(benchmark: str, pivot: Pivot) -> Table:
         "Means per run, after the last task. Trainable parameters are the most in any task, and "
         "the operations of a prediction are for one image."
     )
-    rows = [(entry, _row(pivot, entry, columns, set())) for entry in pivot]
+    rows = [(entry, _row(pivot, entry, columns, set())) for entry in pivot if not entry.group.log]
     return entry_table(f"{benchmark}: size", pivot, rows, note, order=columns)

@@ -6,7 +6,7 @@ from typing import Any
 from ....convs import BACKBONES
 from ....convs.pretrained import PREFIX
 from ....models.core.base import LEARNERS
-from ....optimizers import RULES
+from ....optimizers import BASES, RULES
 from ....utils.data import AUGMENTATIONS, DATASETS
 from ....utils.registry import is_built_in
 from ...config.plugins import load_learner
@@ -36,6 +36,9 @@ def chosen(values: Mapping[str, Any], learner: bool = True, rule: bool = True) -
             BACKBONES,
         ),
     ]
+    base = values["optimizer"]["base"]
+    if base in BASES and not BASES[base].__module__.startswith("torch."):
+        names.append((base, BASES))
     if isinstance(listed := values.get("augmentations"), list):  # It may be a plugin's own key.
         names += [(name, AUGMENTATIONS) for name in map(str, listed) if name in AUGMENTATIONS]
     found: dict[str, list[Any]] = {}

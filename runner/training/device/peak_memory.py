@@ -1,6 +1,8 @@
 """The most memory that a phase of training takes."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import psutil
 import torch
@@ -21,18 +23,26 @@ class PeakMemory:
             # The system's own peak is that of the process's whole life, with its earlier runs.
             threading.Thread(target=self._watch, daemon=True).start()
 
-    def restart(self) -> None:
+    def restart(self, earlier: int = 0) -> None:
         if self._gpu:
             torch.cuda.reset_peak_memory_stats(self._gpu)
         else:
             release_freed_memory()
         with self._lock:
-            self._most = 0
+            self._most = earlier
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leave out what the block takes, such as a measurement's Hessian products."""
+        before = self.bytes
+        yield
+        if self.bytes > before:
+            self.restart(before)
 
     @property
     def bytes(self) -> int:
         if self._gpu:
-            return torch.cuda.max_memory_allocated(self._gpu)
+            return max(self._most, torch.cuda.max_memory_allocated(self._gpu))
         return max(self._most, self._process.memory_info().rss)
 
     def close(self) -> None:
