@@ -63,11 +63,15 @@ def comparison_report(runs: list[Run], rows: Sequence[Published]) -> ComparisonR
     by_group = {group: compare_group(group, rows, names[group]) for group in groups}
     comparisons = [comparison for found in by_group.values() for comparison in found]
     pairs = list(pairs_with_logs(names))
+    paired = {group for pair in pairs for group in pair.groups}
+    # Who checks a port need not read why it is like no published run.
+    shown = [each for each in comparisons if not (each.group in paired and each.match.departures)]
+    unmatched = {g: names[g] for g in groups if not by_group[g] and g not in paired}
     tables = [
         *map(pair_table, pairs),
-        verdict_table(comparisons),
+        verdict_table(shown),
         *curve_tables(comparisons),
         *table1_tables(comparisons),
-        unmatched_table({group: names[group] for group in groups if not by_group[group]}),
+        unmatched_table(unmatched),
     ]
     return ComparisonReport(comparisons, [table for table in tables if table.rows], pairs=pairs)

@@ -19,6 +19,7 @@ Figures = dict[Any, dict[str, Any]]
 
 class Pair(NamedTuple):
     title: str
+    groups: tuple[Group, Group]
     classes: list[int]
     #: For each classifier that both have, our mean curve and the log's.
     curves: dict[str, tuple[list[float], list[float]]]
@@ -44,7 +45,7 @@ def pairs_with_logs(names: Mapping[Group, str]) -> Iterator[Pair]:
             }
             classes = next(iter(own.values()))["classes_seen"]
             note = sentences(*_remarks(own, logged), *_differences(group, log))
-            yield Pair(f"{names[group]} beside {names[log]}", classes, curves, note)
+            yield Pair(f"{names[group]} beside {names[log]}", (group, log), classes, curves, note)
 
 
 def _same_tasks(group: Group, log: Group) -> bool:
@@ -110,6 +111,7 @@ def _figure(pair: Pair) -> Any:
             classes, look = pair.classes[: len(curve)], style(number, dashes=dashes)
             panel.plot(classes, curve[: len(classes)], label=f"{title}, {side}", **look)
     panel.set(xlabel="Classes", ylabel="Top-1 accuracy (%)")
+    panel.locator_params("x", integer=True)
     panel.set_title(wrapped(pair.title, 44))
     panel.legend(fontsize=6)
     return figure

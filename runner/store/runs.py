@@ -127,7 +127,7 @@ def find_runs(sources: Paths, data_dir: Path | None = None) -> list[Run]:
 
 
 def _logs_in(paths: list[Path]) -> list[Path]:
-    files = (sorted(path.rglob("*.log")) if path.is_dir() else [path] for path in paths)
+    files = (sorted(path.rglob("*.[lL][oO][gG]")) if path.is_dir() else [path] for path in paths)
     found = dict.fromkeys(file for some in files for file in some)
     others = (file for file in found if file.is_file() and not file.with_name("run.json").exists())
     return list(filter(is_log, others))
