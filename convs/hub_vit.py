@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..utils.errors import InputError
+from ..utils.errors import InputError, first_line
 from ..utils.extras import import_extra
 from ..utils.files import read_json
 from .weight_files import read_file
@@ -123,14 +123,13 @@ def _file(weights: Weights, name: str) -> Path | None:
     hub = import_extra("huggingface_hub", "timm")
     try:
         return Path(hub.hf_hub_download(weights.source, name))
-    except (OSError, ValueError) as error:
+    except Exception as error:  # The hub passes on the errors of whichever HTTP library it uses.
         absent = isinstance(error, hub.errors.EntryNotFoundError)
         if absent and not isinstance(error, hub.errors.LocalEntryNotFoundError):
             return None
         if absent and hub.try_to_load_from_cache(weights.source, name) is not None:
             return None  # The cache knows that the repository has no such file.
-        reason = str(error).partition("\n")[0]
         raise InputError(
             f"pretrained: {weights.source} is no file or folder, and its {name} could not be "
-            f"fetched from the Hugging Face hub: {reason}"
+            f"fetched from the Hugging Face hub: {first_line(error)}."
         ) from None

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..utils.errors import InputError
+from ..utils.errors import InputError, first_line
 from ..utils.extras import import_extra
 from ..utils.logs import tell_of_input
 from . import hub_vit
@@ -144,9 +144,11 @@ def _create(name: str, pretrained: bool, size: int | None) -> Any:
     timm, overlay = import_extra("timm", "timm"), _input_size(size)
     try:
         return timm.create_model(name, pretrained, pretrained_cfg_overlay=overlay, num_classes=0)
-    except (RuntimeError, OSError, AssertionError) as error:
-        hint = " If you have its weights, set pretrained to their file." if pretrained else ""
-        raise InputError(f"timm could not load {name!r}: {error}{hint}") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # The hub passes on the errors of whichever HTTP library it uses.
+        hint = " Try again, or set pretrained to a file of its weights." if pretrained else ""
+        raise InputError(f"timm could not load {name!r}: {first_line(error)}.{hint}") from error
 
 
 class TimmBackbone(Backbone):

@@ -12,6 +12,7 @@ from .coda_prompt import CodaSchedule
 from .core.pretrained import PretrainedLearner, TaskHeads
 from .parts.exact import exact_product
 from .parts.low_rank import LowRankViT
+from .parts.reference_keys import without_keys
 from .parts.subspace import extended, leading_directions
 from .parts.two_cosines import TwoCosines
 
@@ -36,9 +37,24 @@ class InfLoRA(PretrainedLearner):
     optimizer_defaults = {"base": "adam"}
     trial_keys = PretrainedLearner.trial_keys | {"rank": 2, "init_epoch": 200, "epochs": 200}
     cflat_phases = ("initial", "main")
+    reference_key = "net_type"
 
     #: Each block's Q.
     bases: list[Tensor]
+
+    @classmethod
+    def translate_reference(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if cls.reference_key not in values:
+            return values
+        unread = "EPSILON", "init_lr_decay", "lrate_decay", "total_sessions", "data_path"
+        fixed = {"net_type": "sip", "optim": "adam", "embd_dim": 768, "num_heads": 12}
+        values = without_keys(values, *unread, fixed=fixed)
+        section = dict(values.pop("optimizer", {}))  # Here, lamb is not C-Flat's.
+        shares = {"first_share": section.pop("lamb", 0.95), "last_share": values.pop("lame", 1.0)}
+        implied = {"preprocessing": "coda_prompt", "timm_normalize": False, "precision": "fp32"}
+        implied |= {"timm_resize": "bilinear"} | ({"optimizer": section} if section else {})
+        enlarged = {"dataset": "cifar224"} if values.get("dataset") == "cifar100" else {}
+        return implied | shares | values | enlarged
 
     @property
     def adapted(self) -> LowRankViT:

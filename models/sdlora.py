@@ -10,6 +10,12 @@ from ..convs.vit import TokenViT
 from . import Batch, Network, StandardOptions, new_class_cross_entropy, register_learner
 from .core.pretrained import PretrainedLearner
 from .parts.low_rank import LowRankViT
+from .parts.reference_keys import without_keys
+
+_SCHEDULES = (
+    ("init_epoch", "init_milestones", "init_lr_decay"),
+    ("epochs", "milestones", "lrate_decay"),
+)
 
 
 class Decoupled(LowRankViT):
@@ -46,6 +52,20 @@ class SDLoRA(PretrainedLearner):
     default_backbone = "timm:vit_base_patch16_224.augreg2_in21k_ft_in1k"
     trial_keys = PretrainedLearner.trial_keys | {"rank": 2, "init_epoch": 200, "epochs": 200}
     cflat_phases = ("initial", "main")
+
+    @classmethod
+    def translate_reference(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Its authors' code always runs SGD without decay, whatever their files say."""
+        if "filepath" not in values:
+            return values
+        unread = "filepath", "optimizer", "scheduler", "min_lr", "tuned_epoch"
+        values = without_keys(values, *unread, "init_weight_decay", "weight_decay")
+        for epochs, drops, decay in _SCHEDULES:
+            # Their files have a factor of 0 for drops that never come.
+            if all(drop >= values.get(epochs, 0) for drop in values.get(drops, ())):
+                values = {key: value for key, value in values.items() if key not in (drops, decay)}
+        bare = values.get("backbone_type") == "vit_base_patch16_224"
+        return values | ({"convnet_type": cls.default_backbone} if bare else {})
 
     def before_task(self) -> None:
         if self.task.index == 0:

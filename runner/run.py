@@ -9,6 +9,7 @@ from typing import Any
 from ..analysis.metrics import classifier_note
 from ..utils.data.scenario import ScenarioData
 from ..utils.distributed import process_group
+from ..utils.errors import InputError
 from ..utils.extras import import_extra
 from ..utils.files import Paths, digest, user_path
 from ..utils.logs import log, to_console, to_file
@@ -21,6 +22,7 @@ from .store.warning_file import collected_warnings
 from .training.distributed.batch_split import for_processes
 from .training.distributed.launch import init_process_group
 from .training.distributed.sync import require_same_on_all_ranks
+from .training.observers.loggers import require_login
 from .training.plan import PlannedPhase, plan_run, plan_warnings
 from .training.preflight import preflight
 from .training.run_data import load_data
@@ -49,7 +51,8 @@ def run(
     """Run, resume or read a config, given as a file or as keys and values.
 
     Returns the content of results.json with the run's `folder` added: one dict, or a list of them
-    if the config has several seeds. A `dry_run` returns its `config`, `phases` and `folders`.
+    if the config has several seeds. A `dry_run` returns its `config`, `phases` and `folders`, and
+    as `data_error` why the run would find no data.
     """
     flags: list[tuple[str, Any]] = [("cflat", True)] if cflat else []
     flags += [(key, value) for key, value in (("rho", rho), ("lamb", lamb)) if value is not None]
@@ -69,7 +72,12 @@ def _planned(config: Config, launch: Launch) -> dict[str, Any]:
     for warning in plan_warnings(config, plan):
         log.warning(warning)
     folders = [launch.output / folder_name(config.for_seed(seed)) for seed in config.seeds]
-    return {"config": config.values(), "phases": plan, "folders": folders}
+    planned = {"config": config.values(), "phases": plan, "folders": folders, "data_error": None}
+    try:
+        config.dataset.require_data(launch.data_dir)
+    except InputError as error:
+        planned["data_error"] = str(error)
+    return planned
 
 
 def run_seeds(config: Config, launch: Launch) -> list[Results]:
@@ -83,7 +91,9 @@ def run_seeds(config: Config, launch: Launch) -> list[Results]:
         for name in config.machine.loggers:
             import_extra(name, name)
         configs = [config.for_seed(seed) for seed in config.seeds]
-        folders = (RunFolder(launch.output / folder_name(each)) for each in configs)
+        folders = [RunFolder(launch.output / folder_name(each)) for each in configs]
+        if process_group().is_main and (launch.fresh or not all(f.finished for f in folders)):
+            require_login(config.machine.loggers)
         if launch.fresh or not all(folder.started for folder in folders):
             preflight(config, plan, launch.data_dir)
         if launch.fresh and len(configs) > 1:

@@ -2,7 +2,6 @@
 
 import keyword
 import re
-import shlex
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 from ..models import LEARNERS
 from ..optimizers import RULES
 from ..utils.errors import InputError
-from ..utils.files import PROJECT_ROOT, write_atomically, write_json
+from ..utils.files import PROJECT_ROOT, shell_word, write_atomically, write_json
 from .config.plugins import load_learners
 
 _LEARNER = Template('''"""The $name learner."""
@@ -184,7 +183,7 @@ def _free_name(given: str, taken: Iterable[str]) -> str:
 def _write_plugin(name: str, code: str, keys: dict[str, Any], output: Path | None) -> Written:
     source = (output or Path()) / f"{name}.py"
     _write(source, code, source.with_suffix(".json"), keys | {"plugins": [source.name]})
-    return source, source.with_suffix(".json"), f"{name} --plugin {shlex.quote(str(source))}"
+    return source, source.with_suffix(".json"), f"{name} --plugin {shell_word(source)}"
 
 
 def _write(source: Path, code: str, settings: Path, keys: dict[str, Any]) -> None:

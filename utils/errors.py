@@ -58,6 +58,11 @@ def explained(error: BaseException) -> FladError | None:
     return None
 
 
+def first_line(error: BaseException) -> str:
+    """Return a library's reason for an error, to end a sentence with."""
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
 def sentences(*parts: str) -> str:
     """Join the parts of a message that are not empty."""
     return " ".join(filter(None, parts))

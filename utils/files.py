@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shlex
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
@@ -88,6 +89,13 @@ def read_text(path: Path) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+
+
+def shell_word(path: Path) -> str:
+    """Quote a path for a command that the user is to type. cmd.exe knows double quotes only."""
+    if os.name != "nt":
+        return shlex.quote(str(path))
+    return str(path) if re.fullmatch(r"[\w.:\\/-]+", str(path)) else f'"{path}"'
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -37,6 +37,8 @@ class Learner(nn.Module):
     cflat_phases: ClassVar[Sequence[str]] = ("main",)
     #: Defaults for keys of the `optimizer` section, such as {"base": "adam"}.
     optimizer_defaults: ClassVar[dict[str, Any]] = {}
+    #: A key that marks a file of its authors' own code, for `translate_reference`.
+    reference_key: ClassVar[str] = ""
     #: Keys that make it small enough for `check`, which trains on 8×8 digits.
     trial_keys: ClassVar[dict[str, Any]] = {}
     #: Its name in reports, if that is not the registered one.

@@ -31,7 +31,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if words[0].startswith("-") and words[0] not in ("-h", "--help", "--version"):
         words.insert(0, "run")
     if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="replace")  # Not every console can show ±.
+        # Not every console can show ±, but a file or a pipe must get each class's name whole.
+        piped = not sys.stdout.isatty() and "PYTHONIOENCODING" not in os.environ
+        sys.stdout.reconfigure(encoding="utf-8" if piped else None, errors="replace")
     try:
         if not words[0].startswith("-") and words[0] not in commands.choices:
             hint = suggestion(words[0], commands.choices)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from ...utils.errors import InputError
-from ...utils.files import Paths, user_path
+from ...utils.files import Paths, shell_word, user_path
 from .flags import command
 from .printing import print_table, printable
 
@@ -26,7 +26,7 @@ def new(kind: str, name: str, output: str | None = None, like: str | None = None
     source, settings, target = write(name, user_path(output) if output else None)
     program = "python main.py" if sys.argv[0].endswith("main.py") else "flad"
     print(f"Wrote {source} and {settings}. Next:")
-    print(f"  {program} check {target}\n  {program} --config {settings}")
+    print(f"  {program} check {target}\n  {program} --config {shell_word(settings)}")
 
 
 @command("name --plugin --set")

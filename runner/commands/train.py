@@ -6,6 +6,7 @@ from typing import Any
 
 import flad
 
+from ...utils.errors import InputError
 from .flags import LAUNCH, command
 from .printing import print_table
 
@@ -54,6 +55,8 @@ def _print_plan(plan: dict[str, Any]) -> None:
     print_table(rows)
     for folder in plan["folders"]:
         print(f"Folder: {folder}")
+    if plan["data_error"]:
+        raise InputError(plan["data_error"])
 
 
 def _print_summary(runs: list[dict[str, Any]]) -> None:

@@ -121,8 +121,11 @@ def load_config(
 def resolve(*given: Mapping[str, Any]) -> Config:
     """Merge the layers, of which later ones win, and check every key without touching any data."""
     names = _part_names(merged(given))
-    learner, dataset_type = LEARNERS[names["model_name"]], DATASETS[names["dataset"]]
+    learner = LEARNERS[names["model_name"]]
     layers = [translated(respelled(layer, learner.Options.aliases), learner) for layer in given]
+    # A reference's file may mean another data set by its name.
+    names["dataset"] = part_name("dataset", merged(layers)["dataset"])
+    dataset_type = DATASETS[names["dataset"]]
     values = merged([*layers, names])
     from_pilot = is_pilots(values, learner)
     if from_pilot:
@@ -161,6 +164,8 @@ def resolve(*given: Mapping[str, Any]) -> Config:
     rates = defaults.rates(base) if optimizer.options.lr is None else {}
     derived_rates = without(rates, *values)
     values = derived_rates | with_image_defaults(values, dataset_type, settings)
+    if "pooled" in dataset_type.model_fields and changed_values(split).keys() & SPLIT_KEYS:
+        values = {"pooled": True} | values
     dataset, options = part(dataset_type), part(learner.Options)
     if dataset.has_domains:
         _check_domain_incremental(settings, learner, split)

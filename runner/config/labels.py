@@ -9,6 +9,7 @@ from typing import Any
 
 from ...optimizers import RULES
 from ...optimizers.periodic import Periodic
+from ...utils.data import DATASETS
 from ...utils.files import PROJECT_ROOT
 from .layers import without
 from .settings import Machine
@@ -78,6 +79,12 @@ def setting_name(key: str, value: Any) -> str:
     if key in ("model_name", "optimizer", "optimizer.name", "dataset", "convnet_type"):
         return proper(key, as_text(value))
     return f"{axis_name(key)}={as_text(value)}"
+
+
+def learns_domains(values: Mapping[str, Any]) -> bool:
+    """Say whether a stored config has a task for each domain."""
+    kind = DATASETS.get(values["dataset"])
+    return bool(kind and kind.has_domains and not values.get("pooled"))
 
 
 def memory_budget(values: Mapping[str, Any]) -> str:

@@ -50,7 +50,7 @@ def translated(layer: Values, learner: type[Learner]) -> Values:
         spelled_out = {"convnet_type": _backbone(layer["backbone_type"])} | layer
     elif is_pycils(layer) and layer.keys() >= _CFLAT_KEYS:
         spelled_out = learner.Options.cflat_defaults | layer
-    elif is_pycils(layer):
+    elif is_pycils(layer) or learner.reference_key in layer:
         spelled_out = layer
     else:
         return layer

@@ -10,7 +10,7 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, create_mod
 
 from ...utils.config_files import Values, parse_assignments
 from ...utils.errors import letters
-from ...utils.spreadsheet import Count, Number, read_rows
+from ...utils.spreadsheet import Count, Number, read_rows, whole_number
 from ..config.layers import respelled
 
 #: Each classifier, and the prefix of its figures in the results.
@@ -22,6 +22,13 @@ TABLE_1 = "FLAD paper, Table 1"
 def _classifier(name: str) -> str:
     spellings = {letters(known): known for known in CLASSIFIERS}
     return (spellings | {"cnn": "head", "nme": "nearest-mean"}).get(letters(name), name)
+
+
+def _memory(cell: str) -> str:
+    count, per_class, unit = cell.partition("/")
+    if not (count := whole_number(count.strip())).isdigit() or unit.strip() not in ("", "class"):
+        raise ValueError("Write a number of images, such as 2000 or 20/class")
+    return f"{count}/class" if per_class else count
 
 
 Percent = Annotated[Number, Field(ge=0, le=100)]
@@ -42,7 +49,7 @@ class Published(BaseModel, frozen=True):
     init_cls: int | None = Field(None, ge=0)
     increment: int | None = Field(None, ge=1)
     tasks: int | None = Field(None, ge=1, le=100_000)
-    memory: str = Field("", pattern=r"^\d+(/class)?$")
+    memory: Annotated[str, BeforeValidator(_memory)] = ""
     backbone: str = ""
     seed: int | None = Field(None, ge=0)
     aaa: Percent | None = None
@@ -107,7 +114,7 @@ class Published(BaseModel, frozen=True):
 
 
 def read_published(
-    path: Path, metrics: Mapping[str, tuple[Sequence[str], bool]] = {}, strict: bool = True
+    path: Path, metrics: Mapping[str, tuple[Sequence[str], bool]] = {}
 ) -> list[Published]:
     """`metrics` names further columns, each with its spellings and whether it holds counts."""
     fields: dict[str, Any] = {}
@@ -118,7 +125,7 @@ def read_published(
                 (Count if whole else Number) | None,
                 Field(None, validation_alias=spellings),
             )
-    return read_rows(path, create_model("Published", __base__=Published, **fields), strict)
+    return read_rows(path, create_model("Published", __base__=Published, **fields))
 
 
 @cache

@@ -12,7 +12,7 @@ from ...utils.config_files import Values
 from ...utils.data import DATASETS
 from ...utils.errors import InputError, letters
 from ..config import OBSERVER_KEYS, SEED_KEYS, SPLIT_KEYS, Config, resolve
-from ..config.labels import MEMORY_KEYS, as_text, flatten, memory_budget, proper
+from ..config.labels import MEMORY_KEYS, as_text, flatten, learns_domains, memory_budget, proper
 from ..config.optimizer_choice import WHEN_KEYS
 from ..config.plugins import load_learner
 from ..config.settings import Machine
@@ -121,7 +121,7 @@ def _stated(what: str, ours: str, theirs: str) -> Findings:
 
 
 def _split(setting: Setting, row: Published) -> Findings:
-    if getattr(DATASETS.get(setting.values["dataset"]), "has_domains", False):
+    if learns_domains(setting.values):
         # Its own keys say which domains they are.
         if row.task_count not in (None, tasks := len(setting.classes)):
             yield True, f"the split is {tasks} domains here and {row.task_count} tasks there"

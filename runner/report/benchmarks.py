@@ -4,11 +4,11 @@ from collections.abc import Collection, Mapping
 from pathlib import PurePath
 from typing import Any
 
-from ...utils.data import DATASETS, TaskOptions
+from ...utils.data import TaskOptions
 from ...utils.errors import plural
 from ...utils.files import digest
 from ..config import BACKBONE_KEYS, SPLIT_KEYS
-from ..config.labels import as_text, proper, setting_name, varying
+from ..config.labels import as_text, learns_domains, proper, setting_name, varying
 from .groups import Group, data_keys
 from .statistics import partition
 
@@ -86,8 +86,8 @@ def _dataset_titles(groups: list[Group]) -> dict[Group, str]:
 
 def _split(group: Group) -> str:
     """Name an even split as papers do: B50 Inc10 has 50 classes first, and B0 Inc10 ten."""
-    config, kind = group.config, DATASETS.get(group.config["dataset"])
-    if config.get("task_sizes") or config.get("continues") or getattr(kind, "has_domains", False):
+    config = group.config
+    if config.get("task_sizes") or config.get("continues") or learns_domains(config):
         return ""
     return f"B{config['init_cls']} Inc{config['increment']}" if group.runs[0].tasks > 1 else ""
 

@@ -1,18 +1,21 @@
 """Figures from other papers, as rows of the main table."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ...utils.errors import InputError, letters
+from ...utils.data.listing import some
+from ...utils.errors import InputError, letters, plural
 from ...utils.logs import log
-from ..config.labels import proper
+from ..config.labels import assignments, proper, varying
 from ..published.figures import CLASSIFIERS, Published, read_published
 from ..published.matching import is_named
 from .columns import COLUMNS, COUNTS, FIGURES, spellings
 from .groups import Group
 from .pivot import Pivot
 from .statistics import partition
+
+_SETTINGS = {"memory", "backbone", "seed", "settings", "differs"}
 
 
 class Quote(NamedTuple):
@@ -33,11 +36,11 @@ class Quote(NamedTuple):
 
 
 def read_quotes(path: Path, chosen: Sequence[str] = ()) -> list[Published]:
-    """A table needs only its `chosen` columns. To `compare`, any other may be a setting."""
+    """Read a table that may have a report's columns, and those that were `chosen` besides."""
     metrics = {
         key: (spellings(key), key in COUNTS) for key in (*COLUMNS, *chosen) if key.isidentifier()
     }
-    return read_published(path, metrics, strict=not chosen)
+    return read_published(path, metrics)
 
 
 def quotes(paths: Iterable[Path], pivot: Pivot) -> list[Quote]:
@@ -46,11 +49,7 @@ def quotes(paths: Iterable[Path], pivot: Pivot) -> list[Quote]:
     chosen = pivot.options.columns
     found: dict[tuple[str, str], Quote] = {}
     for path in paths:
-        for row in read_quotes(path, chosen):
-            name = proper("model_name", row.method)
-            name += f", {proper('optimizer', row.optimizer)}" if row.optimizer else ""
-            if (benchmark := _benchmark(path, row, benchmarks)) is None:
-                continue
+        for name, benchmark, row in _fitting(path, read_quotes(path, chosen), benchmarks):
             cells = found.setdefault((name, row.source), Quote(name, row.source, {})).cells
             for key, cell in _figures(row, chosen).items():
                 if cells.setdefault((benchmark, key), cell) != cell:
@@ -60,6 +59,26 @@ def quotes(paths: Iterable[Path], pivot: Pivot) -> list[Quote]:
                     )
     namesakes = partition(found.values(), lambda quote: quote.method).values()
     return [quote._replace(has_namesake=len(same) > 1) for same in namesakes for quote in same]
+
+
+def _fitting(
+    path: Path, rows: list[Published], benchmarks: dict[str, Group]
+) -> Iterator[tuple[str, str, Published]]:
+    """Yield the rows that are for these benchmarks, with names that tell their settings apart."""
+    placed = partition(rows, lambda row: _benchmark(path, row, benchmarks))
+    if others := placed.pop(None, []):
+        methods = some(dict.fromkeys(row.method for row in others))
+        log.warning(
+            "%s: leaving out %s of %s, which fit none of: %s.",
+            *(path, plural(len(others), "row"), methods, "; ".join(benchmarks)),
+        )
+    for benchmark, own in placed.items():
+        for alike in partition(own, lambda r: (r.method, r.optimizer, r.source)).values():
+            settings = [row.model_dump(include=_SETTINGS) for row in alike]
+            for row, values in zip(alike, settings, strict=True):
+                names = proper("model_name", row.method), proper("optimizer", row.optimizer)
+                details = assignments(values, filter(values.get, varying(settings)))
+                yield ", ".join(filter(None, [*names, details])), str(benchmark), row
 
 
 def _figures(row: Published, chosen: Sequence[str]) -> dict[str, tuple[float, float | None]]:
@@ -81,15 +100,10 @@ def _benchmark(path: Path, row: Published, benchmarks: dict[str, Group]) -> str 
         named = all(agrees for text, agrees in stated.items() if text)
         return named and row.fits_split(group.task_sizes)
 
-    found, listed = (
-        [name for name in benchmarks if fits(name, benchmarks[name])],
-        "; ".join(benchmarks),
-    )
+    found = [name for name in benchmarks if fits(name, benchmarks[name])]
     if len(found) > 1:
         raise InputError(
             f"{path}: {row.method} could be for several benchmarks. Add a column called "
             f"benchmark, with one of: {'; '.join(found)}."
         )
-    if not found:
-        log.warning("%s: leaving out %s, which is for none of: %s.", path, row.method, listed)
     return found[0] if found else None

@@ -28,6 +28,8 @@ def sbatch_settings(options: SlurmOptions, after: Iterable[str] = ()) -> dict[st
         "ntasks_per_node": max(1, options.gpus) if options.processes > 1 else None,
         "gpus_per_node": options.gpus or None,
         "cpus_per_task": options.cpus,
+        # In Slurm 22.05 and 23.02, srun does not inherit that.
+        "srun_args": [f"--cpus-per-task={given.get('cpus_per_task', options.cpus)}"],
         "mem": options.memory_gb and f"{options.memory_gb}G",
         "array_parallelism": options.parallel,
         "signal_delay_s": 60,

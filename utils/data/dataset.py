@@ -107,6 +107,9 @@ class Dataset(Options):
     def download(self, root: Path) -> None:
         """Fetch whatever `load` would miss."""
 
+    def require_data(self, root: Path) -> None:
+        """Raise the error that a run would get for files that it cannot download."""
+
     def missing_classes(self, root: Path) -> int:
         """Count the classes of the published data set that this copy of it lacks."""
         return 0

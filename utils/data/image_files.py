@@ -84,6 +84,9 @@ def _name(file: File | Image.Image) -> str:
 
 def _upright(image: Image.Image) -> Image.Image:
     image.load()
+    if isinstance(xmp := image.info.get("xmp"), bytes):
+        # Pillow 11.2.1 fails on any that is not UTF-8, as one of ImageNet's is.
+        image.info["xmp"] = xmp.decode("ascii", "ignore").encode()
     image.getexif()
     # Pillow keeps the tags that it has read. Given these, it would also write them out again,
     # which fails on any tag that a camera stored as the wrong type.

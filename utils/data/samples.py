@@ -3,8 +3,9 @@
 import copy
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,14 @@ from ..seeding import generator
 from .augmentations import AUGMENTATIONS
 from .image_files import ImageFiles
 from .transform import DRAWS, Transform
-from .workers import forks, obey_only_the_run, spare_cores, start_workers, usable_cores
+from .workers import (
+    forks,
+    in_lasting_workers,
+    obey_only_the_run,
+    spare_cores,
+    start_workers,
+    usable_cores,
+)
 
 Request = tuple[Tensor, Tensor | None]  # rows, and their draws when augmenting
 
@@ -59,6 +67,12 @@ class _Preparer(data.Dataset[Any]):
             return self.transform.augmented(pixels, torch.from_numpy(draws)).byte()
         except InputError as error:  # The loader would bury its message in a traceback.
             return error
+
+    def as_task(self, request: tuple[np.ndarray, np.ndarray | None]) -> Callable[[], Any]:
+        """Return the request with its own images, for a worker that has none."""
+        rows, draws = request
+        own = _Preparer(self.images[rows], self.transform)
+        return partial(own.__getitem__, (np.arange(len(rows)), draws))
 
 
 class Source:
@@ -105,16 +119,23 @@ class Source:
             return
         alone = isinstance(requests, Sized) and len(requests) == 1  # Not worth starting workers.
         asked, served = itertools.tee(requests)
-        loader = data.DataLoader(
-            _Preparer(self._host_images, transform and copy.deepcopy(transform).cpu()),
-            batch_size=None,
-            sampler=((r.cpu().numpy(), d if d is None else d.cpu().numpy()) for r, d in asked),
-            num_workers=0 if alone else self._worker_count(transform),
-            worker_init_fn=obey_only_the_run,
-            pin_memory=self.device.type == "cuda",
-            generator=torch.Generator(),  # or it would draw from the global stream
-        )
-        for pixels, (rows, draws) in zip(start_workers(loader), served, strict=True):
+        preparer = _Preparer(self._host_images, transform and copy.deepcopy(transform).cpu())
+        on_host = ((r.cpu().numpy(), d if d is None else d.cpu().numpy()) for r, d in asked)
+        workers = 0 if alone else self._worker_count(transform)
+        if workers and not forks():
+            prepared = in_lasting_workers(map(preparer.as_task, on_host), workers)
+        else:
+            loader = data.DataLoader(
+                preparer,
+                batch_size=None,
+                sampler=on_host,
+                num_workers=workers,
+                worker_init_fn=obey_only_the_run,
+                pin_memory=self.device.type == "cuda",
+                generator=torch.Generator(),  # or it would draw from the global stream
+            )
+            prepared = start_workers(loader)
+        for pixels, (rows, draws) in zip(prepared, served, strict=True):
             if isinstance(pixels, InputError):
                 raise pixels
             yield RawBatch(

@@ -7,9 +7,12 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from typing import TypeVar
 
+import psutil
 import torch
 
 from ..distributed import process_group
@@ -17,6 +20,7 @@ from ..distributed import process_group
 Item = TypeVar("Item")
 #: More workers than this only take memory, and on a CPU four decode faster than any network steps.
 _MOST_WORKERS, _DECODERS = 16, 4
+_IDLE_SECONDS = 3600
 
 
 def usable_cores() -> int:
@@ -32,6 +36,35 @@ def spare_cores(device: torch.device, decodes: bool) -> int:
 
 def forks() -> bool:
     return multiprocessing.get_start_method() == "fork"
+
+
+def in_lasting_workers(tasks: Iterable[Callable[[], Item]], workers: int) -> Iterator[Item]:
+    """Yield the tasks' results in order, from processes that serve every loader of a run.
+
+    A process that is not forked imports torch anew. These do not also import the user's script.
+    """
+    from joblib.externals.loky import get_reusable_executor
+
+    pool = get_reusable_executor(workers, timeout=_IDLE_SECONDS, initializer=_start_lasting_worker)
+    pending: deque[Future[Item]] = deque()
+    for task in tasks:
+        pending.append(pool.submit(task))
+        if len(pending) > 2 * workers:
+            yield pending.popleft().result()
+    yield from (future.result() for future in pending)
+
+
+def _start_lasting_worker() -> None:
+    torch.set_num_threads(1)
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    threading.Thread(target=_end_with, args=(psutil.Process(os.getppid()),), daemon=True).start()
+
+
+def _end_with(parent: psutil.Process) -> None:
+    parent.wait()
+    os._exit(0)
 
 
 def _block_signals() -> set[int | signal.Signals]:

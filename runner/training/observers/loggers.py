@@ -1,9 +1,11 @@
 """TensorBoard and Weights & Biases."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from ....models.core.phase import Phase
+from ....utils.errors import InputError, first_line
 from ....utils.extras import import_extra
 from ....utils.files import digest, without_paths
 from . import Observer, View
@@ -58,6 +60,21 @@ class WeightsAndBiases(Logger):
 
     def close(self) -> None:
         self._run.finish()
+
+
+def require_login(loggers: Collection[str]) -> None:
+    """Ask for a login before any work, and not when the data have been read."""
+    if "wandb" not in loggers:
+        return
+    wandb = import_extra("wandb", "wandb")
+    try:
+        if wandb.setup().settings.mode in ("online", "shared", "run"):
+            wandb.login()
+    except wandb.Error as error:
+        raise InputError(
+            f"loggers: wandb says: {first_line(error)}. Run `wandb login`, or set WANDB_MODE to "
+            "offline."
+        ) from None
 
 
 LOGGERS = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}

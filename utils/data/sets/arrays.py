@@ -15,7 +15,13 @@ from ..listing import some
 from .own import FEW_LEVELS, OwnData, found_range
 
 MAX_UNPACKED_BYTES = 32 << 30
-_LAYOUTS = (("x_train", "y_train", "x_test", "y_test"), ("x", "y"))
+_SPLITS = ("x_train", "y_train", "x_test", "y_test")
+#: Each layout's members, with the names that they have here. MedMNIST has the second.
+_LAYOUTS = (
+    dict(zip(_SPLITS, _SPLITS, strict=True)),
+    dict(zip(("train_images", "train_labels", "test_images", "test_labels"), _SPLITS, strict=True)),
+    {"x": "x", "y": "y"},
+)
 
 
 @register_dataset("npz")
@@ -76,17 +82,17 @@ class Arrays(OwnData):
 
 
 def _read_archive(path: Path) -> dict[str, np.ndarray]:
-    """Read the arrays of one of the two layouts, and no other member."""
+    """Read the arrays of one of the layouts, and no other member."""
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
                 raise ValueError("it unpacks to more than 32 GiB")
             members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
-            used = next((names for names in _LAYOUTS if members.keys() >= {*names}), None)
-            arrays = {name: _read_array(archive, members[name]) for name in used or ()}
+            used = next((names for names in _LAYOUTS if members.keys() >= {*names}), {})
+            arrays = {ours: _read_array(archive, members[name]) for name, ours in used.items()}
     except Exception as error:  # A damaged archive can raise anything.
         raise InputError(f"Cannot read {path} as an .npz file: {error}") from None
-    if used is None:
+    if not used:
         raise InputError(
             f"{path} must hold x_train, y_train, x_test and y_test, or x and y. "
             f"It holds: {', '.join(members)}."

@@ -15,9 +15,9 @@ from ..dataset import Content, Domain, Part, Shape, register_dataset
 from ..image_files import ImageFiles
 from ..listing import plain_name, some, visible_entries
 from ..tasks import held_out
-from .folder import Folder
-from .layouts import list_classes, list_splits, require_plain_classes, subfolders
-from .lists import Listing, listed_splits, read_lists
+from .folder import Folder, given_splits
+from .layouts import list_classes, require_plain_classes, subfolders
+from .lists import Listing, read_lists
 
 Places = dict[str, tuple[Path, ...]]
 
@@ -49,14 +49,19 @@ def find_domains(folder: Path) -> Places:
 class Domains(Folder):
     """The user's domains: DOMAIN/CLASS/*, DOMAIN/train/ with test/, or DOMAIN_train.txt lists."""
 
-    has_domains = True
-
     domain_order: list[str] | None = Field(
         None, min_length=1, description="The domains to learn, in order; null is all, by name."
     )
     test_domains: list[str] = Field(
         [], description="Domains that are never learned, and make up the whole test set."
     )
+    pooled: bool = Field(
+        False, description="Mix the domains, and learn class by class. A split of classes sets it."
+    )
+
+    @property
+    def has_domains(self) -> bool:  # type: ignore[override]
+        return not self.pooled
 
     @property
     def has_fixed_test_set(self) -> bool:
@@ -135,9 +140,7 @@ class Domains(Folder):
     def _list(place: tuple[Path, ...], careful: bool) -> Listing:
         if len(place) == 2:
             return read_lists(*place, complete=False)
-        split = list_splits(place[0], False) or (
-            listed_splits(place[0], False) if careful else None
-        )
+        split = given_splits(place[0], careful, complete=False)
         return split or {"train": list_classes(place[0], look_like_classes=careful)}
 
     def class_names(self, root: Path) -> list[str]:
@@ -154,7 +157,8 @@ class Domains(Folder):
     def shape(self, root: Path) -> Shape:
         learned, images = self._images(root)
         shares = {False: 1.0, None: 1 - self.test_fraction, True: 0.0}
-        usual = round(sum(shares[image.tested] for image in images) / len(learned))
+        tasks = 1 if self.pooled else len(learned)
+        usual = round(sum(shares[image.tested] for image in images) / tasks)
         return Shape(len(self.class_names(root)), 3, self.image_size, self.image_size, usual)
 
     def read(self, root: Path) -> Content:

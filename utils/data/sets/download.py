@@ -179,7 +179,12 @@ def unpack(archive: Path, folder: Path) -> None:
         return
     with tarfile.open(archive) as tar:
         _check_members(archive, ((member.name, member.size) for member in tar))
-        tar.extractall(folder, [member for member in tar if member.isfile()], filter="data")
+        # Contents alone are copied, with no link, owner or mode. Python 3.11.2 has no `filter`.
+        for member in tar:
+            if member.isfile() and (content := tar.extractfile(member)):
+                (target := folder / member.name).parent.mkdir(parents=True, exist_ok=True)
+                with target.open("wb") as file:
+                    shutil.copyfileobj(content, file)
         # tar has no checksum of its content. gzip's comes after the last file.
         while tar.fileobj and tar.fileobj.read(1 << 20):
             pass

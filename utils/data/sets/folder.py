@@ -27,6 +27,12 @@ def _flat(classes: dict[str, list[str]]) -> tuple[list[str], np.ndarray]:
     return paths, np.repeat(np.arange(len(classes)), [*map(len, classes.values())])
 
 
+def given_splits(folder: Path, careful: bool, complete: bool = True) -> Listing | None:
+    """Return the split that the folder's lists give, or else its subfolders."""
+    listed = listed_splits(folder, complete) if careful else None
+    return listed or list_splits(folder, complete, careful)
+
+
 class ImageFolders(Dataset):
     """Shared by the published data sets that are read from image files."""
 
@@ -62,11 +68,13 @@ class LaidOutFolders(Resizable, ImageFolders):
     )
 
     def shape(self, root: Path) -> Shape:
-        present = len(list((self.place(root) / "train").glob("[!._]*/")))
-        if present > self.classes:
+        if (present := self.classes_at_hand(root)) > self.classes:
             raise InputError(f"{self.place(root)} has {present} classes, not {self.classes}.")
         side, classes = self.image_size or 224, present or self.classes
         return Shape(classes, 3, side, side, classes * self.images_per_class)
+
+    def classes_at_hand(self, root: Path) -> int:
+        return len(list((self.place(root) / "train").glob("[!._]*/")))
 
     def missing_classes(self, root: Path) -> int:
         return self.classes - self.shape(root).classes
@@ -80,6 +88,9 @@ class LaidOutFolders(Resizable, ImageFolders):
     def download(self, root: Path) -> None:
         if not self.place(root).is_dir():
             self.listing(root)
+
+    def require_data(self, root: Path) -> None:
+        self.listing(root)
 
     def listing(self, root: Path) -> Listing:
         folder = self.place(root)
@@ -112,7 +123,7 @@ class Folder(OwnData):
     def _listing(self) -> Listing:
         """Without a split of the user's, all images stand under "train"."""
         folder, careful = Path(self.data_path), self.layout == "auto"
-        if listing := list_splits(folder) or (listed_splits(folder) if careful else None):
+        if listing := given_splits(folder, careful):
             self.note_given_split()
         else:
             listing = {"train": list_classes(folder, look_like_classes=careful)}

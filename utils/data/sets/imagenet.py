@@ -1,15 +1,18 @@
 """ImageNet (Deng et al., 2009), its 100-class subset, and Tiny-ImageNet (Stanford CS231n)."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
 
 from ...errors import InputError
+from ...spreadsheet import read_lines
 from ..dataset import Resizable, Shape, register_dataset
 from ..image_files import InputFormat
+from ..listing import find_images
 from .download import Remote, download_folder
 from .folder import ImageFolders, LaidOutFolders
-from .layouts import list_classes
-from .lists import Listing
+from .layouts import list_classes, subfolders
+from .lists import Listing, listed_splits
 
 _NORMALISATION = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
@@ -59,6 +62,56 @@ class ImageNet100(LaidOutFolders):
     def input_format(self, root: Path) -> InputFormat:
         side = self.image_size or 224
         return InputFormat(side, side, zoom=256 / 224, resized_crop=True)
+
+    def place(self, root: Path) -> Path:
+        given = super().place(root)
+        inner = (given / path for path in ("ILSVRC/Data/CLS-LOC", "Data/CLS-LOC"))
+        return next(filter(Path.is_dir, inner), given)
+
+    @cached_property
+    def _listed(self) -> dict[Path, Listing | None]:
+        return {}
+
+    def _from_lists(self, root: Path) -> Listing | None:
+        if (folder := self.place(root)) not in self._listed:
+            self._listed[folder] = listed_splits(folder) if folder.is_dir() else None
+        return self._listed[folder]
+
+    def classes_at_hand(self, root: Path) -> int:
+        listed = self._from_lists(root)
+        return len(listed["train"]) if listed else super().classes_at_hand(root)
+
+    def listing(self, root: Path) -> Listing:
+        if listed := self._from_lists(root):
+            return listed
+        folder = self.place(root)
+        if not (folder / "val").is_dir() or subfolders(folder / "val"):
+            return super().listing(root)
+        train, names = list_classes(folder / "train"), _validation_classes(folder)
+        test: dict[str, list[str]] = {name: [] for name in train}
+        for file in find_images(folder / "val"):
+            if (name := names.get(Path(file).stem)) is None:
+                raise InputError(f"ImageNet's labels have none for {file}.")
+            test.get(name, []).append(file)  # A copy may have some of the classes only.
+        return {"train": train, "test": test}
+
+
+def _validation_classes(folder: Path) -> dict[str, str]:
+    """Return each validation image's class, from Kaggle's table or the publisher's devkit."""
+    for top in (folder, *folder.resolve().parents[:3]):
+        if (table := top / "LOC_val_solution.csv").is_file():
+            return {cells[0]: cells[-1].partition(" ")[0] for _, cells in read_lines(table, ",")}
+        if (kit := top / "ILSVRC2012_devkit_t12" / "data").is_dir():
+            from scipy.io import loadmat
+
+            synsets = loadmat(kit / "meta.mat", squeeze_me=True)["synsets"]
+            names = dict(zip(map(str, synsets["ILSVRC2012_ID"]), synsets["WNID"], strict=True))
+            lines = read_lines(kit / "ILSVRC2012_validation_ground_truth.txt", " ")
+            return {f"ILSVRC2012_val_{number:08}": names[cells[0]] for number, cells in lines}
+    raise InputError(
+        f"{folder / 'val'} has no class folders, so it needs its labels beside it: the folder "
+        "ILSVRC2012_devkit_t12, or Kaggle's LOC_val_solution.csv."
+    )
 
 
 @register_dataset("imagenet1000")

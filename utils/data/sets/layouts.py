@@ -61,7 +61,7 @@ def require_plain_classes(names: Iterable[str], known: Iterable[str] = ()) -> No
             )
 
 
-def list_splits(folder: Path, complete: bool = True) -> Listing | None:
+def list_splits(folder: Path, complete: bool = True, careful: bool = False) -> Listing | None:
     """List train/ with test/ or val/, or return None if the folder is not laid out that way."""
     found = _split_folders(folder)
     if found is None:
@@ -77,7 +77,7 @@ def list_splits(folder: Path, complete: bool = True) -> Listing | None:
         )
     with announced() as skipped:
         listing: Listing = {
-            "train": list_classes(train, skipped),
+            "train": list_classes(train, skipped, look_like_classes=careful),
             "test": list_classes(test, skipped),
         }
         used = [path.relative_to(folder).parts[0] for path in (train, test)]

@@ -1,20 +1,20 @@
 """Splits that text files give, one image to a line."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from ...errors import InputError
-from ...files import read_text
 from ...logs import tell_of_input
+from ...spreadsheet import read_lines
 from ..dataset import Part
-from ..listing import SUFFIXES, plain_name, some, visible_entries
+from ..listing import plain_name, some, visible_entries
+from .list_file import listed_images
 
 Listing = dict[Part, dict[str, list[str]]]  # split → class → files
 Entries = list[tuple[Path, str]]  # each image, and its label if it has one
-_LIST = re.compile(r"(train|test|val)(?:ing|id|idation)?(?:_?list|_?labels)?\.(?:txt|csv|lst)")
-_SUFFIX = "|".join(map(re.escape, SUFFIXES))
-_LINE = re.compile(rf'"?(.+?(?:{_SUFFIX}))"?(?:[\s,;]+"?(.*?)"?)?', re.IGNORECASE)
+_LIST = re.compile(
+    r"(train|test|val)(?:ing|id|idation)?(?:_?list|_?labels|_?\d+)?\.(?:txt|csv|tsv|lst)"
+)
 _IGNORE = 'To go by the folders alone, set "layout": "folders".'
 
 
@@ -24,9 +24,10 @@ def listed_splits(folder: Path, complete: bool = True) -> Listing | None:
         tell_of_input(f"Taking the split of {folder} from its train_test_split.txt.")
         return _by_class(folder, _as_in_cub(folder), complete)
     files: dict[str, Path] = {}
-    for entry in visible_entries(folder):
-        if (found := _LIST.fullmatch(entry.name.lower())) and _names_images(Path(entry.path)):
-            files.setdefault(found[1], Path(entry.path))
+    for path in list_files(folder):
+        part = re.split("(train|test|val)", path.name.lower())[1]
+        if files.setdefault(part, path) != path:
+            raise InputError(f"{folder} has both {files[part].name} and {path.name}. {_IGNORE}")
     if not files:
         return None
     if "train" not in files or len(files) < 2:
@@ -36,43 +37,32 @@ def listed_splits(folder: Path, complete: bool = True) -> Listing | None:
         )
     train, test = files["train"], files.get("test") or files["val"]
     tell_of_input(f"Taking the split of {folder} from its {train.name} and {test.name}.")
-    return read_lists(train, test, complete)
+    try:
+        return read_lists(train, test, complete)
+    except InputError as error:
+        raise InputError(f"{error} {_IGNORE}") from None
+
+
+def list_files(folder: Path) -> list[Path]:
+    entries = (entry for entry in visible_entries(folder) if _LIST.fullmatch(entry.name.lower()))
+    return [Path(entry.path) for entry in entries if entry.is_file()]
 
 
 def read_lists(train: Path, test: Path, complete: bool = True) -> Listing:
     """Unless it must be `complete`, a class may be in only one of the lists."""
-    parts: dict[Part, Entries] = {"train": list(_entries(train)), "test": list(_entries(test))}
+    parts: dict[Part, Entries] = {"train": _entries(train), "test": _entries(test)}
     return _by_class(train.parent, parts, complete)
 
 
-def _lines(path: Path) -> list[tuple[int, str]]:
-    numbered = enumerate(read_text(path).splitlines(), 1)
-    return [(number, line.strip()) for number, line in numbered if line.strip(" \t,;")]
-
-
-def _names_images(path: Path) -> bool:
-    """Tell a list from a log or a note of the same name. Its first line may be a heading."""
-    return path.is_file() and any(_LINE.fullmatch(line) for _, line in _lines(path)[:2])
-
-
-def _entries(path: Path) -> Iterator[tuple[Path, str]]:
-    folder, lines = path.parent, _lines(path)
-    if not lines:
-        raise InputError(f"{path} lists no image.")
-    homes = [folder, folder / "images", folder / path.stem, folder.parent]
-    for number, line in lines[not _LINE.fullmatch(lines[0][1]) :]:
-        if not (found := _LINE.fullmatch(line)):
-            raise InputError(f"{path}, line {number}: expected an image's path, then its label.")
-        name = found[1].replace("\\", "/")
-        image = next((home / name for home in homes if (home / name).is_file()), None)
-        if image is None:
-            raise InputError(f"{path}, line {number}: there is no image {name!r} in {folder}.")
-        yield image, found[2] or ""
+def _entries(path: Path) -> Entries:
+    folder, split = path.parent, re.split(r"[_\d]", path.stem)[0]
+    homes = [folder, folder / "images", folder / path.stem, folder / split, folder.parent]
+    return list(listed_images(path, homes))
 
 
 def _as_in_cub(folder: Path) -> dict[Part, Entries]:
     def table(name: str) -> dict[str, str]:
-        return dict(line.partition(" ")[::2] for _, line in _lines(folder / name))
+        return {cells[0]: " ".join(cells[1:]) for _, cells in read_lines(folder / name, " ")}
 
     parts: dict[Part, Entries] = {"train": [], "test": []}
     trains = table("train_test_split.txt")

@@ -20,6 +20,8 @@ class PublishedDomains(Domains):
     defaults = {**ImageNet100.defaults, "image_size": 224, "crop_padding": 0, "stream": True}
     users_own = False
     folder: ClassVar[str]
+    #: The top folders of its publisher's archives.
+    tops: ClassVar[tuple[str, ...]] = ()
     classes: ClassVar[int]
     #: Roughly, for planning.
     images_per_domain: ClassVar[int]
@@ -30,7 +32,12 @@ class PublishedDomains(Domains):
     stream: Literal[True] = Field(True, description="Images are decoded as they are used.")
 
     def place(self, root: Path) -> Path:
-        return Path(self.data_path) if self.data_path else root / self.folder
+        given = Path(self.data_path) if self.data_path else root / self.folder
+        outer = [given] if self.data_path else [given, root]
+        return next(filter(Path.is_dir, (o / top for o in outer for top in self.tops)), given)
+
+    def require_data(self, root: Path) -> None:
+        self.download(root)
 
     def download(self, root: Path) -> None:
         if not self.place(root).is_dir():
@@ -57,7 +64,8 @@ class PublishedDomains(Domains):
     def shape(self, root: Path) -> Shape:
         if self.place(root).is_dir():
             return super().shape(root)
-        return Shape(self.classes, 3, self.image_size, self.image_size, self.images_per_domain)
+        images = self.images_per_domain * (len(self.domains(root)) if self.pooled else 1)
+        return Shape(self.classes, 3, self.image_size, self.image_size, images)
 
     def input_format(self, root: Path) -> InputFormat:
         return replace(super().input_format(root), zoom=256 / 224, resized_crop=True)
@@ -78,6 +86,7 @@ class CORe50(PublishedDomains):
     defaults = {"domain_order": [f"s{number}" for number in (11, 4, 2, 9, 1, 6, 5, 8)]}
     defaults |= {"test_domains": ["s3", "s7", "s10"]}
     folder, classes, images_per_domain = "core50", 50, 15_000
+    tops = ("core50_128x128", "core50_350x350")
 
 
 @register_dataset("officehome")
@@ -87,3 +96,4 @@ class OfficeHome(PublishedDomains):
     defaults = {"domain_order": ["Product", "Clipart", "Real World", "Art"]}
     defaults |= {"test_fraction": 0.3, "brightness": 63 / 255}
     folder, classes, images_per_domain = "officehome", 65, 2_700
+    tops = ("OfficeHomeDataset_10072016",)
