@@ -2,13 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCE := analysis convs models optimizers runner utils
 
-.PHONY: demo test gpu-check lint as-wheel types imports revisions reference results
+.PHONY: demo test test-lowest gpu-check lint as-wheel types imports revisions reference results
 
 demo: .venv/.runs
 	$(BIN)/python main.py --config exps/quickstart.json
 
 test: lint types imports
 	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+# The lowest version of each requirement, in an environment of its own.
+test-lowest:
+	$(PYTHON) -m venv .venv-lowest
+	sed 's/>=/==/' requirements.txt > .venv-lowest/constraints.txt
+	.venv-lowest/bin/python -m pip install --quiet -c .venv-lowest/constraints.txt -e ".[dev]"
+	.venv-lowest/bin/python -m pytest -n 2 --dist worksteal
 
 gpu-check: .venv/.develops
 	$(BIN)/python benchmarks/gpu_check.py

@@ -74,7 +74,7 @@ class Plain(Rule):
 
 
 #: A base optimizer's name stands for that base alone.
-RULES: dict[str, type[Rule]] = dict.fromkeys(BASES, Plain)
+RULES: dict[str, type[Rule]] = dict.fromkeys([*USUAL_BASES, *BASES], Plain)
 RuleType = TypeVar("RuleType", bound=type[Rule])
 BaseType = TypeVar("BaseType", bound=type[Optimizer])
 

@@ -189,7 +189,7 @@ def test_every_other_command_of_the_manual_runs_outside_a_checkout(installed):
     keys = {
         "dataset": "folder",
         "data_path": "photos",
-        "image_size": 4,
+        "image_size": 8,
         "max_classes": 4,
         "convnet_type": "mlp",
         "hidden_sizes": [4],
