@@ -36,6 +36,7 @@ def write_lists(head, line, ending="csv", names=NAMES):
     ("head", "line"),
     [
         (["path,label,source"], "{path},{name},web{row}"),
+        (["path,label,source"], "{path},,web"),
         (["source;Class;file"], "web{row};{name};{path}"),
         (["My photos, spring 2024", "", "path,label"], "{path},{name}"),
         (["sep=;", "path;label"], "{path};{name}"),
@@ -64,6 +65,12 @@ def test_names_may_hold_commas_and_spaces(line):
     write_images("photos", names, 3)
     write_lists([], line, "txt", names)
     assert list(listing()["test"]) == names
+
+
+def test_a_list_may_spell_accents_as_a_mac_does():
+    write_images("photos", ["b\u00e9e", "cat"], 3)
+    write_lists([], "{path},{name}", names=["be\u0301e", "cat"])
+    assert list(listing()["test"]) == ["b\u00e9e", "cat"]
 
 
 @pytest.mark.parametrize(

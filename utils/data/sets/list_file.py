@@ -2,12 +2,14 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from ...errors import InputError, letters
 from ...files import read_text
+from ...logs import warn_of_input
 from ...spreadsheet import DELIMITERS, Lines, read_lines
 from ..listing import SUFFIXES, some
 
@@ -21,7 +23,9 @@ def listed_images(path: Path, homes: list[Path]) -> Iterator[tuple[Path, str]]:
     """Yield each image, from the first of `homes` that has it, and its label if it has one."""
 
     def located(name: str) -> Path | None:
-        places = (home / name.replace("\\", "/") for home in homes)
+        # A list from a Mac may spell accents in another way than the files' names do.
+        spellings = [name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))]
+        places = (home / each.replace("\\", "/") for each in spellings for home in homes)
         return next(filter(os.path.isfile, places), None) if _is_image(name) else None
 
     header, rows = _table(path, located)
@@ -80,8 +84,8 @@ def _spaced_lines(path: Path) -> Lines:
 
 def _label_column(path: Path, header: list[str], rows: Lines, images: int) -> int | None:
     filled = {column for _, cells in rows for column, cell in enumerate(cells) if cell} - {images}
-    titles = {letters(_cell(header, column)): column for column in filled}
-    if named := [titles[name] for name in _LABELS if name in titles]:
+    titles = {letters(title): column for column, title in enumerate(header) if column != images}
+    if header[1:] and (named := [titles[name] for name in _LABELS if name in titles]):
         return named[0]
     if _cell(header, images) and sum(map(bool, header)) > 1:
         filled -= {column for column in filled if not _cell(header, column)}  # pandas' index
@@ -91,4 +95,7 @@ def _label_column(path: Path, header: list[str], rows: Lines, images: int) -> in
             f"{path}, line {rows[0][0]}: any of {first} could be the label. Give the list a first "
             "line that calls the right column label."
         )
-    return min(filled, default=None)
+    column = min(filled, default=None)
+    if title := _cell(header, images) and _cell(header, column):
+        warn_of_input(f"{path} has no column called label, so {title!r} gives the classes.")
+    return column
