@@ -54,14 +54,13 @@ def test_imagenet_with_its_devkit_as_torchvision_reads_it():
     assert listed_for_test("imagenet1000") == {"n01": [3], "n02": [1, 2]}
 
 
-def test_imagenet_100_as_two_lists_beside_the_whole(monkeypatch):
-    monkeypatch.setattr(DATASETS["imagenet100"], "classes", 2)
+def test_imagenet_100_as_two_lists_beside_the_whole():
     for part in ("train", "val"):
         write_images(f"data/imagenet100/{part}", ["n01", "n02", "n03"], 1)
         Path(f"data/imagenet100/{part}_100.txt").write_text("n01/0.png 0\nn03/0.png 1\n")
     dataset = DATASETS["imagenet100"].model_validate({})
     assert dataset.class_names(Path("data")) == ["n01", "n03"]
-    assert dataset.missing_classes(Path("data")) == 0
+    assert dataset.missing_classes(Path("data")) == 98
 
 
 def test_an_image_whose_xmp_is_not_utf_8_as_one_of_imagenets():
@@ -114,3 +113,12 @@ def test_infloras_lamb_is_its_own_in_its_file_and_c_flats_after_it():
     config = load_config(file, [("cflat", True), ("lamb", 0.3)])
     assert (config.options.first_share, config.options.last_share) == (0.9, 0.99)
     assert config.optimizer.rule.lamb == 0.3 and config.settings.dataset == "cifar224"
+
+
+def test_imagenet_by_caffes_lists_has_the_order_of_its_folders():
+    write_imagenet(folder := Path("data/imagenet1000"))
+    (folder / "train.txt").write_text("n01/0.png 9\nn02/0.png 10")
+    lines = (f"ILSVRC2012_val_{n:08}.JPEG {label}" for n, label in ((1, 10), (2, 9), (3, 9)))
+    (folder / "val.txt").write_text("\n".join(lines))
+    (folder / "test.txt").write_text("ILSVRC2012_test_00000001.JPEG 0")
+    assert list(listed_for_test("imagenet1000").items()) == [("n01", [2, 3]), ("n02", [1])]

@@ -132,3 +132,15 @@ def test_its_state_survives_stops_and_is_shared_with_no_other_run(learner):
     config = tiny(learner, **STEER, **({"split_ratio": 0.34} if learner == "bic" else {}))
     assert_same_run(train(config, "whole"), with_stops(config, 3)[0])
     assert phase_keys(load_config(config), plan_run(load_config(config), Path("data"))) == []
+
+
+def test_a_heads_fresh_rows_do_not_inherit_the_state_of_their_namesakes(monkeypatch):
+    starts, load = [], RuleOptimizer.load_rule_state
+
+    def watched(optimizer, *arguments):
+        load(optimizer, *arguments)
+        starts.append(optimizer.rule_state()["vectors"]["mean"])
+
+    monkeypatch.setattr(RuleOptimizer, "load_rule_state", watched)
+    train(tiny("lucir", **STEER))
+    assert len(starts) == 2 and all(s["head.sigma"] and not s["head.new"].any() for s in starts)

@@ -45,6 +45,7 @@ def write_lists(head, line, ending="csv", names=NAMES):
         ([], "{path},{number}.0"),
         ([], "{number},{path}"),
         ([], "{number} {path}"),
+        ([], "{name} {path}"),
         ([], '"{name}", "{path}"'),
         ([",file,breed"], "{row},{path},{name}"),
         (["path label source"], "{path} {name} web{row}"),
@@ -75,7 +76,11 @@ def test_a_list_may_spell_accents_as_a_mac_does():
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [("{path},{name},web", "any of 'ant', 'web' could be the label"), ("{row},{name}", "no image")],
+    [
+        ("{path},{name},web", "any of 'ant', 'web' could be the label"),
+        ("{path} {number} 7", "any of '0', '7'"),
+        ("{row},{name}", "no image"),
+    ],
 )
 def test_a_list_that_cannot_be_followed_is_not_passed_over(line, message):
     write_images("photos", NAMES, 4)

@@ -106,3 +106,37 @@ def test_a_port_stands_beside_its_log_task_by_task(capsys):
     assert "does not say whether it has our" in pair.note and "epoch_scale=0.012" in pair.note
     assert found.tables[0].rows[2][:5] == ["2", "6", "7.00", "6.00", "+1.00"]
     assert "unfinished" in cli(capsys, "status", LOGS)[1]
+
+
+def with_settings(text, **settings):
+    lines = "".join(f"[trainer.py] => {key}: {value}\n" for key, value in settings.items())
+    return lines + text
+
+
+def test_keys_that_only_the_users_code_reads_keep_logs_apart_and_odd_logs_stop_nothing(caplog):
+    Path("logs").mkdir()
+    variants = [{"rho": 0.1}, {"rho": 0.2}, {"optimizer": "lion"}, {"optimizer": "sam", "lamb": 1}]
+    for number, settings in enumerate(variants):
+        Path(f"logs/{number}.log").write_text(with_settings(ICARL, **settings))
+    Path("logs/search.log").write_text("[rmm_train.py] => model_name: rmm-icarl")
+    rows = report("logs")[1]
+    assert sorted(row["optimizer"] for row in rows) == [
+        *["PyCIL log"] * 2,
+        *("PyCIL log (lion)", "PyCIL log (sam)"),
+    ]
+    assert "search.log" in caplog.text and "twice" not in caplog.text
+
+
+def test_a_start_that_failed_is_not_credited_with_another_runs_later_tasks():
+    lines = ICARL.splitlines(keepends=True)
+    runs = runs_of("".join([*lines[:32], *lines[:13], *lines[32:]]))
+    assert [run.state for run in runs] == ["damaged", "unfinished"]
+
+
+def test_pilots_test_by_sorted_batches_is_set_beside_ours_of_that_kind():
+    text = (LOGS / "pilot/finetune.log").read_text().replace("name: finetune", "name: l2p")
+    runs_of(with_settings(text[text.rindex("[trainer.py] => config") :], batchwise_prompt=True))
+    (row,) = report("own.log", output="out")[1]
+    found = flad.compare("own.log", output="out").comparisons
+    assert row["optimizer"] == "PILOT log, by sorted batch"
+    assert {each.classifier for each in found} == {"batchwise"}

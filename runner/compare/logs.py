@@ -12,7 +12,7 @@ from ..report.cells import Cell, Table
 from ..report.figures.drawing import Drawing, style, wrapped
 from ..report.groups import INCIDENTAL, Group
 
-_CLASSIFIERS = {"top1": "Head", "nme_top1": "Nearest mean"}
+_CLASSIFIERS = {"top1": "Head", "batchwise_top1": "By sorted batch", "nme_top1": "Nearest mean"}
 #: The figures of each run that has finished a task, by its seed.
 Figures = dict[Any, dict[str, Any]]
 
@@ -41,7 +41,7 @@ def pairs_with_logs(names: Mapping[Group, str]) -> Iterator[Pair]:
             curves = {
                 title: (_mean(own, key), _mean(logged, key))
                 for key, title in _CLASSIFIERS.items()
-                if _mean(own, key) and _mean(logged, key)
+                if _mean(own, key) and _mean(logged, key) and log.has_figure(key)
             }
             classes = next(iter(own.values()))["classes_seen"]
             note = sentences(*_remarks(own, logged), *_differences(group, log))

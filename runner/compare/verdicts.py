@@ -109,6 +109,7 @@ def compare_group(group: Group, rows: Sequence[Published], name: str = "") -> li
     scored = (
         row for row in rows if all(None not in (f.get(_key(row)) or [None]) for f in begun.values())
     )
+    scored = (row for row in scored if group.has_figure(_key(row)))
     return [
         Comparison(group, match, _curves(begun, match.row), setting.classes, name)
         for match in counterparts(setting, scored)

@@ -96,6 +96,8 @@ def _cuts(setting: Mapping[str, Any], named: Collection[str]) -> str:
     """Say how a benchmark is less than its data set's name promises."""
     given = [key for key in _CUTS if setting.get(key) and key not in named]
     cuts = [_CUTS[key].format(setting[key]) for key in given]
+    if setting.get("pooled") and {"train_per_class", "test_per_class"} & {*given}:
+        cuts.append("counted in each domain")
     counted = {"class_order", "max_classes"} & {*named, *given}
     if (listed := setting.get("class_order")) and not counted:
         cuts.insert(0, f"{len(listed)} listed classes")

@@ -116,6 +116,10 @@ class Group:
         }
         return [caveat for caveat, holds in found.items() if holds]
 
+    def has_figure(self, key: str) -> bool:
+        """A log that tests by sorted batches has no accuracy image by image."""
+        return not (key == "top1" and self.log and self.log.is_batchwise)
+
     def marked(self, text: str) -> str:
         return marked(text, self.marks)
 

@@ -51,7 +51,7 @@ class LoggedRun:
         earlier = self.curves.get(key, [])
         if not numbers or not curve or not all(0 <= each <= 100 for each in curve):
             self.problem = f"its {key} curve is no list of percentages"
-        elif curve[: len(earlier)] != earlier or len(curve) == len(earlier):
+        elif curve[:-1] != earlier:
             self.problem = "its curves do not fit together, as when two runs write to one file"
         else:
             self.curves[key] = [float(each) for each in curve]
@@ -73,7 +73,7 @@ def read_log(path: Path) -> list[LoggedRun]:
         for line in lines if runs and not are_settings else ():
             runs[-1].read(line)
     if not runs:
-        raise InputError(f"{path} does not list a run's {', '.join(sorted(_NEEDED))}.")
+        raise InputError(f"It does not list a run's {', '.join(sorted(_NEEDED))}.")
     return runs
 
 

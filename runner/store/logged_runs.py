@@ -10,6 +10,7 @@ from ...utils.config_files import Values
 from ...utils.errors import InputError, UnknownKeyError
 from ...utils.logs import silenced
 from ..config import Config, resolve, without
+from ..config.layers import SHORTHANDS
 from .log_files import LoggedRun
 
 #: What takes the place of a part that only the user's checkout has, while the rest is checked.
@@ -35,12 +36,27 @@ class Log(NamedTuple):
     figures: dict[str, Any]
     finished: bool
 
+    @property
+    def is_batchwise(self) -> bool:
+        """Whether its head was tested by sorted batches, which gives a hint of the task."""
+        return "batchwise_top1" in self.figures
+
 
 def interpreted(run: LoggedRun, data_dir: Path) -> Log:
-    config, foreign = _resolved(without(run.settings, *_IGNORED))
+    settings = without(run.settings, *_IGNORED)
+    if settings.get("resume") is False:  # PILOT's FeCAM adds it, from its second seed on.
+        del settings["resume"]
+    config, foreign = _resolved(settings)
+    # The user's own code may read keys for which a learner of ours has no use.
+    if "cflat" not in settings and config.optimizer.is_plain:
+        foreign |= {key: settings[key] for key in SHORTHANDS if key in settings}
+    if "model_name" in foreign:
+        foreign |= {key: settings[key] for key in settings.keys() & {"T"}}
     origin = "PILOT log" if "backbone_type" in run.settings else "PyCIL log"
-    if not config.optimizer.is_plain:
-        origin += f" ({config.optimizer.options.name})"
+    if "optimizer" in foreign or not config.optimizer.is_plain:
+        origin += f" ({foreign.pop('optimizer', config.optimizer.options.name)})"
+    if batchwise := config.values().get("batchwise_test"):
+        origin += ", by sorted batch"
     if "backbone_type" in foreign:
         foreign["convnet_type"] = foreign.pop("backbone_type")
     # A log that was cut between a task's lines has not finished that task.
@@ -54,6 +70,8 @@ def interpreted(run: LoggedRun, data_dir: Path) -> Log:
     identity = config.identity() | foreign
     identity["optimizer"] |= {"name": origin}
     figures: dict[str, Any] = {key: curve[:done] for key, curve in run.curves.items()}
+    if batchwise:
+        figures["batchwise_top1"] = figures.get("top1", [])
     figures |= _by_group([run.grouped.get(task, {}) for task in range(done)], seen)
     figures |= {"classes_seen": seen, "class_order": run.class_order, "phases": [], "seconds": None}
     if finished := done == len(seen) and (run.ended or total is not None):
@@ -71,6 +89,7 @@ def _resolved(settings: Values) -> tuple[Config, Values]:
                 return resolve(keys), foreign
         except InputError as error:
             named = error.keys if isinstance(error, UnknownKeyError) else [str(error).split(":")[0]]
+            named = [key.removeprefix("optimizer.") for key in named]
             wrong = [key for key in named if key in keys and key not in foreign]
             if not wrong or {*wrong} & {"seed", "init_cls", "increment"}:
                 raise

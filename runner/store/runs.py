@@ -119,8 +119,13 @@ def find_runs(sources: Paths, data_dir: Path | None = None) -> list[Run]:
         if not alike:
             places.setdefault(run.name, []).append(len(runs))
             runs.append(_in_place_of(runs[copies[0]], run) if copies else run)
-    for file in logs:  # Of two runs with like settings, the later one counts.
-        runs += [_logged(file, run, data_dir or Path("data")) for run in reversed(read_log(file))]
+    for file in logs:
+        try:  # Of two runs with like settings, the later one counts.
+            runs += [_logged(file, run, data_dir or Path("data")) for run in read_log(file)[::-1]]
+        except InputError as error:
+            if file in paths:
+                raise InputError(f"{file}: {error}") from None
+            log.warning("Leaving out %s, which cannot be read: %s", file, error)
     if not runs:
         raise InputError(f"There are no runs in {', '.join(map(str, paths))}.")
     return runs
@@ -134,10 +139,7 @@ def _logs_in(paths: list[Path]) -> list[Path]:
 
 
 def _logged(file: Path, logged: LoggedRun, data_dir: Path) -> Run:
-    try:
-        found = interpreted(logged, data_dir)
-    except InputError as error:
-        raise InputError(f"{file}: {error}") from None
+    found = interpreted(logged, data_dir)
     figures, path = found.figures, file / f"seed-{found.config['seed']}"
     run = Run(path, found.identity, found.config, len(figures["classes_seen"]))
     run.log, run.source, run.tasks_done = found, file, len(figures.get("top1", ()))

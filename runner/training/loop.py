@@ -21,6 +21,7 @@ from .hessian_check import require_hessian_products
 from .loader import phase_loader
 from .phase_trainer import PhaseTrainer
 from .plan import PlannedPhase
+from .rule_state import forgetting_replaced
 from .untrained import require_unchanged_flags, warning_of_untrained
 
 Record = dict[str, Any]
@@ -52,7 +53,8 @@ def train(run: RunContext, complete: Callable[[ReadyPhase], Record] = train_phas
     for task in scenario.layout.tasks[progress.task :]:
         if not progress.within_task:
             run.seed("grow")
-            learners.begin(task)
+            with forgetting_replaced(run.learner, progress.rule_states):
+                learners.begin(task)
             run.notify(lambda observer: observer.task_started(run.view))
         data = TaskData(scenario.train[task.index], union(scenario.train[: task.index + 1]))
         modules = structure(run.learner)

@@ -22,6 +22,7 @@ from .device.setup import tuned_for_shapes
 from .distributed.micro_batch_check import choose_split
 from .loader import HookedBatch, PhaseLoader, whole_size
 from .plan import PlannedPhase
+from .rule_state import updated_state
 from .step import Step
 
 
@@ -55,7 +56,9 @@ class PhaseTrainer:
         run.learner.zero_grad(set_to_none=True)
         run.learners.sync()
         if choice.rule.persistent:
-            self._keep_rule_state()
+            states, name = run.progress.rule_states, choice.options.name
+            state = self._optimizer.rule_state(run.learner)
+            states[name] = updated_state(states.get(name, {}), state)
         tally = self._optimizer.tally
         return plan.record(self._current) | {
             "optimizer": choice.options.name if plan.sharp_steps else choice.options.base,
@@ -88,14 +91,6 @@ class PhaseTrainer:
                 stored["param_groups"] = optimizer.state_dict()["param_groups"]
             optimizer.load_state_dict(stored)
         return optimizer
-
-    def _keep_rule_state(self) -> None:
-        """A parameter that this phase did not train keeps its part of each vector."""
-        states, name = self._run.progress.rule_states, self._run.config.optimizer.options.name
-        state = self._optimizer.rule_state(self._run.learner)
-        for key, parts in states.get(name, {}).get("vectors", {}).items():
-            state["vectors"][key] = parts | state["vectors"].get(key, {})
-        states[name] = state
 
     def _make_step(self, compiled: bool) -> Step:
         loader, current, config = self._loader, self._current, self._run.config

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from ...errors import InputError
+from ...logs import tell_of_input
 from ...spreadsheet import read_lines
 from ..dataset import Resizable, Shape, register_dataset
 from ..image_files import InputFormat
@@ -12,7 +13,7 @@ from ..listing import find_images
 from .download import Remote, download_folder
 from .folder import ImageFolders, LaidOutFolders
 from .layouts import list_classes, subfolders
-from .lists import Listing, listed_splits
+from .lists import Listing, read_lists
 
 _NORMALISATION = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
@@ -73,8 +74,10 @@ class ImageNet100(LaidOutFolders):
         return {}
 
     def _from_lists(self, root: Path) -> Listing | None:
+        """Lists serve where the folders alone do not give this data set."""
         if (folder := self.place(root)) not in self._listed:
-            self._listed[folder] = listed_splits(folder) if folder.is_dir() else None
+            whole = super().classes_at_hand(root) == self.classes and any(folder.glob("val/*/"))
+            self._listed[folder] = None if whole else _listed_split(folder, self.classes)
         return self._listed[folder]
 
     def classes_at_hand(self, root: Path) -> int:
@@ -94,6 +97,20 @@ class ImageNet100(LaidOutFolders):
                 raise InputError(f"ImageNet's labels have none for {file}.")
             test.get(name, []).append(file)  # A copy may have some of the classes only.
         return {"train": train, "test": test}
+
+
+def _listed_split(folder: Path, classes: int) -> Listing | None:
+    for ending in (f"_{classes}.txt", ".txt", ".csv"):
+        train, val = (folder / f"{part}{ending}" for part in ("train", "val"))
+        if train.is_file() and val.is_file():
+            tell_of_input(f"Taking the split of {folder} from its {train.name} and {val.name}.")
+            listing = read_lists(train, val)
+            # The order of the classes is that of their folders, also if val/ is flat.
+            homes = {Path(files[0]).parent.name: name for name, files in listing["train"].items()}
+            if len(homes) < len(listing["train"]):
+                return listing
+            return {p: {h: own[homes[h]] for h in sorted(homes)} for p, own in listing.items()}
+    return None
 
 
 def _validation_classes(folder: Path) -> dict[str, str]:

@@ -55,31 +55,37 @@ def _table(path: Path, located: Callable[[str], Path | None]) -> tuple[list[str]
 
     A name may hold any delimiter. The right one is that under which the first image exists.
     """
-    readings = []
-    for delimiter in (*DELIMITERS, " "):
+    tables, readings = [*_spaced_tables(path)], []
+    for delimiter in DELIMITERS:
         with suppress(InputError):  # Quotes fit one delimiter only.
-            lines = _spaced_lines(path) if delimiter == " " else read_lines(path, delimiter)
-            first = next(
-                (n for n, (_, cells) in enumerate(lines) if any(map(_is_image, cells))), -1
-            )
-            if first >= 0:
-                readings.append((lines[first - 1][1] if first else [], lines[first:]))
+            tables.append(read_lines(path, delimiter))
+    for lines in tables:
+        first = next((n for n, (_, cells) in enumerate(lines) if any(map(_is_image, cells))), -1)
+        if first >= 0:
+            readings.append((lines[first - 1][1] if first else [], lines[first:]))
     if not readings:
         raise InputError(f"{path} lists no image.")
-    return max(readings, key=lambda each: (any(map(located, each[1][0][1])), len(each[1][0][1])))
+
+    def fit(reading: tuple[list[str], Lines]) -> tuple[bool, int]:
+        cells = reading[1][0][1]
+        return any(map(located, cells)), sum(map(bool, cells))
+
+    # Of readings that fit alike, a delimiter's beats those by spaces.
+    return max(reversed(readings), key=fit)
 
 
-def _spaced_lines(path: Path) -> Lines:
-    """Paths and labels may both have spaces, unless a header gives every word a column."""
+def _spaced_tables(path: Path) -> Iterator[Lines]:
+    """Paths and labels may have spaces too, so there is more than one way to part them."""
     numbered = enumerate(map(str.strip, read_text(path).splitlines()), 1)
     lines = [(number, text) for number, text in numbered if text.strip(" \t,;")]
+    yield [(number, text.split(maxsplit=1)) for number, text in lines]
     words = [(number, text.split()) for number, text in lines]
-    label_first = all(len(cells) == 2 and cells[0].isdigit() for _, cells in words[1:] or words)
-    even = len({len(cells) for _, cells in words}) == 1
-    if label_first or (even and {*map(letters, words[0][1])} & {*_LABELS}):
-        return words
+    if len({len(cells) for _, cells in words}) == 1:
+        has_header = {*map(letters, words[0][1])} & {*_LABELS}
+        if has_header or all(cell.isdigit() for _, cells in words[1:] for cell in cells[1:]):
+            yield words
     found = ((number, text, _SPACED.fullmatch(text)) for number, text in lines)
-    return [(n, [*match.groups("")] if match else [text]) for n, text, match in found]
+    yield [(n, [*match.groups("")] if match else [text]) for n, text, match in found]
 
 
 def _label_column(path: Path, header: list[str], rows: Lines, images: int) -> int | None:

@@ -15,7 +15,7 @@ Entries = list[tuple[Path, str]]  # each image, and its label if it has one
 _LIST = re.compile(
     r"(train|test|val)(?:ing|id|idation)?(?:_?list|_?labels|_?\d+)?\.(?:txt|csv|tsv|lst)"
 )
-_IGNORE = 'To go by the folders alone, set "layout": "folders".'
+_IGNORE = 'To go by the folders alone, rename the lists, or set "layout": "folders".'
 
 
 def listed_splits(folder: Path, complete: bool = True) -> Listing | None:
