@@ -46,6 +46,7 @@ OPTIONS = {
     "lwf": {"lamda": 0.3},
     "memo": {"convnet_type": "resnet8"},
     "podnet": {"lambda_c_base": 0, "optimizer": {"lr": 0.15}},
+    "teen": {"init_epoch": 0},  # Trained on four patterns, its features hardly show others.
     "slca": {"epochs": 200},
     "cofima": {"epochs": 200},
 }

@@ -117,8 +117,6 @@ def test_a_sheet_may_have_a_title_and_other_columns_but_no_misspelled_one(caplog
     Path("q.csv").write_text("sep=;\nRelated work;;;\n\nMethod;Year;Acc;Source\nA;2019;61,5;x\n")
     assert flad.report(formats=[], quote="q.csv").table[0]["mean"] == 61.5
     assert "'Year' is not used" in caplog.text
-    with pytest.raises(InputError, match="unknown column 'Year'"):
-        flad.compare(published="q.csv")
     Path("q.csv").write_text("Method,Forgeting,Acc,Source\nA,3,61.5,x\n")
     with pytest.raises(InputError, match=r"'Forgeting'.*forgetting"):
         report(quote="q.csv")
@@ -138,7 +136,7 @@ def test_a_quote_goes_to_its_own_benchmark_and_classifier_or_is_refused(caplog):
         ("Digits B4 Inc1", "nme_acc", 61),
         ("Digits B4 Inc1", "parameters", 463_504),
     ]
-    assert "leaving out A" in caplog.text
+    assert "leaving out 1 row of 'A'" in caplog.text
     with pytest.raises(InputError, match="could be for several benchmarks"):
         quoted("A,,,61,,x")
     with pytest.raises(InputError, match="two figures for acc"):

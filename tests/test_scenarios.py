@@ -27,7 +27,7 @@ load_learners()
 MLP = {"convnet_type": "mlp", "hidden_sizes": [16], "optimizer": {"lr": 0.05}}
 CLASSES = ["ant", "bee", "cat"]
 REFUSING = {"beefiso", "bic", "coil", "dgr", "ease", "il2a", "mos", "rmm-foster", "rmm-icarl"}
-REFUSING |= {"ssre", "wa"}
+REFUSING |= {"lucir", "ssre", "teen", "wa"}
 
 
 def write_domains(root="own", count=10, **domains):
@@ -129,7 +129,7 @@ def test_lists_and_split_folders_give_the_same_tasks_whatever_their_numbers():
         ({"test_domains": ["art", "photos"]}, "a folder of classes for each domain to learn"),
         ({"data_path": "own/art"}, "one folder of images per class"),
         ({"test_domains": ["photos"]}, "No domain has training images of .cat"),
-        ({"increment": 2}, "every task of domains has all the classes"),
+        ({"increment": 2, "pooled": False}, "every task of domains has all the classes"),
         ({"class_order": ["cat"]}, "The domain art has none of the chosen classes"),
     ],
 )

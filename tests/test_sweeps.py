@@ -93,7 +93,7 @@ def test_a_failed_run_stops_no_other(capsys):
     cli(capsys, "report", "runs/grid", "--formats", "none")
     assert all(
         words in Path("runs/grid/report.md").read_text()
-        for words in ("1 failed", "1 missing", "n=1")
+        for words in ("1 failed", "no run has started are left out", "n=1")
     )
 
 

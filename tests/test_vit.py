@@ -137,7 +137,7 @@ class Mischief:
     [
         ({"pretrained": "absent.pt"}, "absent.pt does not exist"),
         ({"pretrained": "weights/absent.pth"}, "does not exist"),
-        ({"pretrained": True}, "could not load.*set pretrained to their file"),
+        ({"pretrained": True}, "could not load.*set pretrained to a file"),
         ({"pretrained": "cut.pt"}, "damaged"),
         ({"pretrained": "code.pt"}, "more than tensors"),
         ({"pretrained": "part.pt"}, "does not fit.*norm.bias"),
