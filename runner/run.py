@@ -72,12 +72,12 @@ def _planned(config: Config, launch: Launch) -> dict[str, Any]:
     for warning in plan_warnings(config, plan):
         log.warning(warning)
     folders = [launch.output / folder_name(config.for_seed(seed)) for seed in config.seeds]
-    planned = {"config": config.values(), "phases": plan, "folders": folders, "data_error": None}
+    problem = None
     try:
         config.dataset.require_data(launch.data_dir)
     except InputError as error:
-        planned["data_error"] = str(error)
-    return planned
+        problem = str(error)
+    return {"config": config.values(), "phases": plan, "folders": folders, "data_error": problem}
 
 
 def run_seeds(config: Config, launch: Launch) -> list[Results]:
