@@ -122,3 +122,9 @@ def test_imagenet_by_caffes_lists_has_the_order_of_its_folders():
     (folder / "val.txt").write_text("\n".join(lines))
     (folder / "test.txt").write_text("ILSVRC2012_test_00000001.JPEG 0")
     assert list(listed_for_test("imagenet1000").items()) == [("n01", [2, 3]), ("n02", [1])]
+
+
+def test_a_sweeps_dry_run_warns_of_missing_data(caplog):
+    base = tiny(dataset="imagenet100", convnet_type="mlp", hidden_sizes=[2], image_size=8)
+    flad.sweep(write_config({"base": base, "axes": {"seed": [1, 2]}}), dry_run=True)
+    assert caplog.text.count("ImageNet cannot be downloaded") == 1

@@ -105,6 +105,7 @@ def sweep(
         if write_configs:
             return _write_configs(cells, user_path(write_configs), overwrite)
         if dry_run or estimate:
+            _fetch_data(cells, data, download=False)
             slurm, local = definition.file.slurm, executor == "local"
             found = estimate_cost(
                 cells, data, estimate, share, jobs if local else slurm.parallel, local
@@ -197,7 +198,7 @@ def _jobs(cells: list[Cell], launch: Launch, share: bool) -> list[Job]:
     return [job for _, job in sorted(work, key=lambda pair: pair[0])]
 
 
-def _fetch_data(cells: list[Cell], data_dir: Path) -> dict[Path, str]:
+def _fetch_data(cells: list[Cell], data_dir: Path, download: bool = True) -> dict[Path, str]:
     """Download each data set once, and return the reason for each run whose set is not there."""
     problems: dict[str, str] = {}
     tried, lacking = set(), {}
@@ -208,7 +209,7 @@ def _fetch_data(cells: list[Cell], data_dir: Path) -> dict[Path, str]:
         if key not in tried:
             tried.add(key)
             try:
-                dataset.download(data_dir)
+                (dataset.download if download else dataset.require_data)(data_dir)
             except InputError as error:
                 log.warning("%s", error)
                 problems[key] = str(error)

@@ -129,7 +129,8 @@ def seconds_per_operation(
     with configured(device, config.settings.precision, config.machine.threads or threads):
         step: Any = trial_step(config, rule, learner, phase, device, pixel_passes)
         optimizer = step.optimizer
-        step = GraphedStep(step) if device != CPU and config.machine.cuda_graph else step
+        graphed = device != CPU and config.machine.cuda_graph and config.optimizer.is_fused
+        step = GraphedStep(step) if graphed else step
 
         def take(number: int) -> None:
             optimizer.tally = optimizer.tally._replace(rule_steps=number)
