@@ -10,6 +10,7 @@ from ....convs.kernels.cpu.check import check_cpu_kernels
 from ....convs.layers import Norm
 from ....optimizers import Rule
 from ....utils.data.image_files import InputFormat
+from ....utils.errors import first_line
 from ....utils.logs import log
 from ..plan import PlannedPhase
 
@@ -56,7 +57,7 @@ def compiler_works(device: torch.device) -> bool:
             log.info("Compiling BatchNorm: about a minute the first time, cached afterwards.")
             torch.compile(lambda x: x.sin() + 1, fullgraph=True)(torch.ones(8, device=device))
     except Exception as error:  # Each backend has its own exceptions.
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         log.warning("Compiling does not work here, so the run goes on without it (%s).", reason)
         return False
     return True

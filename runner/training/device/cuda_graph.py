@@ -11,6 +11,7 @@ from torch import Tensor
 from ....optimizers.optimizer import Tally
 from ....optimizers.vectors import copy_all
 from ....utils.data.samples import RawBatch
+from ....utils.errors import first_line
 from ....utils.logs import log
 from ..step import Step
 
@@ -160,7 +161,7 @@ class GraphedStep:
                 _require_agreement(before[part], expected[part], state[part])
         except RuntimeError as error:
             self._rejected.append(graph)
-            reason = str(error).strip().partition("\n")[0]
+            reason = first_line(error)
             log.warning("This step cannot run as a CUDA graph, so it runs eagerly: %s.", reason)
             return loss, None
         finally:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from ...errors import InputError
+from ...errors import InputError, first_line
 from ...logs import log
 
 MAX_UNPACKED_BYTES = 8 << 30
@@ -98,7 +98,7 @@ def _fetch(remote: Remote, scratch: Path) -> Path:
             most, pauses = _size(scratch), list(PAUSES)
         status = getattr(getattr(failure, "response", None), "status_code", None)
         if not pauses or status in (401, 403, 404, 410):
-            raise OSError(str(failure).partition("\n")[0].rstrip("."))
+            raise OSError(first_line(failure))
         time.sleep(pauses.pop(0))
 
 
