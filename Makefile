@@ -46,6 +46,7 @@ reference: .venv/.runs
 	$(BIN)/python main.py schema > exps/schema.json
 	$(BIN)/python main.py schema --markdown > docs/config-reference.md
 	$(BIN)/python docs/api_page.py
+	$(BIN)/python -c 'from flad.runner.published.settings import *; TABLE.write_text(table_text())'
 
 results: .venv/.runs
 	$(BIN)/python benchmarks/results_page.py

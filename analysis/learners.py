@@ -16,15 +16,15 @@ from ..models.core.state import put_back
 from ..models.core.step import StepContext, training
 from ..models.core.task_data import TaskData
 from ..optimizers import Derivatives, ParameterSpace
-from ..utils.data import Batch, Samples
-from ..utils.data.scenario import Scenario, union
+from ..utils.data.samples import Batch, Samples
+from ..utils.data.task_samples import Scenario, union
 from ..utils.errors import InputError, suggestion
 from ..utils.modes import undisturbed
 from ..utils.seeding import seed_globally
 from .noise import noise_trace, noise_trace_along
 from .objective import Objective
 from .options import MeasureOptions
-from .sharpness import sharpness
+from .sharpness_measures import sharpness
 from .spectrum import Eigenpairs, hessian_trace, spectral_density, top_eigenpairs
 
 #: Graphs are kept between Hessian products up to about this many stored activations.

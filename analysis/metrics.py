@@ -1,11 +1,15 @@
 """Accuracy and its summaries. All values are percentages."""
 
+from __future__ import annotations
+
 import statistics
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import Any, Literal, NamedTuple
+from functools import cache
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
 #: A task without test images has None.
 Matrix = Sequence[Sequence[Any]]
@@ -109,6 +113,14 @@ def _earlier_tasks(matrix: Matrix) -> list[int]:
     return [j for j in range(len(matrix) - 1) if all(row[j] is not None for row in matrix[j:])]
 
 
+@cache
+def student_factor(count: int) -> float:
+    """Return the standard errors that a 95% interval of the mean of `count` values reaches."""
+    from scipy.special import stdtrit  # scipy.stats takes three times as long to load.
+
+    return float(stdtrit(count - 1, 0.975))
+
+
 class Spread(NamedTuple):
     """The mean of n values and their sample deviation, which one value does not have."""
 
@@ -117,7 +129,7 @@ class Spread(NamedTuple):
     n: int
 
     @classmethod
-    def of(cls, values: Sequence[float]) -> "Spread":
+    def of(cls, values: Sequence[float]) -> Spread:
         deviation = statistics.stdev(values) if len(values) > 1 else None
         return cls(statistics.fmean(values), deviation, len(values))
 
@@ -127,11 +139,9 @@ class Spread(NamedTuple):
 
     def interval(self) -> tuple[float, float] | None:
         """Return Student's 95% confidence interval of the mean."""
-        from scipy import stats
-
         if self.standard_error is None:
             return None
-        half = float(stats.t.ppf(0.975, self.n - 1)) * self.standard_error
+        half = student_factor(self.n) * self.standard_error
         return self.mean - half, self.mean + half
 
     def width(self, kind: SpreadKind) -> float | None:

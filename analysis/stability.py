@@ -1,8 +1,10 @@
 """Stability-gap metrics (De Lange et al., ICLR 2023; Sycheva, 2025)."""
 
+import csv
 import statistics
 from collections.abc import Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 
 
@@ -74,3 +76,9 @@ def worst_case(points: Sequence[Point]) -> tuple[float | None, float | None]:
     )
     k = last.task + 1
     return round(min_acc, 4), round(last.accuracy / k + (1 - 1 / k) * min_acc, 4)
+
+
+def read_curves(path: Path) -> list[Point]:
+    with path.open(encoding="utf-8", newline="") as file:
+        rows = list(csv.reader(file))[1:]
+    return [Point(int(s), int(t), int(on), float(a), final == "1") for s, t, on, a, final in rows]

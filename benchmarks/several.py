@@ -19,7 +19,7 @@ from torch import Tensor, distributed
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from flad.runner.config import load_config
+from flad.runner.config.resolution import load_config
 from flad.runner.run import run_seeds
 from flad.runner.training.device.setup import choose_device, device_name
 from flad.runner.training.observers import Observer, View

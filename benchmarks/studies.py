@@ -7,7 +7,8 @@ from flad.analysis.metrics import Spread
 from flad.runner.report import pivots, statistics
 from flad.runner.report.groups import Figure, Group
 from flad.runner.report.pivot import Pivot
-from flad.runner.report.sources import Study, study_of
+from flad.runner.report.study import Study
+from flad.runner.report.sweep_files import study_of
 from flad.runner.store.runs import Run, recorded_runs
 from flad.runner.sweep.definition import load_sweep
 from flad.runner.sweep.report_options import ReportOptions

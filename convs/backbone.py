@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from ..utils.errors import InputError
+from ..utils.options import Stem
 from ..utils.registry import Registry
 from . import checksums
 from .weights import Weights
-
-Stem = Literal["auto", "3x3", "3x3_pooled", "7x7"]
 
 
 @dataclass(frozen=True)

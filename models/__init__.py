@@ -2,12 +2,13 @@
 
 from ..convs import CosineHead, LinearHead
 from ..convs.heads import ScaledCosineHead, cosines
-from ..utils.data import Batch, Samples, Task
+from ..utils.data import Task
+from ..utils.data.samples import Batch, Samples
 from ..utils.errors import InputError
 from .core.base import LEARNERS, Learner, register_learner
 from .core.exemplars import ExemplarLearner
 from .core.expansion import Branches, ExpandingLearner
-from .core.network import Network, batch_gradients, features_of, frozen_copy, infer
+from .core.network import Network, batch_gradients, copy_module, features_of, frozen_copy, infer
 from .core.options import (
     CosineOptions,
     Epochs,

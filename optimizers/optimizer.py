@@ -22,6 +22,8 @@ from .probe import Probe
 from .rule import RULES, Plain, Rule
 from .vectors import ParameterSpace, copy_overlap
 
+_PLAIN = Plain()
+
 
 class Tally(NamedTuple):
     """The work that an optimizer has done."""
@@ -79,7 +81,7 @@ class RuleOptimizer(torch.optim.Optimizer):
     @property
     def active_rule(self) -> Rule:
         """The rule that the next step follows."""
-        return self.rule if self.sharp else Plain()
+        return self.rule if self.sharp else _PLAIN
 
     def next_kind(self) -> Hashable:
         """Name the next step's work. A recording of one step can stand for others of its name."""

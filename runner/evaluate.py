@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from ..analysis.figures import confusion_counts, draw_confusion
-from ..utils.data import Samples
 from ..utils.data.image_files import ImageFiles
 from ..utils.data.listing import some
-from ..utils.data.samples import Source
-from ..utils.data.scenario import union
+from ..utils.data.samples import Samples, Source
 from ..utils.data.sets.layouts import list_classes, list_splits
 from ..utils.data.sets.lists import listed_splits
+from ..utils.data.task_samples import union
 from ..utils.errors import FladError, InputError
 from ..utils.files import Paths, digest, user_path, write_json
 from ..utils.logs import log

@@ -10,7 +10,8 @@ from ..utils.errors import InputError
 from ..utils.files import Paths, user_path
 from ..utils.logs import log, to_console
 from ..utils.options import default_values
-from .config import SPLIT_KEYS, Overrides, as_pairs, load_config, without
+from .config import SPLIT_KEYS, Overrides, as_pairs, without
+from .config.resolution import load_config
 from .load import load
 from .run import run_seeds
 from .training.plan import added_classes

@@ -14,20 +14,23 @@ from torch import Tensor
 
 from ..models import Learner, Network
 from ..models.core.state import restore_learner
-from ..utils.data import Samples
 from ..utils.data.image_files import InputFormat
 from ..utils.data.listing import some
-from ..utils.data.scenario import Layout, Scenario, union
+from ..utils.data.samples import Samples
+from ..utils.data.scenario import Layout
+from ..utils.data.task_samples import Scenario, union
 from ..utils.data.transform import Transform
 from ..utils.errors import InputError, StaleRunError
 from ..utils.files import Paths, user_path
 from ..utils.logs import log
 from ..utils.options import parse
 from ..utils.seeding import private_randomness
-from .config import Config, resolve
+from .config import Config
 from .config.plugins import load_plugins, loaded_twins, untrusted
+from .config.resolution import resolve
 from .config.settings import Machine
-from .store.code.version import CodeVersion, describe_changes, is_patch
+from .store.code.running import running_code
+from .store.code.version import describe_changes, is_patch
 from .store.folder import RunFolder
 from .training.device.setup import choose_device, configured
 from .training.plan import earlier_layout, new_learner
@@ -61,7 +64,7 @@ def load(
         hint = f" Name one seed's folder: {', '.join(inside[:3])}" if inside else ""
         raise InputError(f"{folder.path} is not a run folder: it has no run.json.{hint}")
     config = _stored_config(folder, data_path, trust_plugins)
-    stored, current = folder.code_version(), CodeVersion.of(config)
+    stored, current = folder.code_version(), running_code(config)
     # The folder's copies of the user's code have other names.
     unpaired = {name for name in stored.code.keys() ^ current.code.keys() if not is_patch(name)}
     changed = [name for name in stored.changed_in(current) if name not in unpaired]

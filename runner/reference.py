@@ -16,7 +16,7 @@ from ..utils.data import AUGMENTATIONS, DATASETS, TaskOptions
 from ..utils.options import default_values
 from ..utils.registry import canonical_name
 from .config import without
-from .config.optimizer_choice import OptimizerOptions
+from .config.optimizer_options import OptimizerOptions
 from .config.settings import Machine, Settings, StepEvaluation
 from .sweep.file import SlurmOptions
 

@@ -10,7 +10,7 @@ from ..utils.logs import log, to_console
 from ..utils.own_files import OwnFiles
 from .config import SEED_KEYS, Overrides, as_pairs, without
 from .report.selection import Choice, choose
-from .report.sources import study_of
+from .report.sweep_files import study_of
 from .store.runs import find_runs
 from .sweep.cluster import as_it_was_run
 from .sweep.definition import Sweep, load_sweep

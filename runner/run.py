@@ -13,7 +13,9 @@ from ..utils.errors import InputError
 from ..utils.extras import import_extra
 from ..utils.files import Paths, digest, user_path
 from ..utils.logs import log, to_console, to_file
-from .config import Config, Overrides, as_pairs, load_config
+from .config import Config, Overrides, as_pairs
+from .config.resolution import load_config
+from .store.code.running import running_code
 from .store.files import DamagedFileError
 from .store.folder import RunFolder, folder_name
 from .store.results import never_ruled
@@ -146,7 +148,7 @@ def opened(config: Config, launch: Launch) -> Iterator[tuple[RunFolder, Scenario
             if launch.fresh or (redo and is_stale(folder, config, data)):
                 folder.set_aside()
             if not folder.started:
-                folder.create(config, data)
+                folder.create(config, data, running_code(config))
             stale = verify(folder, config, data.fingerprint, launch.allow_stale)
             if folder.finished and reopen_if_damaged(folder, may_train=not stale):
                 stale = verify(folder, config, data.fingerprint, launch.allow_stale)

@@ -12,13 +12,12 @@ from ..utils.files import own_or_bundled, user_path
 from .config.labels import axis_name
 from .report.groups import Group, group_runs
 from .report.run_table import RunTable
-from .report.sources import Study, filled, is_sweep_file, slice_of, studies_in
+from .report.sources import is_sweep_file, slice_of, studies_in
 from .report.statistics import partition
+from .report.study import Study
 from .store.folder import RunFolder
 from .store.runs import Run, find_runs
 from .sweep.cell import describe
-from .sweep.cluster import as_it_was_run
-from .sweep.definition import load_sweep
 
 #: The letter that a cell of a grid gets if it has such a run.
 LETTERS = {
@@ -44,11 +43,10 @@ def read_status(
     """`source` is a folder, a file of records, or a sweep's file whose runs are in `output`."""
     (path,) = own_or_bundled(source)
     if is_sweep_file(path):
-        sweep = load_sweep(path)
-        folder = (user_path(output) / sweep.name).resolve()
-        found = find_runs(folder, data_dir) if (folder / "sweep.json").exists() else []
-        studies = [filled(as_it_was_run(sweep, found, data_dir), found, data_dir)]
-        runs = studies[0].runs
+        from .report.sweep_files import progress_of
+
+        folder, study = progress_of(path, user_path(output), data_dir)
+        runs, studies = study.runs, [study]
     else:
         runs, folder = find_runs(path, data_dir), path.resolve()
         studies = studies_in([folder], runs)

@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 import signal
 
@@ -57,6 +58,15 @@ def forget():
 
     yield restore
     restore()
+
+
+@pytest.fixture(params=dict.fromkeys([multiprocessing.get_all_start_methods()[0], "spawn"]))
+def start_method(request):
+    """Start workers as this system does, and as macOS and Windows do."""
+    before = multiprocessing.get_start_method()
+    multiprocessing.set_start_method(request.param, force=True)
+    yield request.param
+    multiprocessing.set_start_method(before, force=True)
 
 
 @pytest.fixture

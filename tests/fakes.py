@@ -9,7 +9,7 @@ from pathlib import Path
 from helpers import tiny, train, write_config
 
 import flad
-from flad.runner.config import load_config
+from flad.runner.config.resolution import load_config
 from flad.runner.store.folder import folder_name
 from flad.runner.sweep.definition import load_sweep
 from flad.runner.sweep.launch import _list_runs

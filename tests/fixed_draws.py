@@ -10,10 +10,10 @@ import torch
 
 from flad.models import infer
 from flad.runner.check.trials import trial
-from flad.runner.config import load_config
+from flad.runner.config.resolution import load_config
 from flad.runner.training.observers import Observer
 from flad.runner.training.step import Step
-from flad.utils.data.scenario import union
+from flad.utils.data.task_samples import union
 
 SIZES = [5, 3, 2]
 RUN = {

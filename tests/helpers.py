@@ -16,8 +16,8 @@ import flad
 from flad.models import LEARNERS
 from flad.optimizers import BASES, RULES, USUAL_BASES
 from flad.runner.commands import main
-from flad.runner.config import load_config
 from flad.runner.config.plugins import load_learners
+from flad.runner.config.resolution import load_config
 from flad.runner.run import run_seeds
 from flad.runner.store.code import edits
 from flad.runner.store.files import load_file

@@ -4,6 +4,8 @@ import logging
 import multiprocessing
 import os
 import shutil
+import signal
+import subprocess
 import sys
 import time
 import uuid
@@ -19,6 +21,9 @@ from flad.runner.sweep import jobs
 from flad.utils.imports import same_imports
 
 jobs.PRELOADED.append("warm")
+POSIX = os.name == "posix"
+#: Windows ends a process at once for any number, which becomes its exit code.
+SIGKILL, KILLED = 9, -9 if POSIX else 9
 
 
 def small(learner="replay", **changes):
@@ -71,20 +76,30 @@ class _SignalAt(logging.Handler):
     def emit(self, record):
         if self.text in record.getMessage():
             self.text = "never again"
-            send(members(os.getsid(0))[::-1] or [os.getpid()], self.number)
+            if POSIX or self.number == SIGKILL:
+                others = members(os.getsid(0))[::-1] if POSIX else []
+                send(others or [os.getpid()], self.number)
+            else:
+                signal.raise_signal(self.number)
 
 
 def _command(arguments, output, signal_at, real, environment):
-    os.setsid()
+    if POSIX:
+        os.setsid()
     os.environ.update(environment)
     with open(output, "w") as file:
         os.dup2(file.fileno(), 1), os.dup2(file.fileno(), 2)
     if real:
         os.environ.pop("PYTHONSAFEPATH", None)
+        if not POSIX:  # There, exec starts another process and ends this one.
+            sys.exit(
+                subprocess.run([sys.executable, real, *arguments], stdout=1, stderr=2).returncode
+            )
         os.execv(sys.executable, [sys.executable, real, *arguments])
     without_plots()
     jobs.use_default_start_method()
-    jobs.worker_context = Mock(return_value=multiprocessing.get_context("fork"))
+    if POSIX:
+        jobs.worker_context = Mock(return_value=multiprocessing.get_context("fork"))
     if signal_at:
         logging.getLogger("flad").addHandler(_SignalAt(*signal_at))
     sys.exit(main(arguments))

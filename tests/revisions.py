@@ -6,11 +6,11 @@ import sys
 import tempfile
 
 import flad
-from flad.runner.config import load_config
 from flad.runner.config.plugins import source_hash
+from flad.runner.config.resolution import load_config
 from flad.runner.store.code import edits
+from flad.runner.store.code.running import running_code
 from flad.runner.store.code.syntax import syntax_hash
-from flad.runner.store.code.version import CodeVersion
 
 
 def todays_hashes():
@@ -33,7 +33,7 @@ def updated_numbers():
     stored, kept, unannounced = json.loads(golden.FILE.read_text()), {}, []
     for name, config in golden.CASES.items():
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-            used = CodeVersion.of(load_config(config)).revisions
+            used = running_code(load_config(config)).revisions
             raised = {part: number for part, number in used.items() if number > 1}
             found = {"revisions": raised, "numbers": golden.numbers(name)}
         old = stored.get(name, found)

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 import flad
 from flad import analysis
 from flad.convs.layers import ConvNorm
-from flad.utils.data.scenario import union
+from flad.utils.data.task_samples import union
 
 
 class Problem:

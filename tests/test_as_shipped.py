@@ -10,7 +10,7 @@ from PIL import Image
 from scipy.io import savemat
 
 import flad
-from flad.runner.config import load_config
+from flad.runner.config.resolution import load_config
 from flad.utils.data import DATASETS
 from flad.utils.data.image_files import InputFormat
 
@@ -81,6 +81,47 @@ def test_core50_in_its_archives_folder_with_its_domains_pooled(top, monkeypatch)
     results = train(config)
     assert results["classes_seen"] == [2, 3, 4] and results["phases"][0]["images"] == 2 * 8
     assert flad.report(formats="none").table[0]["benchmark"].startswith("CORe50 B2 Inc1")
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_office_home_with_the_lists_of_its_archive(depth, monkeypatch):
+    monkeypatch.setattr(DATASETS["officehome"], "classes", 2)
+    top = Path("data", *["OfficeHomeDataset_10072016"] * depth)
+    for seed, domain in enumerate(("Art", "Clipart", "Product", "Real World")):
+        write_images(top / domain, ["Alarm_Clock", "Bike"], 4, seed=seed)
+    (top / "ImageInfo.csv").write_text("Art,Alarm_Clock,0.png")
+    (top / "imagelist.txt").write_text("Art/Alarm_Clock/0.png")
+    dataset = DATASETS["officehome"].model_validate({"image_size": 8})
+    assert dataset.class_names(Path("data")) == ["Alarm_Clock", "Bike"]
+    content = dataset.read(Path("data"))
+    assert len(content.train.labels) + len(content.test.labels) == 32
+
+
+def test_domainnet_by_its_lists_of_which_one_lacks_a_class(monkeypatch):
+    monkeypatch.setattr(DATASETS["domainnet"], "classes", 2)
+    names, dataset = ["aircraft_carrier", "t-shirt"], DATASETS["domainnet"].model_validate({})
+    for seed, domain in enumerate(dataset.domain_order):
+        write_images(f"data/domainnet/{domain}", names, 3, seed=seed)
+        for part, numbers in (("train", (0, 1)), ("test", (2,))):
+            listed = names[:1] if (domain, part) == ("painting", "train") else names
+            lines = (f"{domain}/{c}/{n}.png {names.index(c)}\n" for c in listed for n in numbers)
+            Path(f"data/domainnet/{domain}_{part}.txt").write_text("".join(lines))
+    assert dataset.class_names(Path("data")) == names
+    content = dataset.read(Path("data"))
+    assert np.bincount(content.origins[0]).tolist() == [4, 4, 2, 4, 4, 4]
+    assert all(file.endswith("2.png") for file in content.test.images.files)
+
+
+@pytest.mark.parametrize("unpacked", [[], WNIDS[:1]])
+def test_imagenets_inner_archives_are_named_if_they_are_still_packed(unpacked, capsys):
+    write_images(train_folder := Path("data/imagenet1000/train"), unpacked, 1)
+    train_folder.mkdir(parents=True, exist_ok=True)
+    for name in WNIDS:
+        (train_folder / f"{name}.tar").touch()
+    config = write_config(tiny(dataset="imagenet1000", max_classes=1, increment=1))
+    for flag in (["--dry-run"], []):
+        code, _, error = cli(capsys, "--config", config, *flag)
+        assert code == 2 and "are still archives" in error
 
 
 def test_an_archive_in_medmnists_form():

@@ -13,8 +13,8 @@ from torchvision import transforms
 
 import flad
 from flad import InputError
-from flad.runner.config import load_config
-from flad.runner.store.code.version import CodeVersion
+from flad.runner.config.resolution import load_config
+from flad.runner.store.code.running import running_code
 from flad.utils.data import AUGMENTATIONS, register_augmentation
 from flad.utils.data.samples import Source
 from flad.utils.data.transform import DRAWS, Transform
@@ -165,13 +165,13 @@ def test_each_transform_that_a_notebook_registers_is_watched():
     def fingerprint(*angles):
         for name, angle in zip("ab", angles, strict=True):
             flad.register_augmentation(name)(transforms.RandomRotation(angle))
-        return CodeVersion.of(load_config(tiny(augmentations=["a", "b"]))).code
+        return running_code(load_config(tiny(augmentations=["a", "b"]))).code
 
     assert fingerprint(5, 9) == fingerprint(5, 9) not in (fingerprint(6, 9), fingerprint(5, 8))
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_workers_make_the_batches_that_the_step_would_have_made(workers):
+def test_workers_make_the_batches_that_the_step_would_have_made(workers, start_method):
     register_augmentation("own")(drawing_from_every_stream)
     transform = Transform([0.5], [0.2], 4, True, 0.2, [*STRONG, "own"])
     source = Source(PIXELS.numpy(), np.arange(24), transform, torch.device("cpu"), workers)
@@ -181,7 +181,7 @@ def test_workers_make_the_batches_that_the_step_would_have_made(workers):
         assert torch.equal(transform(ahead.pixels), transform(PIXELS[rows], draws))
 
 
-def test_a_workers_complaint_arrives_without_a_traceback():
+def test_a_workers_complaint_arrives_without_a_traceback(start_method):
     register_augmentation("wrong")(transforms.Resize(4))
     with pytest.raises(InputError, match=r"^augmentations: wrong must return"):
         train(tiny(augmentations=["wrong"], num_workers=1))

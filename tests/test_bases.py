@@ -11,7 +11,7 @@ from torch import nn
 
 import flad
 from flad.optimizers import BASES, USUAL_BASES, RuleOptimizer, create_optimizer
-from flad.runner.config import load_config
+from flad.runner.config.resolution import load_config
 from flad.runner.training.plan import plan_run
 from flad.runner.training.sharing import phase_keys
 

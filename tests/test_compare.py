@@ -10,7 +10,7 @@ from fakes import report, template
 from helpers import ROOT, cli, interrupted, tiny, train, write_config
 
 import flad
-from flad.runner.config import load_config
+from flad.runner.config.resolution import load_config
 from flad.runner.published import figures
 from flad.runner.published.matching import Setting, counterparts
 from flad.runner.store.folder import folder_name

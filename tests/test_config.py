@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import flad
 from flad import InputError
-from flad.runner.config import load_config
+from flad.runner.config.resolution import load_config
 from flad.runner.store.folder import folder_name
 from flad.runner.sweep.definition import load_sweep
 from flad.runner.training.plan import plan_run

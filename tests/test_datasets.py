@@ -19,7 +19,7 @@ from torch.nn import functional as F
 from torchvision import transforms
 
 from flad import InputError
-from flad.runner.config import load_config
+from flad.runner.config.resolution import load_config
 from flad.runner.training.plan import new_learner
 from flad.runner.training.run_data import load_data
 from flad.utils.data import DATASETS

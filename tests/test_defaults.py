@@ -16,7 +16,7 @@ from vits import on_file, saved_vit
 
 import flad
 from flad.models import features_of
-from flad.runner.config import load_config
+from flad.runner.config.resolution import load_config
 from flad.runner.store.checkpoints import Checkpoints
 from flad.runner.store.files import load_file
 from flad.runner.store.folder import folder_name
@@ -24,7 +24,7 @@ from flad.runner.store.runs import find_runs
 from flad.runner.training import resumable_inference
 from flad.runner.training.plan import plan_run
 from flad.runner.training.signals import Interrupted
-from flad.utils.data.scenario import union
+from flad.utils.data.task_samples import union
 from flad.utils.errors import InputError
 
 CIFAR = {"model_name": "replay", "dataset": "cifar100"}

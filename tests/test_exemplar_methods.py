@@ -13,11 +13,11 @@ import flad
 from flad.models import LEARNERS, InputError, TaskData, coil, gem, infer, tagfex
 from flad.models.beef import FusedHead
 from flad.optimizers import Derivatives, ParameterSpace, twice_differentiable
-from flad.runner.config import load_config
 from flad.runner.config.plugins import load_learners
+from flad.runner.config.resolution import load_config
 from flad.runner.training.loader import PhaseLoader, begin
 from flad.runner.training.plan import dry_run_phases, plan_run, plan_tasks
-from flad.utils.data.scenario import union
+from flad.utils.data.task_samples import union
 
 load_learners()
 COMMON = {

@@ -23,7 +23,7 @@ import flad
 from flad.models import LEARNERS
 from flad.runner.config import without
 from flad.runner.config.plugins import load_learners
-from flad.utils.data.scenario import union
+from flad.utils.data.task_samples import union
 
 load_learners()
 SMALL = {

@@ -7,10 +7,10 @@ import revisions
 from helpers import MAIN_RULES, ROOT
 
 import flad
-from flad.runner.config import load_config
+from flad.runner.config.resolution import load_config
 from flad.runner.store.code import edits
 from flad.runner.store.code.revisions import REVISIONS
-from flad.runner.store.code.version import CodeVersion
+from flad.runner.store.code.running import running_code
 
 STORED = json.loads(golden.FILE.read_text())
 
@@ -57,7 +57,7 @@ def test_every_file_that_takes_part_in_training_is_watched(name):
     finally:
         sys.settrace(tracer)
     files = {file for file in flad._sources if str(ROOT / file) in called}
-    names = CodeVersion.of(load_config(golden.CASES[name])).revisions
+    names = running_code(load_config(golden.CASES[name])).revisions
     unwatched = {file for file in files if edits.counts_under(file) not in names}
     # These report on a run or store it, and shape none of its numbers.
     harmless = (

@@ -1,16 +1,23 @@
-"""No two of the toolbox's files import each other, not even for their types."""
+"""What the toolbox's files import, and when."""
 
 import ast
 import graphlib
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path, PurePosixPath
 
-from helpers import ROOT, tiny
+from helpers import ROOT, tiny, train
 
 import flad
+from flad.models import LEARNERS
+from flad.optimizers import RULES, Passes
+from flad.optimizers.periodic import Periodic
+from flad.runner.config import labels
+from flad.runner.published import settings
+from flad.runner.report import columns
 
 
 def imported_files(file):
@@ -30,6 +37,7 @@ def imported_files(file):
 
 
 def test_imports_form_no_cycle():
+    """Not even for their types."""
     graph = {file: set(imported_files(file)) for file in flad._sources if file.endswith(".py")}
     order = list(graphlib.TopologicalSorter(graph).static_order())
     assert order.index("models/core/step.py") < order.index("runner/training/loop.py")
@@ -65,3 +73,47 @@ def test_a_file_counts_as_it_was_when_it_was_imported():
         "assert errors.EDITED and flad._sources['utils/errors.py'].endswith(b'EDITED = 1')"
     )
     assert subprocess.run([sys.executable, "-c", script], cwd=copy).returncode == 0
+
+
+def test_reading_results_imports_no_torch():
+    train(tiny(convnet_type="mlp", max_classes=4, optimizer={"name": "flad", "period": 2}))
+    script = """
+import sys
+from flad.runner.commands import main
+sources = "runs", "exps/flad/measured/full_size.jsonl"
+assert not any(main(["status", source]) for source in sources)
+assert not main(["report", *sources, "--formats", "none", "--published"])
+assert not main(["compare", *sources])
+assert not {"torch", "sklearn", "scipy.stats"} & sys.modules.keys()
+"""
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    assert b"FLAD paper, Table 1: within the published spread" in done.stdout
+
+
+def test_what_reports_know_without_torch_is_what_the_registries_say():
+    assert {*labels.PERIODIC_RULES} == {
+        n for n, rule in RULES.items() if issubclass(rule, Periodic)
+    }
+    assert {*labels.UPPER_BOUNDS} == {n for n, learner in LEARNERS.items() if learner.upper_bound}
+    phases = [{"backward_passes": 7, "hessian_products": 3}]
+    assert columns.value("passes", {"phases": phases}) == Passes(7, 3).cost
+    assert settings.TABLE.read_text("utf-8") == settings.table_text(), "run: make reference"
+
+
+def test_no_file_is_read_or_written_in_the_systems_own_encoding():
+    """On Windows that is no UTF-8."""
+    places = {"read_text": 0, "write_text": 1}
+    for file, source in flad._sources.items():
+        calls = ast.walk(ast.parse(source)) if file.endswith(".py") else ()
+        for call in (node for node in calls if isinstance(node, ast.Call)):
+            name, text = getattr(call.func, "attr", None), ast.unparse(call)
+            if "encoding=" in text or "Image.open" in text:
+                continue
+            if name in places:
+                assert len(call.args) > places[name], f"{file}: {text}"
+            elif name == "open" or text.startswith("open("):
+                assert re.search("'[rwax]b'|tarfile|zipfile|gzip|^(os|archive)[.]open", text), (
+                    f"{file}: {text}"
+                )

@@ -16,11 +16,12 @@ from torch.nn import functional as F
 import flad
 from flad.models import LEARNERS, Phase, podnet
 from flad.models.core import exemplars
-from flad.runner.config import load_config
 from flad.runner.config.plugins import load_learners
+from flad.runner.config.resolution import load_config
 from flad.runner.training.observers import Observer
 from flad.runner.training.plan import dry_run_phases, plan_run, plan_tasks
-from flad.utils.data import DATASETS, Batch
+from flad.utils.data import DATASETS
+from flad.utils.data.samples import Batch
 
 K, C = 4, 6  # known and total classes in the last task
 KINDS = ("forward_passes", "backward_passes", "hessian_products")

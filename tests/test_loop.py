@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import flad
 from flad.models import Schedule
 from flad.optimizers import RuleOptimizer
-from flad.runner.config import load_config
+from flad.runner.config.resolution import load_config
 from flad.runner.training.observers import Observer
 from flad.runner.training.plan import plan_run
 

@@ -10,7 +10,7 @@ from flad import Batch, Task
 from flad.models import distillation, foster, podnet
 from flad.models.core.exemplars import herd, unit_rows
 from flad.models.core.state import begin_task
-from flad.runner.config import load_config
+from flad.runner.config.resolution import load_config
 from flad.runner.training.plan import new_learner
 from flad.utils.data.image_files import InputFormat
 

@@ -8,8 +8,8 @@ from helpers import MAIN_RULES, MINI, final_state, tiny, train
 from flad import InputError
 from flad.models import LEARNERS
 from flad.optimizers import RULES
-from flad.runner.config import load_config
 from flad.runner.config.plugins import load_learners
+from flad.runner.config.resolution import load_config
 from flad.runner.training.plan import plan_run, plan_warnings
 from flad.utils.hashing import checksum
 

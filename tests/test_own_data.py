@@ -14,7 +14,7 @@ from PIL import Image
 
 import flad
 from flad import InputError, StaleRunError
-from flad.runner.config import load_config
+from flad.runner.config.resolution import load_config
 from flad.runner.training.run_data import load_data
 from flad.utils.data import DATASETS, image_files
 from flad.utils.data.image_files import InputFormat, open_image
@@ -119,7 +119,7 @@ def test_normalisation_is_computed_from_the_training_images():
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_streaming_gives_the_same_run_as_memory(workers):
+def test_streaming_gives_the_same_run_as_memory(workers, start_method):
     config = own(with_splits("own"), optimizer={"name": "entropy", "inner_steps": 2})
     assert_same_run(train(config), train(config | {"stream": True, "num_workers": workers}))
 

@@ -11,7 +11,7 @@ from helpers import coloured_images, train, write_images
 from PIL import Image
 
 import flad
-from flad.runner.config import load_config
+from flad.runner.config.resolution import load_config
 from flad.runner.training.run_data import load_data
 from flad.utils.errors import InputError
 

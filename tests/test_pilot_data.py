@@ -14,11 +14,11 @@ from torchvision import transforms as T
 
 import flad
 from flad import InputError
-from flad.runner.config import load_config
+from flad.runner.config.resolution import load_config
 from flad.runner.training.plan import plan_tasks
 from flad.runner.training.run_data import load_data
 from flad.utils.data import DATASETS
-from flad.utils.data.scenario import Scenario
+from flad.utils.data.task_samples import Scenario
 
 BICUBIC = T.Compose([T.Resize(256, T.InterpolationMode.BICUBIC), T.CenterCrop(224)])
 PICTURES = np.concatenate([coloured_images(label, 3, 32) for label in range(4)])

@@ -8,8 +8,8 @@ from helpers import ROOT, write_config
 
 import flad
 from flad import InputError
-from flad.runner.config import load_config
 from flad.runner.config.labels import flatten
+from flad.runner.config.resolution import load_config
 from flad.runner.sweep.cell import ABSENT
 from flad.runner.sweep.definition import load_sweep
 from flad.utils.errors import located

@@ -23,10 +23,10 @@ from flad.models import features_of, infer
 from flad.models.coda_prompt import CodaSchedule, orthogonal_rows
 from flad.models.parts.prompts import prefix_inserts
 from flad.models.parts.ridge import CANDIDATES, Rows, best_ridge
-from flad.runner.config import load_config
+from flad.runner.config.resolution import load_config
 from flad.runner.training.plan import plan_run
-from flad.utils.data import Batch
-from flad.utils.data.scenario import union
+from flad.utils.data.samples import Batch
+from flad.utils.data.task_samples import union
 from flad.utils.errors import InputError
 
 #: The eight learners, and how PILOT's names of their backbones end.

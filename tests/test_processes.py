@@ -31,8 +31,8 @@ from torch.nn import functional as F
 import flad
 from flad.models import LEARNERS
 from flad.runner.commands import main
-from flad.runner.config import load_config
 from flad.runner.config.plugins import load_learners
+from flad.runner.config.resolution import load_config
 from flad.runner.store.warning_file import stored_warnings
 from flad.runner.training.device.setup import choose_device
 from flad.runner.training.distributed import heartbeat

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from flad import ExemplarLearner, Learner, Schedule, register_learner
 from flad.models.core.smoothing import LabelSmoothing
-from flad.runner.config import load_config
+from flad.runner.config.resolution import load_config
 
 SMALL = {"convnet_type": "mlp", "hidden_sizes": [8], "max_classes": 4}
 

@@ -25,7 +25,7 @@ from helpers import (
 
 import flad
 from flad.runner.commands.flags import COMMANDS
-from flad.runner.config import load_config
+from flad.runner.config.resolution import load_config
 from flad.runner.store.folder import folder_name
 from flad.runner.store.runs import find_runs, recorded_runs
 from flad.runner.sweep.definition import load_sweep

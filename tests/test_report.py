@@ -15,8 +15,8 @@ from flad import InputError
 from flad.analysis.metrics import Spread
 from flad.models import LEARNERS
 from flad.optimizers import RULES
-from flad.runner.config import load_config
 from flad.runner.config.labels import distinguish, proper
+from flad.runner.config.resolution import load_config
 from flad.runner.report import statistics
 
 RELEASED_COLUMNS = """benchmark learner optimizer variant n gaps stale aaa aaa_std acc acc_std

@@ -7,9 +7,9 @@ import torch
 from helpers import ROOT, learner_of, tiny, train
 
 from flad import Reservoir
-from flad.runner.config import load_config
+from flad.runner.config.resolution import load_config
 from flad.runner.training.plan import plan_run
-from flad.utils.data import Batch
+from flad.utils.data.samples import Batch
 
 SMALL = {
     "convnet_type": "mlp",

@@ -21,11 +21,11 @@ from helpers import (
     write_config,
     write_images,
 )
-from processes import Command, small
+from processes import KILLED, POSIX, SIGKILL, Command, small
 
 import flad
 from flad import FladError, InputError
-from flad.runner.config import load_config
+from flad.runner.config.resolution import load_config
 from flad.runner.run import run_seeds
 from flad.runner.store.folder import RunFolder, folder_name
 from flad.runner.training.observers import Observer
@@ -43,12 +43,12 @@ def cut(path):
 @pytest.mark.parametrize(
     ("learner", "moment", "number"),
     [
-        ("replay", "initial, epoch 1/", signal.SIGKILL),
-        ("icarl", "Task 0: top1", signal.SIGKILL),
-        ("wa", "(2/3) main, epoch 2/", signal.SIGKILL),
-        ("podnet", "(2/3) finetune:", signal.SIGKILL),
-        ("foster", "(2/3) compression, epoch 1/", signal.SIGKILL),
-        ("memo", "(2/3) main, epoch 3/", signal.SIGKILL),
+        ("replay", "initial, epoch 1/", SIGKILL),
+        ("icarl", "Task 0: top1", SIGKILL),
+        ("wa", "(2/3) main, epoch 2/", SIGKILL),
+        ("podnet", "(2/3) finetune:", SIGKILL),
+        ("foster", "(2/3) compression, epoch 1/", SIGKILL),
+        ("memo", "(2/3) main, epoch 3/", SIGKILL),
         ("foster", "(2/3) boosting, epoch 1/", signal.SIGTERM),
         ("podnet", "(2/3) main, epoch 1/", signal.SIGINT),
     ],
@@ -57,8 +57,8 @@ def test_a_killed_process_resumes_bit_for_bit(learner, moment, number):
     optimizer = {"name": "flad", "transition": 0.5}
     config = tiny(learner, optimizer=optimizer, epoch_scale=0.02, checkpoint_seconds=0, **FEW)
     command = Command("--config", write_config(config), signal_at=(moment, number))
-    if number == signal.SIGKILL:
-        assert command.wait() == -number
+    if number == SIGKILL:
+        assert command.wait() == KILLED
     else:
         assert command.wait() == 128 + number and "same command again" in command.output
     assert not list(Path("runs").rglob("results.json"))
@@ -102,24 +102,26 @@ def streamed():
     return small(dataset="folder", data_path=path, **keys)
 
 
-def test_a_streamed_run_resumes():
+def test_a_streamed_run_resumes(start_method):
     config = streamed()
     assert_same_run(with_stops(config, 4)[0], train(config | {"num_workers": 0}, "unbroken"))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs sigwaitinfo")
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_from_outside_to_every_process_saves_a_streamed_run(number):
+@pytest.mark.parametrize("number", [signal.SIGTERM, getattr(signal, "SIGHUP", None)])
+def test_a_signal_from_outside_to_every_process_saves_a_streamed_run(number, start_method):
     Path("scheduler.py").write_text(
         f"""
-import multiprocessing, os, time, flad
+import multiprocessing, os, psutil, time, flad
+
+multiprocessing.set_start_method("{start_method}", force=True)
 
 @flad.register_learner("signalled")
 class Signalled(flad.ExemplarLearner):
     def constants(self, batch):
         if not os.path.exists("sent"):
             open("sent", "w").close()
-            workers = [worker.pid for worker in multiprocessing.active_children()]
+            workers = [worker.pid for worker in psutil.Process().children()]
             everyone = " ".join(map(str, [*workers, os.getpid()]))
             os.system(f"echo {{everyone}} > sent; kill -{int(number)} {{everyone}}")
             time.sleep(0.2)
@@ -133,6 +135,7 @@ class Signalled(flad.ExemplarLearner):
     assert "Resuming at task 1, phase 0, step 1" in Path(results["folder"], "train.log").read_text()
 
 
+@pytest.mark.skipif(not POSIX, reason="needs SIGHUP")
 def test_a_closed_terminal_does_not_stop_a_run_under_nohup():
     before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
@@ -229,7 +232,7 @@ def test_a_finished_run_repairs_a_cut_file(name, tasks, capsys):
     if name != "memory.pt" and name != "results.json":
         assert "again" in cli(capsys, "evaluate", folder)[2]
     code, out, error = cli(capsys, "--config", write_config(small()))
-    assert code == 0 and name in error and out.count("images; epochs") == tasks
+    assert code == 0 and str(Path(name)) in error and out.count("images; epochs") == tasks
     assert_same_run(folder, "whole")
     for same in ("config.json", "memory.pt"):
         assert (folder / same).read_bytes() == Path("whole", same).read_bytes()

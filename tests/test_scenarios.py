@@ -14,14 +14,14 @@ import flad
 from flad import InputError
 from flad.analysis.metrics import forward_transfer
 from flad.models import LEARNERS, infer
-from flad.runner.config import load_config
 from flad.runner.config.plugins import load_learners
+from flad.runner.config.resolution import load_config
 from flad.runner.training import evaluation, phase_trainer
 from flad.runner.training.observers import Observer
 from flad.runner.training.plan import plan_run
 from flad.runner.training.run_data import load_data
 from flad.utils.data import Task
-from flad.utils.data.scenario import union
+from flad.utils.data.task_samples import union
 
 load_learners()
 MLP = {"convnet_type": "mlp", "hidden_sizes": [16], "optimizer": {"lr": 0.05}}

@@ -8,7 +8,7 @@ from filelock import FileLock
 from helpers import StopEvery, assert_same_run, tiny, train
 from processes import small
 
-from flad.runner.config import load_config
+from flad.runner.config.resolution import load_config
 from flad.runner.training.observers import Observer
 from flad.runner.training.plan import plan_run
 from flad.runner.training.sharing import Sharing, phase_keys

@@ -8,7 +8,7 @@ from helpers import learner_of, tiny, train, write_config
 
 import flad
 from flad import InputError
-from flad.runner.config import load_config
+from flad.runner.config.resolution import load_config
 from flad.runner.training.plan import new_learner, plan_tasks
 
 MLP = {"convnet_type": "mlp", "hidden_sizes": [8]}

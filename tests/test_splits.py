@@ -8,7 +8,7 @@ from helpers import tiny, train, write_images
 
 import flad
 from flad import InputError
-from flad.runner.config import load_config
+from flad.runner.config.resolution import load_config
 from flad.runner.training.plan import plan_tasks
 from flad.runner.training.run_data import load_data
 from flad.utils.data import TaskOptions

@@ -3,8 +3,7 @@ from pathlib import Path
 import pytest
 from helpers import cli, learner_of, tiny, train
 
-from flad.analysis.stability import Point, switches, worst_case
-from flad.runner.training.observers.accuracy import read_curves
+from flad.analysis.stability import Point, read_curves, switches, worst_case
 
 
 def curve(tested, *tasks, first_task=0):

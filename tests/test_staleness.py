@@ -12,12 +12,12 @@ from helpers import ROOT, cli, edit_source, interrupted, tiny, train, write_conf
 
 import flad
 from flad.models.icarl import ICaRL
-from flad.runner.config import load_config
+from flad.runner.config.resolution import load_config
 from flad.runner.store.code import edits
 from flad.runner.store.code.revisions import REVISIONS
+from flad.runner.store.code.running import running_code
 from flad.runner.store.code.syntax import syntax_hash
 from flad.runner.store.code.users_files import is_library
-from flad.runner.store.code.version import CodeVersion
 from flad.runner.store.runs import find_runs
 
 
@@ -57,11 +57,11 @@ def states(folder="runs"):
 )
 def test_which_edits_count(file, old, new, counts, monkeypatch):
     config = load_config(tiny("wa", optimizer="sam"))
-    code_version = CodeVersion.of(config)
+    code_version = running_code(config)
     edit_source(monkeypatch, file, old, new)
     assert (
         bool(code_version.changed_on_disk())
-        == bool(code_version.changed_in(CodeVersion.of(config)))
+        == bool(code_version.changed_in(running_code(config)))
         == counts
     )
 
@@ -225,7 +225,7 @@ def test_which_edits_to_a_users_learner_count(home, old, new, counts):
         if home == "notebook":
             exec(source, {"__name__": "__main__"})
         Path("mine.py").write_text(source)
-        return CodeVersion.of(load_config(small("mine", plugins=["mine.py"] * (home == "plugin"))))
+        return running_code(load_config(small("mine", plugins=["mine.py"] * (home == "plugin"))))
 
     assert old in PLUGIN
     before, after = code_version(PLUGIN), code_version(PLUGIN.replace(old, new))
@@ -267,7 +267,7 @@ def test_what_a_plugin_imports_counts_as_far_as_it_is_used(monkeypatch):
     imports = "from my_tools import used as tool\nfrom flad.models.podnet import row_norms\n"
     uses = PLUGIN.replace("x * by", "x * tool() * (row_norms and flad.distillation and 1)")
     Path("mine.py").write_text(imports + uses)
-    code_version = CodeVersion.of(load_config(small("mine", plugins=["mine.py"])))
+    code_version = running_code(load_config(small("mine", plugins=["mine.py"])))
     sys.modules.pop("my_tools")
     with monkeypatch.context() as patch:
         edit_source(patch, "models/foster.py", "1 - beta", "1 + beta")
@@ -303,7 +303,7 @@ def test_a_library_outside_site_packages_is_not_the_users_code(tmp_path):
 
 
 def test_a_part_counts_for_the_learners_that_are_built_from_it(monkeypatch):
-    code_version = CodeVersion.of(load_config(tiny("l2p")))
+    code_version = running_code(load_config(tiny("l2p")))
     edit_source(monkeypatch, "models/parts/prompts.py", "-weight", "weight")
     assert code_version.changed_on_disk() == ["models/parts/prompts.py"]
 

@@ -17,11 +17,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import flad
 from flad import ExemplarLearner, Learner, Phase, Schedule, named_sum, note, register_learner
-from flad.runner.config import load_config, without
+from flad.runner.config import without
+from flad.runner.config.resolution import load_config
 from flad.runner.training.feature_cache import FeatureCache
 from flad.runner.training.plan import plan_run
 from flad.runner.training.sharing import Sharing, phase_keys
-from flad.utils.data.scenario import union
+from flad.utils.data.task_samples import union
 
 SMALL = {"convnet_type": "mlp", "hidden_sizes": [8], "max_classes": 4, "batch_size": 10}
 

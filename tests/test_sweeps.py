@@ -14,7 +14,7 @@ from processes import Command, marked_copy, members, send, small, wait_until
 
 import flad
 from flad import InputError
-from flad.runner.config import load_config
+from flad.runner.config.resolution import load_config
 from flad.runner.store.folder import RunFolder
 from flad.runner.store.runs import find_runs
 from flad.runner.sweep import jobs, trial_steps
@@ -95,6 +95,19 @@ def test_a_failed_run_stops_no_other(capsys):
         words in Path("runs/grid/report.md").read_text()
         for words in ("1 failed", "no run has started are left out", "n=1")
     )
+
+
+def test_a_sweep_ends_where_its_jobs_and_their_workers_are_spawned(monkeypatch):
+    monkeypatch.setattr(jobs, "worker_context", lambda: multiprocessing.get_context("spawn"))
+    Path("spawn.py").write_text("import multiprocessing as m\nm.set_start_method('spawn', True)")
+    config = small(max_classes=4, augmentations=["cutout"], seed=3)
+    base = config | {"plugins": ["spawn.py"], "num_workers": 1}
+    before = multiprocessing.get_start_method()
+    try:
+        (run,) = flad.sweep(sweep_file({"seed": [3]}, base), quiet=True).runs
+    finally:
+        multiprocessing.set_start_method(before, force=True)
+    assert_same_run(run.path, train(config, "alone"))
 
 
 def test_results_beat_a_failure_file_unless_they_were_refused():

@@ -22,7 +22,7 @@ from flad.convs.weights import Weights
 from flad.models.l2p import L2P, InputPrompts
 from flad.models.parts.adapters import AdaptedViT
 from flad.models.parts.prompts import prefix_inserts
-from flad.runner.config import load_config
+from flad.runner.config.resolution import load_config
 from flad.runner.training.plan import plan_run
 from flad.utils.data.image_files import ImageFiles, InputFormat
 from flad.utils.errors import InputError

@@ -14,7 +14,7 @@ from flad.models.fecam import metric
 from flad.models.parts.low_rank import Factors
 from flad.models.parts.subspace import extended
 from flad.models.ssiat import drift
-from flad.runner.config import load_config
+from flad.runner.config.resolution import load_config
 from flad.runner.training.plan import plan_run
 
 #: The last loss of each phase, from the authors' own code, given our weights and draws in float64.

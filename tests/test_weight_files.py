@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from vits import IMAGES, features, loaded, on_file, saved_by_transformers, saved_vit
 
 from flad.convs import BackboneSpec, create_backbone, hub_vit, pretrained
-from flad.runner.config import load_config
+from flad.runner.config.resolution import load_config
 from flad.utils.errors import InputError
 
 

@@ -21,10 +21,10 @@ from flad.models.parts.class_statistics import ClassStatistics
 from flad.models.parts.ridge import add_rows, ridge_weights
 from flad.models.pass_ import with_turns
 from flad.runner.check.trials import snapshot, trial
-from flad.runner.config import load_config
+from flad.runner.config.resolution import load_config
 from flad.runner.training.observers import Observer
 from flad.runner.training.plan import CPU, new_learner, plan_run
-from flad.utils.data.scenario import union
+from flad.utils.data.task_samples import union
 from flad.utils.errors import FladError
 
 close = torch.testing.assert_close

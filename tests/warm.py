@@ -2,12 +2,11 @@
 
 import gc
 
-import sklearn.datasets  # noqa: F401
 from processes import small
 
-from flad.runner.config import load_config
-from flad.runner.store.code.version import CodeVersion
+from flad.runner.config.resolution import load_config
+from flad.runner.store.code.running import running_code
 
-CodeVersion.of(load_config(small(optimizer="flad")))
+running_code(load_config(small(optimizer="flad")))
 
 gc.freeze()

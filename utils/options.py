@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, mod
 from .errors import InputError, sentences, suggestion
 
 Recipe = Literal["pycil", "cflat"]
+Stem = Literal["auto", "3x3", "3x3_pooled", "7x7"]
 Model = TypeVar("Model", bound=BaseModel)
 #: About the largest values that torch's int64 and float32 hold.
 _LARGEST = {int: 1e18, float: 1e38}
@@ -54,7 +55,12 @@ class Options(BaseModel):
 def default_values(model: type[BaseModel], recipe: str = "pycil") -> dict[str, Any]:
     """Return the default of every key that has one."""
     optional = {key: field for key, field in model.model_fields.items() if not field.is_required()}
-    values = {key: field.get_default(call_default_factory=True) for key, field in optional.items()}
+    values = {
+        key: field.get_default(call_default_factory=True)
+        if field.default_factory
+        else field.default
+        for key, field in optional.items()
+    }
     return values | (model.overridden_defaults(recipe) if issubclass(model, Options) else {})
 
 

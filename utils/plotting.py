@@ -2,14 +2,16 @@
 
 import io
 import math
+import multiprocessing
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from .files import write_atomically
+from .imports import same_imports
 from .logs import warn_of_input
 
 #: Widths in inches of one column of a two-column paper, and of its whole page.
@@ -20,6 +22,8 @@ DASHES = ("-", "--", ":", "-.")
 #: Text stays text, publishers get no Type 3 fonts, and the same figure gives the same file.
 _FILES: Any = {"svg.fonttype": "none", "svg.hashsalt": "flad", "pdf.fonttype": 42}
 _MISSING_LETTER = "Glyph |Matplotlib currently does not support"
+#: Fewer panels are drawn in less time than worker processes take to start.
+_PANELS_FOR_WORKERS = 24
 _UNDATED = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
 
 
@@ -48,9 +52,10 @@ def paper_style(changes: Mapping[str, Any] = {}) -> Iterator[None]:
     # TeX would run the user's names as code.
     own = {**changes, "text.usetex": False}
     lines = {"lines.linewidth": 1.1, "lines.markersize": 3.5, "axes.linewidth": 0.6}
-    frame = {"axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False}
+    frame: Any = {"axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False}
+    frame["axes.titley"] = 1  # Otherwise each drawing measures the whole panel to place its title.
     with style.context(["default", sizes | lines | frame | grid | own]), warnings.catch_warnings():
-        # Measuring a text warns too. `figure_bytes` deals with it.
+        # `_supply_letters` deals with these.
         warnings.filterwarnings("ignore", _MISSING_LETTER)
         yield
 
@@ -63,8 +68,51 @@ def literal(text: object) -> str:
 
 
 def figure_bytes(figure: Any, kind: str = "png", dpi: int = 200) -> bytes:
-    """Render a figure as png, pdf or svg. Installed fonts supply the letters that ours lacks."""
-    import matplotlib
+    return figure_files([(figure, {})], [kind], dpi)[0][kind]
+
+
+def figure_files(
+    figures: Sequence[tuple[Any, Mapping[str, Any]]], kinds: Sequence[str], dpi: int
+) -> list[dict[str, bytes]]:
+    """Render each figure, under its changes to the style, as the `kinds` png, pdf or svg."""
+    for figure, changes in figures:
+        with paper_style(changes):
+            _supply_letters(figure)
+    tasks = [partial(_rendered, *each, kinds, dpi) for each in figures]
+    if (workers := _worker_count([figure for figure, _ in figures])) == 1:
+        return [task() for task in tasks]
+    from joblib.externals.loky import ProcessPoolExecutor  # It needs no `__main__` guard.
+
+    with same_imports(), ProcessPoolExecutor(workers) as pool:
+        futures = [pool.submit(task) for task in tasks]
+        return [future.result() for future in futures]
+
+
+def _worker_count(figures: list[Any]) -> int:
+    few = sum(len(figure.axes) for figure in figures) < _PANELS_FOR_WORKERS
+    if few or multiprocessing.current_process().daemon:  # Such a process may start none.
+        return 1
+    from joblib import cpu_count
+
+    return int(min(cpu_count(), len(figures)))
+
+
+def _rendered(
+    figure: Any, changes: Mapping[str, Any], kinds: Sequence[str], dpi: int
+) -> dict[str, bytes]:
+    files = {}
+    with paper_style({**changes, **_FILES}):
+        if engine := figure.get_layout_engine():  # Once is enough for all formats.
+            engine.execute(figure)
+            figure.set_layout_engine(None)
+        for kind in kinds:
+            figure.savefig(file := io.BytesIO(), format=kind, dpi=dpi, metadata=_UNDATED.get(kind))
+            files[kind] = file.getvalue()
+    return files
+
+
+def _supply_letters(figure: Any) -> None:
+    """Take the letters that our font lacks from the installed ones."""
     from matplotlib import font_manager
     from matplotlib.text import Text
 
@@ -74,10 +122,6 @@ def figure_bytes(figure: Any, kind: str = "png", dpi: int = 200) -> bytes:
         own = font_manager.get_font(font_manager.findfont(text.get_fontproperties()))
         missing = frozenset(map(ord, text.get_text().replace("\n", ""))) - {*own.get_charmap()}
         text.set_fontfamily([*text.get_fontfamily(), *_fonts_with(missing)])
-    with matplotlib.rc_context(_FILES), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", _MISSING_LETTER)
-        figure.savefig(buffer := io.BytesIO(), format=kind, dpi=dpi, metadata=_UNDATED.get(kind))
-    return buffer.getvalue()
 
 
 @cache

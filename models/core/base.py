@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from ...convs import Backbone, LinearHead
 from ...optimizers.vectors import copy_overlap
-from ...utils.data import Batch, Samples, Task
+from ...utils.data import Task
+from ...utils.data.samples import Batch, Samples
 from ...utils.errors import InputError
 from ...utils.registry import Registry
 from .freezing import all_that_learns

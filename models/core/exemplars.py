@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...convs import Backbone
-from ...utils.data import Samples
+from ...utils.data.samples import Samples
 from ...utils.errors import InputError
 from .base import Learner
 from .network import infer, unit_rows

@@ -1,6 +1,5 @@
 """Networks that gain a branch with every task."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +8,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...convs import Backbone, FrozenBackbone, LinearHead
-from ...utils.data import Batch
+from ...utils.data.samples import Batch
 from ...utils.errors import InputError
 from .exemplars import ExemplarLearner
+from .network import copy_module
 from .phase import Phase
 from .step import named_sum
 from .task_data import TaskData
@@ -55,7 +55,7 @@ class ExpandingLearner(ExemplarLearner):
 
     def grow(self) -> None:
         trunk, branches = self._parts()
-        self.network.backbone = Branches(trunk, [*branches, copy.deepcopy(branches[-1])])
+        self.network.backbone = Branches(trunk, [*branches, copy_module(branches[-1])])
         width = self.network.backbone.feature_size
         self.network.head = self.network.head.grown(self.task.total, width)
         self.network.auxiliary = LinearHead(branches[-1].feature_size, self.task.new + 1)

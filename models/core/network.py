@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from ...convs import Backbone, as_backbone
 from ...convs.shared import SharedBackbone
-from ...utils.data import Batch, Samples
+from ...utils.data.samples import Batch, Samples
 from ...utils.distributed import SINGLE_PROCESS, process_group, using_group
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -58,9 +59,16 @@ def unit_rows(features: Tensor) -> Tensor:
     return features / (features.norm(dim=1, keepdim=True) + 1e-8)
 
 
+def copy_module(module: Module) -> Module:
+    """Return a deep copy. Most of `deepcopy`'s time would go to the empty tables of hooks."""
+    members = (member for each in module.modules() for member in vars(each).values())
+    empty = (each for each in members if type(each) in (OrderedDict, dict, set) and not each)
+    return copy.deepcopy(module, {id(each): type(each)() for each in empty})
+
+
 def frozen_copy(module: Module) -> Module:
     """Return a copy in eval mode, without gradients: a teacher."""
-    return copy.deepcopy(module).eval().requires_grad_(False)
+    return copy_module(module).eval().requires_grad_(False)
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...convs import FrozenBackbone
-from ...utils.data import Batch, Samples
+from ...utils.data.samples import Batch, Samples
 from ...utils.options import scale_half_up
 from .freezing import is_frozen
 from .step import StepContext
@@ -207,6 +207,7 @@ class Phase:
         self.model.train(self.train_mode)
         for module in self.frozen:
             module.eval()
-        for parameter in self.parameters():
+        groups = self.parameter_groups()
+        for parameter in (parameter for group in groups for parameter in group["params"]):
             parameter.requires_grad_(True)
-        return self.parameter_groups()
+        return groups

@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from ...convs import LinearHead
-from ...utils.data import Batch
+from ...utils.data.samples import Batch
 from .base import Learner
 from .network import Network
 from .options import MainOptions

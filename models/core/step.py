@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...optimizers import Derivatives, ParameterSpace
-from ...utils.data import Batch
+from ...utils.data.samples import Batch
 from ...utils.errors import InputError
 from .task_data import TaskData
 

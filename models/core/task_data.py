@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ...utils.data import Samples
+from ...utils.data.samples import Samples
 from ...utils.errors import InputError
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from ...convs import Backbone
 from ...convs.heads import ScaledCosineHead
 from ...convs.vit import TokenViT
-from ...utils.data import Batch
+from ...utils.data.samples import Batch
 from ...utils.errors import InputError
 from ..core.network import Network
 from ..core.phase import Phase, Schedule

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from ...convs import Backbone
 from ...convs.vit import Insert, TokenViT
-from ...utils.data import Batch, Samples
+from ...utils.data.samples import Batch, Samples
 from ...utils.errors import InputError
 from ..core.network import Network
 from ..core.options import Epochs, Weight

@@ -19,7 +19,7 @@ from ...optimizers import (
     unit,
 )
 from ...optimizers.closure import call_closure
-from ...utils.data.scenario import union
+from ...utils.data.task_samples import union
 from ...utils.modes import kept_modes
 from ...utils.seeding import private_randomness
 from ..training.loader import PhaseLoader, begin, vector_samples

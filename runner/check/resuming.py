@@ -19,10 +19,12 @@ from ...utils.files import write_atomically
 from ...utils.imports import same_imports
 from ...utils.logs import log
 from ...utils.plotting import figure_bytes, new_figure
-from ..config import Config, resolve
+from ..config import Config
 from ..config.plugins import load_learners
+from ..config.resolution import resolve
 from ..run import run_seeds
-from ..store.code.version import CodeVersion, is_live
+from ..store.code.running import running_code
+from ..store.code.version import is_live
 from ..store.files import load_file
 from ..training.observers import Observer, View
 from ..training.run_data import load_data
@@ -43,7 +45,7 @@ def changed_by_resuming(config: Config) -> list[str]:
     """Name the learner's state that differs between an unbroken run and an often resumed one."""
     config = config.for_seed(config.seeds[0])
     # Code from a notebook exists in this process alone.
-    here = any(map(is_live, CodeVersion.of(config).code))
+    here = any(map(is_live, running_code(config).code))
     states = []
     for stopping in (False, True):
         with tempfile.TemporaryDirectory() as output:
@@ -116,7 +118,7 @@ def serve() -> None:
     figure_bytes(new_figure()[0])
     load_learners()
     example = tiny_config("replay", "sam", [])
-    CodeVersion.of(example), load_data(example, Path("data"))
+    running_code(example), load_data(example, Path("data"))
     gc.freeze()  # A collection in each attempt would copy all these pages.
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     for line in sys.stdin:

@@ -13,9 +13,10 @@ from ...convs import BACKBONES
 from ...models import LEARNERS, Learner, Phase
 from ...models.core.state import learner_state
 from ...optimizers import RULES
-from ...utils.data.scenario import Scenario
+from ...utils.data.task_samples import Scenario
 from ...utils.errors import FladError, located
-from ..config import Config, load_config
+from ..config import Config
+from ..config.resolution import load_config
 from ..store.progress import Progress
 from ..training.context import RunContext
 from ..training.device.peak_memory import PeakMemory

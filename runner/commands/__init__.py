@@ -4,6 +4,8 @@ Nothing here imports torch until a command runs, so that `--help` answers at onc
 """
 
 import argparse
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -17,6 +19,8 @@ from .flags import COMMANDS
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:
+        atexit.register(gc.freeze)  # Spares the exit a walk through all of torch.
     parser = argparse.ArgumentParser(
         description="Class-incremental learning with any learner under any optimizer.",
         epilog="Without a command, `run` is meant: --config exps/quickstart.json",

@@ -8,7 +8,8 @@ from ...convs import BACKBONES, mlp, pretrained, rep_resnet, resnet, vit
 from ...models.core.options import LearnerOptions, MemoryOptions, rate_keys
 from ...utils.data import Dataset, TaskOptions
 from ...utils.options import changed_values, identifying_values
-from .optimizer_choice import WHEN_KEYS, OptimizerChoice, OptimizerOptions
+from .optimizer_choice import OptimizerChoice
+from .optimizer_options import WHEN_KEYS, OptimizerOptions
 from .settings import Settings
 
 Reasons = dict[str, str]  # a key → why it has no effect

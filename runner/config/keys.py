@@ -11,7 +11,7 @@ from ...utils.config_files import Values
 from ...utils.data import DATASETS, Dataset, TaskOptions
 from ...utils.errors import InputError, UnknownKeyError, nearest, sentences, suggestion
 from ...utils.logs import tell_of_input
-from .optimizer_choice import OptimizerOptions
+from .optimizer_options import OptimizerOptions
 from .plugins import load_learners
 from .references import pilots_backbone
 from .settings import Machine, Settings

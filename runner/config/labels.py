@@ -7,14 +7,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from ...optimizers import RULES
-from ...optimizers.periodic import Periodic
 from ...utils.data import DATASETS
+from ...utils.errors import letters
 from ...utils.files import PROJECT_ROOT
 from .layers import without
 from .settings import Machine
 
 MEMORY_KEYS = ("memory_size", "memory_per_class", "fixed_memory", "memory_bytes")
+#: What the registries say too, for the commands that do without torch.
+PERIODIC_RULES = ("flad", "gam")
+UPPER_BOUNDS = ("joint",)
 
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -99,8 +101,7 @@ def memory_budget(values: Mapping[str, Any]) -> str:
 
 def is_our_variant(optimizer: Mapping[str, Any]) -> bool:
     """Say whether a `period` takes this rule away from the algorithm that was published."""
-    periodic = issubclass(RULES.get(optimizer["name"], object), Periodic)
-    return periodic and optimizer.get("period", 1) != 1
+    return optimizer["name"] in PERIODIC_RULES and optimizer.get("period", 1) != 1
 
 
 def distinguish(configs: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -115,3 +116,8 @@ def distinguish(configs: Sequence[Mapping[str, Any]]) -> list[str]:
         label = ", ".join(setting_name(key, values[key]) for key in keys if key in values)
         labels.append(label + (" (our variant)" if ours else ""))
     return labels
+
+
+def is_named(text: str, key: str, name: str) -> bool:
+    """Say whether a text spells this learner, optimizer, data set or backbone."""
+    return letters(text) in (letters(name), letters(proper(key, name)))

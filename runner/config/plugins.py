@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable
 from functools import cache, lru_cache
 from pathlib import Path
 
-from ...models.core.base import LEARNERS
 from ...utils.errors import InputError, letters
 from ...utils.files import PROJECT_ROOT, Paths, digest, user_path, user_paths
 
@@ -49,6 +48,8 @@ def load_learners() -> None:
 
 def load_learner(name: object) -> None:
     """Import the files in `models/` that may define this learner, or all if it is unknown."""
+    from ...models.core.base import LEARNERS
+
     wanted = letters(str(name))
     for file, names in learner_files().items():
         if not names or wanted in map(letters, names):

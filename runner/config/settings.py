@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PositiveInt, field_validator
 
 from ...analysis.options import TrackingOptions
-from ...convs.backbone import Stem
-from ...utils.options import Options, Recipe
+from ...utils.options import Options, Recipe, Stem
 
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Steps = Annotated[int, Field(ge=1, le=10**9)]

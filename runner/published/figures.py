@@ -31,6 +31,11 @@ def _memory(cell: str) -> str:
     return f"{count}/class" if per_class else count
 
 
+@cache
+def _readings(settings: str) -> list[Values]:
+    return [respelled(dict(parse_assignments(text.split()))) for text in settings.split("|")]
+
+
 Percent = Annotated[Number, Field(ge=0, le=100)]
 
 
@@ -90,8 +95,7 @@ class Published(BaseModel, frozen=True):
         return split | values | {"benchmark": ""}
 
     def readings(self) -> list[Values]:
-        texts = self.settings.split("|")
-        return [respelled(dict(parse_assignments(text.split()))) for text in texts]
+        return _readings(self.settings)
 
     @property
     def task_count(self) -> int | None:

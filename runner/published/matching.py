@@ -2,21 +2,23 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
-from ...models.core.base import LEARNERS
-from ...optimizers import BASES, RULES
-from ...utils.config_files import Values
-from ...utils.data import DATASETS
-from ...utils.errors import InputError, letters
-from ..config import OBSERVER_KEYS, SEED_KEYS, SPLIT_KEYS, Config, resolve
-from ..config.labels import MEMORY_KEYS, as_text, flatten, learns_domains, memory_budget, proper
-from ..config.optimizer_choice import WHEN_KEYS
-from ..config.plugins import load_learner
+from ..config import OBSERVER_KEYS, SEED_KEYS, SPLIT_KEYS
+from ..config.labels import (
+    MEMORY_KEYS,
+    as_text,
+    flatten,
+    is_named,
+    learns_domains,
+    memory_budget,
+)
+from ..config.optimizer_options import WHEN_KEYS
 from ..config.settings import Machine
 from .figures import Published, bundled
+from .settings import published_settings
 
 #: Keys that leave accuracy as it is, or that are compared by their effect.
 _NOT_COMPARED = {
@@ -48,6 +50,10 @@ class Setting:
     #: The number of training images in the first phase, if it has begun.
     first_images: int | None
 
+    @cached_property
+    def dotted_values(self) -> dict[str, Any]:
+        return flatten(self.values)
+
 
 @dataclass(frozen=True)
 class Match:
@@ -76,10 +82,6 @@ def counterparts(setting: Setting, rows: Iterable[Published]) -> list[Match]:
 
     least = min(map(distance, matches), default=None)
     return [match for match in matches if distance(match) == least]
-
-
-def is_named(text: str, key: str, name: str) -> bool:
-    return letters(text) in (letters(name), letters(proper(key, name)))
 
 
 def _matches(setting: Setting, row: Published) -> Iterator[Match]:
@@ -173,11 +175,12 @@ def _backbone(ours: str, theirs: str) -> Findings:
 
 def _other_keys(setting: Setting, row: Published, reading: int) -> Findings:
     learner, dataset = setting.values["model_name"], setting.values["dataset"]
-    ours, (theirs, idle) = flatten(setting.values), _reference(row, reading, learner, dataset)
+    ours = setting.dotted_values
+    theirs, idle = published_settings(row, reading, learner, dataset)
     names = ours["optimizer.name"], theirs["optimizer.name"]
     if names[0] != names[1]:
         yield True, f"the optimizer is {names[0]} here and {names[1]} there"
-    if names[0] != names[1] or names[0] in BASES:
+    if names[0] != names[1] or names[0] == ours["optimizer.base"]:
         idle |= {"optimizer.name", *(f"optimizer.{key}" for key in WHEN_KEYS)}
     changed = flatten(setting.identity).keys() | flatten(row.readings()[reading]).keys()
     # A key that only one of the two has counts where somebody has set it.
@@ -190,40 +193,6 @@ def _other_keys(setting: Setting, row: Published, reading: int) -> Findings:
             yield False, f"{key} ({as_text(here)} here)"
         elif here != there:
             yield True, f"{key} is {as_text(here)} here and {as_text(there)} there"
-
-
-@cache
-def _reference(
-    row: Published, reading: int, learner: str, dataset: str
-) -> tuple[Values, frozenset[str]]:
-    """Return the source's value of each dotted key, and the keys that have no effect there.
-
-    No plugin is run for this, so the keys of a user's own parts have only the values in the row.
-    """
-    load_learner(learner)
-    stated = row.readings()[reading]
-    rule = next(
-        (name for name in RULES if is_named(row.optimizer, "optimizer", name)), row.optimizer
-    )
-    if learner not in LEARNERS or dataset not in DATASETS or (rule and rule not in RULES):
-        general = flatten(_resolved(row, {"model_name": "finetune", "dataset": "digits"}).values())
-        own = LEARNERS["finetune"].Options.model_fields.keys() | DATASETS["digits"].model_fields
-        known = {key: value for key, value in general.items() if key not in own}
-        return known | flatten(stated) | {"optimizer.name": rule or "sgd"}, frozenset()
-    keys: Values = {"model_name": learner, "dataset": dataset, "optimizer.name": rule or "plain"}
-    if row.increment:
-        keys |= {"init_cls": row.init_cls or 0, "increment": row.increment}
-    if row.backbone.startswith("timm:"):
-        keys["convnet_type"] = row.backbone
-    config = _resolved(row, stated, keys)
-    return flatten(config.values()), frozenset(config.options.switched_off())
-
-
-def _resolved(row: Published, *layers: Values) -> Config:
-    try:
-        return resolve(*layers)
-    except InputError as error:
-        raise InputError(f"In the settings of {row.method} from {row.source}: {error}") from None
 
 
 def _partial_copy(setting: Setting) -> Findings:

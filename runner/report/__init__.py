@@ -5,8 +5,8 @@
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +27,14 @@ from .formats.markdown import markdown
 from .formats.spreadsheet import spreadsheet
 from .groups import group_runs
 from .layout import lay_out
+from .long_form import RunLines, long_form, long_spreadsheet
 from .output import FORMATS, Output
 from .pivot import Pivot
 from .quotes import Quote, quotes
 from .selection import choice_table, choose
-from .sources import Study, is_sweep_file, read_sources
-from .spreadsheets import long_form, numbers
+from .sources import is_sweep_file, read_sources
+from .spreadsheets import numbers
+from .study import Study
 from .tables import result_tables
 from .tables.accuracy import main_numbers
 from .tables.appendix import problem_table, settings_table
@@ -52,8 +54,12 @@ class Report:
     figures: dict[str, Any]
     #: An entry for each cell of the main table.
     table: list[dict[str, Any]]
-    #: An entry for each line of report-runs.csv.
-    runs: list[dict[str, Any]]
+    _lines: list[RunLines] = field(repr=False)
+
+    @cached_property
+    def runs(self) -> list[dict[str, Any]]:
+        """An entry for each line of report-runs.csv."""
+        return [entry for run in self._lines for entry in run.entries()]
 
 
 def report(
@@ -123,7 +129,7 @@ def report(
         files.add("report.csv", spreadsheet(numbers(every))),
         files.add("report.tex", latex(title, shown)),
         files.add("report.html", page(title, results + problems, pictures, appendix)),
-        files.add("report-runs.csv", spreadsheet(by_run)),
+        files.add("report-runs.csv", long_spreadsheet(by_run)),
     ]
     files.finish()
     return Report(written, files.figures, main_numbers(last, quoted), by_run)

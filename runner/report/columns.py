@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from ...optimizers import Passes
 from ...utils.errors import InputError, letters, plural, suggestion
 from ..config.labels import in_words
 
@@ -48,8 +47,8 @@ def phase_total(key: str) -> Reader:
 
 def _passes(results: Results) -> float | None:
     """Count a run's work in gradients, of which a Hessian product is worth two."""
-    counts = [value(key, results) for key in ("backward_passes", "hessian_products")]
-    return None if None in counts else Passes(*counts).cost
+    gradients, products = value("backward_passes", results), value("hessian_products", results)
+    return None if gradients is None or products is None else gradients + 2 * products
 
 
 def _processor_seconds(results: Results) -> float | None:

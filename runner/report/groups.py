@@ -9,13 +9,11 @@ from typing import Any
 
 from ...analysis.health import describe_dead
 from ...analysis.metrics import Spread
-from ...models.core.base import LEARNERS
 from ...utils.data import DATASETS
 from ...utils.files import digest, without_paths
-from ..config import OBSERVER_KEYS, SEED_KEYS, labels, optimizer_choice, without
+from ..config import OBSERVER_KEYS, SEED_KEYS, labels, optimizer_options, without
 from ..config.labels import as_text, flatten, proper, varying
-from ..config.optimizer_choice import OptimizerOptions
-from ..config.plugins import load_learner
+from ..config.optimizer_options import OptimizerOptions
 from ..published.figures import Published, bundled
 from ..published.matching import Setting, counterparts
 from ..store.results import never_ruled
@@ -28,7 +26,7 @@ from .statistics import partition
 Figure = str | columns.Reader
 #: Keys that leave accuracy as it is.
 INCIDENTAL = ("prefix", *OBSERVER_KEYS)
-WHEN_KEYS = {f"optimizer.{key}" for key in optimizer_choice.WHEN_KEYS}
+WHEN_KEYS = {f"optimizer.{key}" for key in optimizer_options.WHEN_KEYS}
 
 
 class Group:
@@ -39,6 +37,7 @@ class Group:
 
     def __init__(self, runs: list[Run], code: str = "", repeats: Collection[str] = ()) -> None:
         self.runs, self.code = runs, code
+        self._means: dict[str, Spread | None] = {}
         self.identity = runs[0].experiment
         self.config = without_paths(runs[0].config)
         if log := runs[0].log:
@@ -73,11 +72,8 @@ class Group:
 
     @cached_property
     def upper_bound(self) -> bool:
-        load_learner(self.learner)
         stored = next(iter(self.finished.values()), {})
-        return bool(
-            stored.get("upper_bound") or getattr(LEARNERS.get(self.learner), "upper_bound", False)
-        )
+        return bool(stored.get("upper_bound", self.learner in labels.UPPER_BOUNDS))
 
     @property
     def memory(self) -> str:
@@ -159,7 +155,9 @@ class Group:
 
     def mean(self, column: str) -> Spread | None:
         """Return what a table shows in a column."""
-        return self.spread(partial(columns.number, column))
+        if column not in self._means:  # Each cell's rank asks for its neighbours' means.
+            self._means[column] = self.spread(partial(columns.number, column))
+        return self._means[column]
 
     def unlike(self, other: "Group", compared: Collection[str] = ()) -> dict[str, tuple[str, str]]:
         """Return the values in which two groups differ, apart from learner, rule and `compared`."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...utils.own_files import OwnFiles
-from ...utils.plotting import figure_bytes, paper_style
+from ...utils.plotting import figure_files
 from .cells import Table
 from .figures.drawing import Drawing
 from .formats.latex import fragment
@@ -43,15 +43,15 @@ class Output(OwnFiles):
         self, drawings: Sequence[Drawing], formats: Sequence[str]
     ) -> dict[str, Picture]:
         """Write each figure in these formats, and return the pictures for the pages."""
-        pictures = {}
-        for number, drawing in enumerate(drawings if formats else (), 1):
-            figure, stem = drawing.draw(), self._stem("figures", drawing.caption)
+        figures = [(drawing.draw(), drawing.settings) for drawing in drawings]
+        rendered, pictures = figure_files(figures, [*dict.fromkeys(["png", *formats])], 300), {}
+        for number, (drawing, (figure, _), files) in enumerate(
+            zip(drawings, figures, rendered, strict=True), 1
+        ):
+            stem, png = self._stem("figures", drawing.caption), files["png"]
             self.figures[stem.partition("/")[2]] = figure
-            with paper_style(drawing.settings):
-                png = figure_bytes(figure, "png", 300)
-                figure.set_layout_engine(None)  # Once is enough for all formats.
-                for kind in formats:
-                    self.add(f"{stem}.{kind}", png if kind == "png" else figure_bytes(figure, kind))
+            for kind in formats:
+                self.add(f"{stem}.{kind}", files[kind])
             file = self.add(f"{self._name}-{number}.png", png)
             pictures[file.name] = Picture(drawing.caption, drawing.note, png)
             self.add(f"{stem}.txt", f"{drawing.caption}. {drawing.note}".strip() + "\n")

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from ...utils.files import PROJECT_ROOT, digest
 from ..config import OBSERVER_KEYS, Config, without
 from ..published.figures import CLASSIFIERS, TABLE_1, Published
-from ..sweep.definition import load_sweep
 from .cells import Quoted
 from .columns import FIGURES, column_of
 from .groups import Group
@@ -24,6 +23,8 @@ def _rows(folder: str) -> list[ThesisRow]:
 
 
 def _configs(folder: str, *presets: str) -> list[Config]:
+    from ..sweep.definition import load_sweep
+
     paths = (PROJECT_ROOT / "exps" / folder / f"{preset}.json" for preset in presets)
     return [cell.config for path in paths for cell in load_sweep(path, [("seed", 0)]).cells]
 

@@ -7,9 +7,8 @@ from typing import NamedTuple
 from ...utils.data.listing import some
 from ...utils.errors import InputError, letters, plural
 from ...utils.logs import log
-from ..config.labels import assignments, proper, varying
+from ..config.labels import assignments, is_named, proper, varying
 from ..published.figures import CLASSIFIERS, Published, read_published
-from ..published.matching import is_named
 from .columns import COLUMNS, COUNTS, FIGURES, spellings
 from .groups import Group
 from .pivot import Pivot

@@ -14,8 +14,9 @@ from .cells import Cell, Mean, Table
 from .columns import column_of
 from .groups import Group, group_runs
 from .run_table import RunTable
-from .sources import Study, studies_in
+from .sources import studies_in
 from .statistics import partition
+from .study import Study
 
 
 class Choice(NamedTuple):

@@ -1,39 +1,22 @@
 """What a report reads: folders of runs, files of records, sweep files and PyCIL's logs."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 from ...utils.config_files import SUFFIXES
 from ...utils.errors import InputError
-from ...utils.files import Paths, digest, own_or_bundled
+from ...utils.files import Paths, own_or_bundled
 from ...utils.options import parse
 from ..store.manifest import read_manifest
 from ..store.records import holds_records
-from ..store.runs import Run, find_runs, run_name
+from ..store.runs import Run, find_runs
 from ..sweep.cell import RunSettings
-from ..sweep.cluster import as_it_was_run
 from ..sweep.conditions import meeting
-from ..sweep.definition import Sweep, load_sweep
 from ..sweep.file import Plot, Selection
 from ..sweep.report_options import ReportOptions
-from ..training.plan import plan_tasks
 from .statistics import partition
-
-
-@dataclass
-class Study:
-    """The runs of one sweep, and what its file says about reporting them."""
-
-    name: str
-    runs: list[Run]
-    select: Selection | None = None
-    plot: Plot | None = None
-    report: ReportOptions | None = None
-    #: Each run's `Cell.context`, by its path.
-    contexts: dict[Path, str] = field(default_factory=dict)
-    #: The study that this one is a slice of.
-    whole: "Study | None" = None
+from .study import Study
 
 
 def is_sweep_file(path: Path) -> bool:
@@ -54,10 +37,12 @@ def read_sources(
     paths = own_or_bundled(sources)
     files = list(dict.fromkeys(path for path in paths if is_sweep_file(path)))
     stores = [path for path in paths if path not in files] or [Path("runs")]
-    sweeps, runs = [load_sweep(file) for file in files], find_runs(stores, data_dir)
-    if not sweeps:
+    if not files:
+        runs = find_runs(stores, data_dir)
         return slice_of(runs, studies_in(stores, runs), only)
-    studies = [study_of(as_it_was_run(s, runs, data_dir), runs, data_dir) for s in sweeps]
+    from .sweep_files import read_studies
+
+    runs, studies = read_studies(files, stores, data_dir)
     logged = [run for run in runs if run.log]
     return slice_of([run for study in studies for run in study.runs] + logged, studies, only)
 
@@ -73,34 +58,6 @@ def slice_of(
         replace(s, runs=[run for run in s.runs if id(run) in kept], whole=s) for s in studies
     ]
     return runs, [study for study in studies if study.runs]
-
-
-def study_of(sweep: Sweep, found: list[Run], data_dir: Path) -> Study:
-    """Fill a sweep's places with the runs that were found, of which one must be its own."""
-    experiments = {run_name(run.identity, (0, 0)) for run in found}
-    if experiments.isdisjoint(run_name(cell.config.identity(), (0, 0)) for cell in sweep.cells):
-        raise InputError(
-            f"None of the {len(found)} runs that were found belongs to the sweep {sweep.name}. "
-            "Has it been run, and with the same keys?"
-        )
-    return filled(sweep, found, data_dir)
-
-
-def filled(sweep: Sweep, found: list[Run], data_dir: Path) -> Study:
-    """Fill a sweep's places with the runs that were found, whichever sweep made them."""
-    copies = partition(found, lambda run: run.name)
-    tasks, runs = {digest(run.identity): run.tasks for run in found}, []
-    for cell in sweep.cells:
-        config, identity = cell.config, cell.config.identity()
-        if (key := digest(identity)) not in tasks:
-            tasks[key] = len(plan_tasks(config, data_dir).tasks)
-        planned = Run(cell.folder, identity, config.values(), tasks[key])
-        same = copies.get(planned.name, [planned])
-        best = [run for run in same if run.results] or [
-            max(same, key=lambda run: (run.tasks_done, run.state != "missing"))
-        ]
-        runs += [replace(run, labels=cell.labels) for run in best]
-    return Study(sweep.name, runs, sweep.file.select, sweep.file.plot, sweep.file.report)
 
 
 def studies_in(folders: Iterable[Path], runs: list[Run]) -> list[Study]:

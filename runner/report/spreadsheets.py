@@ -1,37 +1,27 @@
-"""The rows of a report's two CSV files."""
+"""The rows of report.csv."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from ...analysis.health import describe_dead
 from ...analysis.metrics import Spread
 from ..config.labels import listed_place
 from . import statistics
 from .cells import OtherKeys
-from .columns import CLOCKS, COUNTS, FIGURES, FLATNESS, SIZES, hardware, phase_total
+from .columns import CLOCKS, COUNTS, FIGURES, FLATNESS, SIZES
 from .descriptions import Description, descriptions
 from .groups import Group, machines
 from .pivot import Entry, Pivot
 from .published import PublishedFigures, table1_cell
 from .statistics import partition
 
-_WORK = ("seconds", "backward_passes", "hessian_products")
+WORK = ("seconds", "backward_passes", "hessian_products")
 _MORE = ("task_aware_acc", "anytime_auc", "backward_transfer", "forward_transfer", *SIZES)
 _LATER = ("peak_memory_bytes", "base_acc", "novel_acc", "harmonic_acc")
 #: What is known not to come from test images. A tuning sweep shows nothing else.
 _WITHOUT_TEST_IMAGES = {*COUNTS, *CLOCKS, *FLATNESS, "steps", "kept_images"}
-_NO_METRICS = (
-    "format_version",
-    "seed",
-    "train_seed",
-    "class_order",
-    "class_names",
-    "classes_seen",
-    "shots",
-)
 
 
-def _in_order(pivots: Sequence[Pivot]) -> list[tuple[Pivot, Entry]]:
+def in_order(pivots: Sequence[Pivot]) -> list[tuple[Pivot, Entry]]:
     """Return all entries, by learner and then by rule."""
     entries = [(pivot, entry) for pivot in pivots for entry in pivot]
     learners = list(dict.fromkeys(entry.group.learner for _, entry in entries))
@@ -42,7 +32,7 @@ def _in_order(pivots: Sequence[Pivot]) -> list[tuple[Pivot, Entry]]:
     return sorted(entries, key=lambda pair: place(pair[1].group))
 
 
-def _names(description: Description) -> dict[str, Any]:
+def name_cells(description: Description) -> dict[str, Any]:
     return {
         key: getattr(description, key) for key in ("benchmark", "learner", "optimizer", "variant")
     }
@@ -60,7 +50,7 @@ def _gap(name: str, gap: Spread | None) -> dict[str, float | None]:
 def _spreads(pivot: Pivot, group: Group, *keys: str) -> dict[str, float | None]:
     row: dict[str, float | None] = {}
     for key in keys:
-        spread = group.mean(key) if _is_shown(pivot, key) else None
+        spread = group.mean(key) if is_shown(pivot, key) else None
         row |= {key: _mean(spread), f"{key}_std": spread.deviation if spread else None}
     return row
 
@@ -71,16 +61,16 @@ def numbers(pivots: Sequence[Pivot]) -> list[dict[str, Any]]:
     bases = _under_base_optimizer(described)
     chosen = [key for pivot in pivots for key in pivot.options.columns]
     published, rows = PublishedFigures(pivots[-1]), []
-    for pivot, entry in _in_order(pivots):
+    for pivot, entry in in_order(pivots):
         group, base = entry.group, bases.get(entry.group)
-        row = _names(described[group])
+        row = name_cells(described[group])
         row |= {"n": len(group.finished), "gaps": group.gaps, "stale": group.stale}
         row |= _spreads(pivot, group, "aaa", "acc", "nme_acc", "forgetting")
         for figure in FIGURES:
             gain = group.difference(base, figure) if base and not pivot.tuning else None
             row |= _gap(f"{figure}_gain", gain)
             row[f"published_{figure}"] = getattr(table1_cell(group), figure, None)
-        row |= {key: _mean(group.spread(key)) for key in _WORK}
+        row |= {key: _mean(group.spread(key)) for key in WORK}
         row |= {"folder": group.runs[0].path.parent.name, "dead": group.dead}
         row["gain_dead"] = group.dead + base.dead if base else None
         row["gain_also_differs_in"] = str(OtherKeys(group.unlike(base))) if base else ""
@@ -125,7 +115,7 @@ def _published(published: PublishedFigures, entry: Entry, keys: list[str]) -> di
     return row | {"published_source": "; ".join(sources)}
 
 
-def _is_shown(pivot: Pivot, metric: str) -> bool:
+def is_shown(pivot: Pivot, metric: str) -> bool:
     return not pivot.tuning or metric.startswith("val_") or metric in _WITHOUT_TEST_IMAGES
 
 
@@ -141,63 +131,3 @@ def _from_baseline(pivot: Pivot, entry: Entry) -> dict[str, Any]:
         unresolved = gap and not statistics.is_resolved(gap)
         row[f"{figure}_seeds_needed"] = statistics.seeds_needed(gap) if gap and unresolved else None
     return row
-
-
-def long_form(pivots: Sequence[Pivot]) -> list[dict[str, Any]]:
-    """One row for each run, task and metric. A run without results has one row, with its state."""
-    described = descriptions([group for pivot in pivots for group in pivot.groups])
-    rows = []
-    for pivot, entry in _in_order(pivots):
-        names = _names(described[entry.group]) | {"block": entry.block, "row": entry.name}
-        for run in entry.group.runs:
-            results = run.results
-            start = names | {"seed": run.seeds[0], "train_seed": run.seeds[1], "state": run.state}
-            start["dead"] = bool(results and describe_dead(results))
-            end = {
-                "hardware": results and hardware(results),
-                "folder": run.path.parent.name,
-                "class_order": "".join(run.repeat[2:]),
-            }
-            for task, metric, value in _metrics(results) if results else [(None, "", None)]:
-                if not results or _is_shown(pivot, metric):
-                    classes = (
-                        results["classes_seen"][task] if results and task is not None else None
-                    )
-                    rows.append(
-                        {
-                            **start,
-                            "task": task,
-                            "classes": classes,
-                            "metric": metric,
-                            "value": value,
-                            **end,
-                        }
-                    )
-    return rows
-
-
-def _metrics(results: dict[str, Any]) -> Iterator[tuple[int | None, str, float]]:
-    """Yield each number with its task, or with None if it is of the whole run."""
-    tasks = len(results["top1"])
-    found: list[tuple[int | None, str, Any]] = []
-    for key, value in results.items():
-        if key in _NO_METRICS:
-            continue
-        if not isinstance(value, list):
-            found.append((None, key, value))
-        elif len(value) == tasks:
-            found += [(task, key, entry) for task, entry in enumerate(value)]
-    for task, phases in partition(results["phases"], lambda phase: phase["task"]).items():
-        work = "steps", *_WORK[1:], "seconds", "processor_seconds"
-        found += [(task, key, phase_total(key)({"phases": phases})) for key in work]
-    for task, sizes in enumerate(results.get("sizes", [])):
-        found += [(task, key, size) for key, size in (sizes or {}).items()]
-    for entry in results.get("stability", []):
-        found += [(entry["task"], f"stability_{k}", v) for k, v in entry.items() if k != "task"]
-    for entry in (entry for entry in results.get("flatness", []) if entry["epoch"] is None):
-        found += [(entry["task"], title, read(entry)) for title, read in FLATNESS.items()]
-    for task, key, value in found:
-        entries = enumerate(value) if isinstance(value, list) else [(None, value)]
-        for index, entry in entries:
-            if type(entry) in (int, float):
-                yield task, key if index is None else f"{key}[{index}]", entry

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import TypeVar
 
-from ...analysis.metrics import Spread
+from ...analysis.metrics import Spread, student_factor
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
@@ -53,13 +53,10 @@ def seeds_needed(gap: Spread) -> int | None:
 
     None stands for more than `MOST_SEEDS`, or for one seed, which shows no deviation.
     """
-    from scipy import stats
-
     if gap.deviation is None:
         return None
     counts = range(2, MOST_SEEDS + 1)
-    limits = stats.t.ppf(0.975, [count - 1 for count in counts]) * gap.deviation
-    enough = (n for n, limit in zip(counts, limits, strict=True) if limit < abs(gap.mean) * n**0.5)
+    enough = (n for n in counts if student_factor(n) * gap.deviation < abs(gap.mean) * n**0.5)
     return next(enough, None)
 
 

@@ -7,8 +7,6 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ...utils.errors import InputError
 from ...utils.files import write_atomically
 
@@ -59,6 +57,8 @@ def require_readable_version(content: dict[str, Any], path: Path) -> None:
 
 
 def save_file(path: Path, kind: str, content: dict[str, Any]) -> None:
+    import torch
+
     buffer = io.BytesIO()
     torch.save({"format": f"flad-{kind}", "format_version": FORMAT_VERSION} | content, buffer)
     write_atomically(path, buffer.getbuffer())
@@ -89,6 +89,8 @@ def is_damaged(path: Path) -> bool:
 
 def load_file(path: Path, kind: str) -> dict[str, Any]:
     """Read a file onto the CPU, without running any code in it."""
+    import torch
+
     try:
         content = torch.load(_verified(path, kind), map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError):

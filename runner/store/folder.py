@@ -184,7 +184,7 @@ class RunFolder:
             kept = self.path.rename(next(name for name in names if not name.exists()))
             log.info("Starting afresh. The earlier run is kept in %s", kept)
 
-    def create(self, config: Config, data: ScenarioData) -> None:
+    def create(self, config: Config, data: ScenarioData, code_version: CodeVersion) -> None:
         if self.has_progress:
             raise InputError(f"{self.path} has lost its run.json. Use --fresh to start over.")
         write_json(self.path / "config.json", config.values())
@@ -198,7 +198,7 @@ class RunFolder:
             "identity": config.identity(),
             "layout": data.layout.to_json(),
             "data": data.fingerprint,
-            **vars(code_version := CodeVersion.of(config)),
+            **vars(code_version),
             "environments": [],
             "stale": [],
             "mixed": [],

@@ -9,7 +9,7 @@ from ...analysis.metrics import backward_transfer, curve_summaries, forgetting
 from ...utils.config_files import Values
 from ...utils.errors import InputError, UnknownKeyError
 from ...utils.logs import silenced
-from ..config import Config, resolve, without
+from ..config import Config, without
 from ..config.layers import SHORTHANDS
 from .log_files import LoggedRun
 
@@ -47,18 +47,11 @@ def interpreted(run: LoggedRun, data_dir: Path) -> Log:
     if settings.get("resume") is False:  # PILOT's FeCAM adds it, from its second seed on.
         del settings["resume"]
     config, foreign = _resolved(settings)
-    # The user's own code may read keys for which a learner of ours has no use.
-    if "cflat" not in settings and config.optimizer.is_plain:
-        foreign |= {key: settings[key] for key in SHORTHANDS if key in settings}
-    if "model_name" in foreign:
-        foreign |= {key: settings[key] for key in settings.keys() & {"T"}}
-    origin = "PILOT log" if "backbone_type" in run.settings else "PyCIL log"
-    if "optimizer" in foreign or not config.optimizer.is_plain:
-        origin += f" ({foreign.pop('optimizer', config.optimizer.options.name)})"
-    if batchwise := config.values().get("batchwise_test"):
-        origin += ", by sorted batch"
+    foreign |= _unused_here(settings, config, foreign)
+    origin = _origin(run, config, foreign.pop("optimizer", None))
     if "backbone_type" in foreign:
         foreign["convnet_type"] = foreign.pop("backbone_type")
+
     # A log that was cut between a task's lines has not finished that task.
     done = min(map(len, run.curves.values())) if "top1" in run.curves else 0
     total = None
@@ -67,21 +60,43 @@ def interpreted(run: LoggedRun, data_dir: Path) -> Log:
     seen = _classes_seen(run, config, done, total)
     if run.ended and total and seen and seen[-1] < total:
         foreign["max_classes"] = seen[-1]
-    identity = config.identity() | foreign
-    identity["optimizer"] |= {"name": origin}
-    figures: dict[str, Any] = {key: curve[:done] for key, curve in run.curves.items()}
-    if batchwise:
-        figures["batchwise_top1"] = figures.get("top1", [])
-    figures |= _by_group([run.grouped.get(task, {}) for task in range(done)], seen)
-    figures |= {"classes_seen": seen, "class_order": run.class_order, "phases": [], "seconds": None}
+    figures = _figures(run, config, done, seen)
     if finished := done == len(seen) and (run.ended or total is not None):
         figures |= curve_summaries(figures)
+
+    identity = config.identity() | foreign
+    identity["optimizer"] |= {"name": origin}
     stated = {*run.settings, *foreign, "convnet_type"}
     return Log(origin, stated, config.values() | foreign, identity, figures, finished)
 
 
+def _unused_here(settings: Values, config: Config, foreign: Values) -> Values:
+    """The user's own code may read keys for which a learner of ours has no use."""
+    keys = [*SHORTHANDS] if "cflat" not in settings and config.optimizer.is_plain else []
+    keys += ["T"] if "model_name" in foreign else []
+    return {key: settings[key] for key in keys if key in settings}
+
+
+def _origin(run: LoggedRun, config: Config, unknown_optimizer: Any) -> str:
+    origin = "PILOT log" if "backbone_type" in run.settings else "PyCIL log"
+    if unknown_optimizer is not None or not config.optimizer.is_plain:
+        origin += f" ({unknown_optimizer or config.optimizer.options.name})"
+    return f"{origin}, by sorted batch" if config.values().get("batchwise_test") else origin
+
+
+def _figures(run: LoggedRun, config: Config, done: int, seen: list[int]) -> dict[str, Any]:
+    figures: dict[str, Any] = {key: curve[:done] for key, curve in run.curves.items()}
+    if config.values().get("batchwise_test"):
+        figures["batchwise_top1"] = figures.get("top1", [])
+    figures |= _by_group([run.grouped.get(task, {}) for task in range(done)], seen)
+    unmeasured: dict[str, Any] = {"phases": [], "seconds": None}
+    return figures | {"classes_seen": seen, "class_order": run.class_order} | unmeasured
+
+
 def _resolved(settings: Values) -> tuple[Config, Values]:
     """Return the config, and the settings that it cannot hold."""
+    from ..config.resolution import resolve
+
     keys, foreign = settings | {"device": ["0"]}, Values()
     while True:
         try:

@@ -1,9 +1,12 @@
 """Where a run stands, and what it has measured so far."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any
+from __future__ import annotations
 
-from torch import Tensor
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass
@@ -66,5 +69,5 @@ class Progress:
         return vars(self) | {"current": vars(self.current)}
 
     @classmethod
-    def from_data(cls, data: dict[str, Any]) -> "Progress":
+    def from_data(cls, data: dict[str, Any]) -> Progress:
         return replace(cls(**data), current=PhaseProgress(**data["current"]))

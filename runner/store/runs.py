@@ -6,18 +6,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ...utils.data import DATASETS
-from ...utils.data.scenario import content_fingerprint, read_content
 from ...utils.errors import InputError
 from ...utils.files import Paths, digest, own_or_bundled, user_path
 from ...utils.logs import log, warn_of_input
-from ...utils.options import parse
 from .code.version import CodeVersion, describe_changes
 from .folder import DATA_CHANGED, SUPERSEDED, RunFolder
 from .log_files import LoggedRun, is_log, read_log
 from .logged_runs import Log, interpreted
 from .manifest import listed_cells
 from .migrate import CLASS_ORDER, measured_in_class_order, wrong_figures
+from .on_disk import CodeOnDisk, DataOnDisk
 from .records import (
     Record,
     disagree,
@@ -182,22 +180,22 @@ def _worth(run: Run) -> tuple[bool, bool, int]:
 
 def recorded_runs(sources: Paths) -> list[Run]:
     """Return the runs in these files of records, and in the .jsonl files of these folders."""
-    runs = []
+    runs, today = [], CodeOnDisk()
     for path in own_or_bundled(sources):
         files = filter(holds_records, sorted(path.rglob("*.jsonl"))) if path.is_dir() else [path]
-        runs += [_recorded(file, record) for file in files for record in read_records(file)]
+        runs += [_recorded(file, record, today) for file in files for record in read_records(file)]
     return runs
 
 
-def _recorded(file: Path, record: Record) -> Run:
+def _recorded(file: Path, record: Record, today: CodeOnDisk) -> Run:
     figures, path = figures_of(record), file.parent / record["folder"]
     run = Run(path, record["identity"], record["config"], len(figures["classes_seen"]))
     run.labels, run.data, run.results = record["labels"], record["data"], record["results"]
     run.record, run.source, run.tasks_done = record, file, len(figures["top1"])
-    code_version = CodeVersion.stored(record)
-    reasons = describe_changes(code_version.changed_on_disk()) + record["stale"]
+    changed, fingerprint = today.compare(CodeVersion.stored(record))
+    reasons = describe_changes(changed) + record["stale"]
     if run.results:
-        run.code = code_version.fingerprint()
+        run.code = fingerprint
         run.state, run.detail = "stale" if reasons else "finished", "; ".join(reasons)
     else:
         run.state = "unfinished"
@@ -221,12 +219,12 @@ def _runs_in(folder: Path, data_dir: Path | None) -> list[Run]:
             path = manifest.parent / cell["folder"]
             runs[path] = Run(path, cell["identity"], cell["config"], cell["tasks"], cell["labels"])
             runs[path].work = cell.get("work")
-    fingerprints: dict[str, str | None] = {}
+    code, data = CodeOnDisk(), DataOnDisk(data_dir)
     for file in sorted(folder.rglob("run.json")):
         if SUPERSEDED not in file.parent.name or file.parent == folder:
             planned = runs.get(file.parent)
             try:
-                runs[file.parent] = run = _read_run(RunFolder(file.parent), data_dir, fingerprints)
+                runs[file.parent] = run = _read_run(RunFolder(file.parent), code, data)
                 if planned:
                     run.labels, run.work = planned.labels, planned.work
             except (InputError, KeyError) as error:
@@ -240,7 +238,7 @@ def _runs_in(folder: Path, data_dir: Path | None) -> list[Run]:
     return list(runs.values())
 
 
-def _read_run(folder: RunFolder, data_dir: Path | None, fingerprints: dict[str, str | None]) -> Run:
+def _read_run(folder: RunFolder, code: CodeOnDisk, data: DataOnDisk) -> Run:
     record, config = folder.read("run.json"), folder.config_values()
     tasks = len(record["layout"]["tasks"])
     run = Run(folder.path, record["identity"], config, tasks, data=record["data"])
@@ -249,10 +247,10 @@ def _read_run(folder: RunFolder, data_dir: Path | None, fingerprints: dict[str, 
         run.detail = f"{run.tasks_done} of {run.tasks} tasks"
         return run
     run.results, run.tasks_done = folder.results(), run.tasks
-    run.code = (code_version := folder.code_version()).fingerprint()
-    reasons = describe_changes(code_version.changed_on_disk()) + folder.last_seen()
+    changed, run.code = code.compare(folder.code_version())
+    reasons = describe_changes(changed) + folder.last_seen()
     reasons += wrong_figures(config, run.results)
-    if data_dir and (today := current_data(config, data_dir, fingerprints)):
+    if today := data.fingerprint(config):
         reasons = [reason for reason in reasons if reason != DATA_CHANGED]
         reasons += [] if today == run.data else [DATA_CHANGED]
     run.detail = "; ".join(dict.fromkeys([*reasons, *record["mixed"]]))
@@ -262,19 +260,3 @@ def _read_run(folder: RunFolder, data_dir: Path | None, fingerprints: dict[str, 
         if measured_in_class_order(analysis["options"], analysis["tasks"]):
             run.stale_analysis = f"analysis.json is stale: {CLASS_ORDER}. Run analyze again"
     return run
-
-
-def current_data(config: dict[str, Any], root: Path, known: dict[str, str | None]) -> str | None:
-    """Return the fingerprint of the run's data set as it is now, or None if it is not at hand."""
-    kind = DATASETS.get(config["dataset"])
-    if kind is None or config["continues"]:
-        return None
-    values = {key: config[key] for key in kind.model_fields if key in config}
-    key = digest([config["dataset"], values])
-    if key not in known:
-        try:
-            dataset = parse(kind, values)
-            known[key] = content_fingerprint(dataset.class_names(root), read_content(dataset, root))
-        except InputError:
-            known[key] = None
-    return known[key]

@@ -9,7 +9,8 @@ from ...utils.files import write_json
 from ...utils.logs import log
 from ..config import Config, without
 from ..config.settings import Machine
-from .code.version import CodeVersion, describe_changes, is_live
+from .code.running import running_code
+from .code.version import describe_changes, is_live
 from .files import DamagedFileError, is_damaged
 from .folder import DATA_CHANGED, RunFolder
 from .migrate import wrong_figures
@@ -77,7 +78,7 @@ def _agrees(stored: Any, current: Any) -> bool:
 
 
 def _changed_code(folder: RunFolder, config: Config) -> list[str]:
-    stored, current = folder.code_version(), CodeVersion.of(config)
+    stored, current = folder.code_version(), running_code(config)
     changed = stored.changed_in(current)
     if not changed and current.sources != stored.sources:
         folder.update(code=current.code, sources=current.sources)  # The user's files have moved.

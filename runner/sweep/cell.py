@@ -7,13 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ...optimizers import BASES
 from ...utils.config_files import Values, parse_value
 from ...utils.errors import letters
 from ..config import Config
 from ..config.labels import flatten
 from ..config.layers import full_key, respelled
-from ..config.optimizer_choice import PLAIN
+from ..config.optimizer_options import PLAIN
 
 #: The keys whose values are names, in which case and punctuation do not count.
 _NAMES = ("model_name", "optimizer.name", "dataset")
@@ -74,7 +73,7 @@ class RunSettings:
 
     def runs_with(self, key: str, wanted: Any) -> bool:
         if self.full_key(key) == "optimizer.name" and same_value(wanted, PLAIN):
-            return self.values["optimizer.name"] in BASES
+            return bool(self.values["optimizer.name"] == self.values["optimizer.base"])
         return same_value(self.get(key), wanted)
 
     def label(self, key: str, written: Any) -> Any:

@@ -16,7 +16,9 @@ from ...utils.files import digest
 from ...utils.logs import log
 from ..config import Config, without
 from ..training.device.compilation import phase_pixel_passes
+from ..training.device.setup import keep_freed_memory
 from ..training.plan import (
+    Inspector,
     PlannedPhase,
     declared_phases,
     dry_run_phases,
@@ -34,15 +36,19 @@ def structure(config: Config) -> str:
     return digest([without(config.identity(), "optimizer"), config.values().get("data_path")])
 
 
-def planned(cells: list[Cell], data_dir: Path) -> list[list[PlannedPhase]]:
+def planned(
+    cells: list[Cell], data_dir: Path, inspect: Inspector | None = None
+) -> list[list[PlannedPhase]]:
     """Plan every run, building each learner once for all its optimizers and seeds."""
     declared: dict[str, list[PlannedPhase]] = {}
     plans, warnings = [], set()
+    keep_freed_memory()
     for cell in tqdm(cells, "Planning", leave=False, disable=None):
         key = structure(cell.config)
         try:
             if key not in declared:
-                declared[key] = declared_phases(cell.config, plan_tasks(cell.config, data_dir))
+                task_plan = plan_tasks(cell.config, data_dir)
+                declared[key] = declared_phases(cell.config, task_plan, inspect)
             plans.append(schedule_phases(cell.config, declared[key]))
         except InputError as error:
             raise InputError(f"In the run {cell.title}: {error}") from None
@@ -86,14 +92,6 @@ class CostModel:
 
     def _run_cost(self, config: Config, plan: list[PlannedPhase]) -> list[float]:
         key, rule, costs = structure(config), config.optimizer.rule, []
-        if key not in self._operations:
-            task_plan = plan_tasks(config, self._data_dir)
-            self._operations[key], self.state_bytes[key] = [], []
-            for learner, declared, _ in dry_run_phases(config, task_plan):
-                self._operations[key].append(
-                    self._counted(config, learner, declared, task_plan.input_format)
-                )
-                self.state_bytes[key].append(checkpoint_bytes(learner))
         plain = self._pace(config, Plain(), plan)
         sharp = self._pace(config, rule, plan) if any(p.sharp_steps for p in plan) else 0
         for phase, (fixed, gradient) in zip(plan, self._operations[key], strict=True):
@@ -112,15 +110,17 @@ class CostModel:
         """Return those for one image in each phase of a run that has been costed."""
         return [gradient for _, gradient in self._operations[structure(config)]]
 
-    def _counted(
+    def inspect(
         self, config: Config, learner: Learner, phase: Phase | Fit, input_format: InputFormat
-    ) -> tuple[float, float]:
-        """Count once for all phases that differ only in the size of their head."""
+    ) -> None:
+        """Measure a phase as it is planned. Those that differ only in their head count once."""
         method = without(config.identity(), "optimizer", "dataset", *TaskOptions.model_fields)
-        key = digest([method, str(input_format), phase.name, len(list(learner.modules()))])
-        if key not in self._counts:
-            self._counts[key] = count_operations(learner, phase, input_format)
-        return self._counts[key]
+        kind = digest([method, str(input_format), phase.name, len(list(learner.modules()))])
+        if kind not in self._counts:
+            self._counts[kind] = count_operations(learner, phase, input_format)
+        key = structure(config)
+        self._operations.setdefault(key, []).append(self._counts[kind])
+        self.state_bytes.setdefault(key, []).append(checkpoint_bytes(learner))
 
     def _pace(self, config: Config, rule: Rule, plan: list[PlannedPhase]) -> float:
         """Seconds per operation under `rule`, or 1."""

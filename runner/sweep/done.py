@@ -15,10 +15,12 @@ from ...utils.files import Paths, digest
 from ...utils.logs import log
 from ...utils.options import parse
 from ..config import Config
+from ..store.code.running import running_code
 from ..store.code.version import CodeVersion
 from ..store.folder import RunFolder
+from ..store.on_disk import DataOnDisk
 from ..store.records import Record
-from ..store.runs import Run, counted, current_data, recorded_runs, run_name
+from ..store.runs import Run, counted, recorded_runs, run_name
 from ..store.validity import reopen_if_damaged, verify
 from .cell import Cell
 
@@ -34,11 +36,11 @@ def recorded(cells: list[Cell], files: Paths, data_dir: Path) -> dict[Path, Reco
     for run in (run for run in recorded_runs(files) if run.results):
         known.setdefault(run.name, []).append(run)
     found, outdated = {}, 0
-    fingerprints: dict[str, str | None] = {}
+    on_disk = DataOnDisk(data_dir)
     for cell in cells:
         config = cell.config
         copies = known.get(run_name(config.identity(), (config.seed, config.train_seed)), [])
-        data = current_data(config.values(), data_dir, fingerprints) if copies else None
+        data = on_disk.fingerprint(config.values()) if copies else None
         if data and any(_has_same_images(run.data, config, data_dir) for run in copies):
             copies = [_on_data(run, data) for run in copies]
         if valid := [run for run in copies if run.record and _repeats(run.record, config, data)]:
@@ -76,18 +78,18 @@ def _on_data(run: Run, data: str) -> Run:
 
 
 def _repeats(record: Record, config: Config, data: str | None) -> bool:
-    changed = record["stale"] or CodeVersion.stored(record).changed_in(CodeVersion.of(config))
+    changed = record["stale"] or CodeVersion.stored(record).changed_in(running_code(config))
     return not changed and data in (None, record["data"])
 
 
 def finished(cells: list[Cell], output: Path, data_dir: Path) -> set[Path]:
     """Return the folders of the runs that are whole and current, and so need no process."""
-    found, fingerprints = set(), dict[str, str | None]()
+    found, on_disk = set(), DataOnDisk(data_dir)
     for cell in cells:
         folder, config = RunFolder(output / cell.folder), cell.config
         if not folder.finished or folder.failure():
             continue
-        if data := current_data(config.values(), data_dir, fingerprints):
+        if data := on_disk.fingerprint(config.values()):
             with suppress(FladError), folder.locked():  # Its own process will say what is wrong.
                 # Another sweep may have reopened it before the lock was ours.
                 current = folder.finished and not verify(folder, config, data, False)

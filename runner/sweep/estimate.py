@@ -65,7 +65,8 @@ def estimate_cost(
     if local:
         threads = max(1, torch.get_num_threads() // jobs)
         jobs = min(jobs, usable_cores() if device == CPU else torch.cuda.device_count())
-    plans, model = planned(cells, data_dir), CostModel(data_dir, timed, threads)
+    model = CostModel(data_dir, timed, threads)
+    plans = planned(cells, data_dir, model.inspect)
     costs = model.costs(cells, plans)
     firsts, wanted = first_users(cells, plans)
     trained = [

@@ -11,9 +11,10 @@ from typing import Any
 from ...utils.config_files import Values, merge
 from ...utils.errors import InputError, UnknownKeyError
 from ...utils.files import digest
-from ..config import SEED_KEYS, Config, resolve, without
+from ..config import SEED_KEYS, Config, without
 from ..config.labels import as_text, flatten
 from ..config.layers import full_key, merged, respelled
+from ..config.resolution import resolve
 from ..config.settings import Machine
 from ..store.folder import folder_name
 from .cell import ABSENT, Cell, RunSettings, describe

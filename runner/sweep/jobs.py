@@ -23,7 +23,8 @@ from ...utils.errors import FladError, explained
 from ...utils.files import PROJECT_ROOT, write_atomically
 from ...utils.imports import same_imports
 from ...utils.logs import log
-from ..config import Config, resolve
+from ..config import Config
+from ..config.resolution import resolve
 from ..config.settings import parsed_device
 from ..run import opened, run_seeds, set_aside
 from ..store.folder import BusyError, RunFolder
@@ -125,7 +126,7 @@ def _work(job: Job, sweep: Any) -> None:
     threading.Thread(target=_stop_with, args=(sweep,), daemon=True).start()
     set_up_process()
     use_default_start_method()
-    with open(os.devnull, "w") as nowhere, suppress(OSError):
+    with open(os.devnull, "w", encoding="utf-8") as nowhere, suppress(OSError):
         sys.stderr = nowhere  # The sweep shows the warnings that the run's folder keeps.
         try:
             job.run()

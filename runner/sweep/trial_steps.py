@@ -1,36 +1,28 @@
 """Counting, timing and weighing a few steps on random images."""
 
-import json
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from itertools import accumulate, cycle
-from operator import itemgetter
-from pathlib import Path
+from itertools import cycle
 from typing import Any
 
 import torch
-from torch.profiler import ProfilerActivity, profile
-from torch.utils.flop_counter import FlopCounterMode
 
 from ...analysis.sizes import prediction_flops
 from ...convs.kernels import NATIVE
 from ...models import Fit, Learner, Phase, Schedule
 from ...optimizers import Rule
-from ...utils.data import Batch
 from ...utils.data.image_files import InputFormat
-from ...utils.data.samples import RawBatch
+from ...utils.data.samples import Batch, RawBatch
 from ...utils.data.transform import DRAWS, Transform
 from ..config import Config
 from ..training.device.compilation import quickly_built_kernels
 from ..training.device.cuda_graph import GraphedStep
 from ..training.device.setup import choose_device, configured
-from ..training.plan import (
-    CPU,
-)
+from ..training.plan import CPU
 from ..training.step import Step
+from .operations import AllocationCounter, OperationCounter
 
 #: On a CPU, steps are timed on a batch cut to about this many operations a gradient.
 _TIMED_FLOPS = 3e10
@@ -62,13 +54,13 @@ def count_operations(
         return 0, count_operations(learner, runnable, input_format)[1] * (phase.relative_cost or 1)
     phase.enter(learner)
     images = torch.rand(2, input_format.channels, input_format.height, input_format.width)
-    with FlopCounterMode(display=False) as counter:
+    with OperationCounter() as counter:
         with torch.no_grad():
             batch = phase.prepare(Batch(images, torch.full((2,), learner.task.total - 1)))
-        fixed = counter.get_total_flops()
+        fixed = counter.total
         phase.evaluate(batch).backward()
     learner.zero_grad(set_to_none=True)
-    return fixed / 2, max(1, counter.get_total_flops() - fixed) / 2
+    return fixed / 2, max(1, counter.total - fixed) / 2
 
 
 def random_batch(size: int, input_format: InputFormat, device: torch.device) -> RawBatch:
@@ -154,24 +146,11 @@ def step_bytes(
     peaks = []
     for size in _WEIGHED_BATCHES:
         learner.zero_grad(set_to_none=True)
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        with AllocationCounter() as counter:
             step = trial_step(config, rule, learner, phase, CPU, pixel_passes)
             for _ in range(2):  # The second has the optimizer's state beside it.
                 step(random_batch(size, input_format, CPU))
-            del step
-            learner.zero_grad(set_to_none=True)
-        with tempfile.TemporaryDirectory() as folder:
-            profiler.export_chrome_trace(str(trace := Path(folder, "trace.json")))
-            events = json.loads(trace.read_bytes())["traceEvents"]
-        changes = [
-            e["args"]["Bytes"]
-            for e in sorted(
-                (e for e in events if e.get("name") == "[memory]"), key=itemgetter("ts")
-            )
-        ]
-        peaks.append(max(accumulate(changes)))
-    (small, large), at_once = (
-        _WEIGHED_BATCHES,
-        phase.schedule.batch_size / config.settings.accumulate,
-    )
+        peaks.append(counter.peak)
+    small, large = _WEIGHED_BATCHES
+    at_once = phase.schedule.batch_size / config.settings.accumulate
     return round(peaks[0] + max(0, peaks[1] - peaks[0]) * (at_once - small) / (large - small))

@@ -11,7 +11,7 @@ import torch
 
 from ...models.core.state import require_frozen_weights
 from ...optimizers import RuleOptimizer
-from ...utils.data.scenario import Scenario
+from ...utils.data.task_samples import Scenario
 from ...utils.distributed import process_group
 from ...utils.modes import undisturbed
 from ...utils.seeding import seed_globally

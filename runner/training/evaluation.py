@@ -17,8 +17,9 @@ from ...analysis.metrics import (
 )
 from ...models.core.base import Learner
 from ...models.core.network import Network, infer, unit_rows
-from ...utils.data import Samples, Task
-from ...utils.data.scenario import Scenario, union
+from ...utils.data import Task
+from ...utils.data.samples import Samples
+from ...utils.data.task_samples import Scenario, union
 from ...utils.errors import FladError, InputError
 from .feature_cache import FeatureCache
 

@@ -24,7 +24,8 @@ from ...utils.data.sets.folder import Folder
 from ...utils.errors import FladError, InputError, StaleRunError
 from ...utils.files import digest
 from ...utils.logs import log, warn_of_input
-from ..config import Config, resolve
+from ..config import Config
+from ..config.resolution import resolve
 from ..store.folder import RunFolder
 from ..store.memory import Memory, StoredTestSet, image_hashes
 from ..store.progress import Progress

@@ -11,8 +11,8 @@ from ...convs import Backbone
 from ...convs.checksums import weight_checksums
 from ...models.core.base import Learner
 from ...models.core.network import features_of, infer
-from ...utils.data import Samples
-from ...utils.data.scenario import union
+from ...utils.data.samples import Samples
+from ...utils.data.task_samples import union
 
 
 class FeatureCache:

@@ -13,8 +13,7 @@ from torch import Tensor
 from ...models.core.phase import Phase, SinglePass
 from ...models.core.step import StepContext
 from ...models.core.task_data import TaskData
-from ...utils.data import Batch, Samples
-from ...utils.data.samples import RawBatch, Request, Source
+from ...utils.data.samples import Batch, RawBatch, Request, Samples, Source
 from ...utils.data.transform import DRAWS, Transform
 from ...utils.distributed import process_group
 from ...utils.errors import InputError

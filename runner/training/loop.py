@@ -11,7 +11,7 @@ from ...analysis.sizes import sizes
 from ...models.core.phase import Fit, Phase
 from ...models.core.state import structure
 from ...models.core.task_data import TaskData
-from ...utils.data.scenario import union
+from ...utils.data.task_samples import union
 from ...utils.errors import InputError
 from ...utils.logs import log
 from ..store.progress import PhaseProgress

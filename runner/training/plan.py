@@ -1,7 +1,7 @@
 """The phases of a run, worked out before any image is read."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
@@ -35,6 +35,7 @@ from ..store.folder import RunFolder
 from ..store.progress import PhaseProgress
 
 CPU = torch.device("cpu")
+Inspector = Callable[[Config, Learner, Phase | Fit, InputFormat], None]
 _NO_STEPS = Schedule(0, 0.0, 0.0, 1)
 _ESTIMATES = ("expected_images", "relative_cost")
 
@@ -241,8 +242,13 @@ def _dry_run(config: Config, task: int) -> Iterator[None]:
         ) from error
 
 
-def declared_phases(config: Config, task_plan: TaskPlan) -> list[PlannedPhase]:
-    """Return the phases as the learner declares them, before `schedule_phases`."""
+def declared_phases(
+    config: Config, task_plan: TaskPlan, inspect: Inspector | None = None
+) -> list[PlannedPhase]:
+    """Return the phases as the learner declares them, before `schedule_phases`.
+
+    `inspect` sees each of them too, while the learner has that task's size.
+    """
     phases: list[PlannedPhase] = []
     tracking = config.settings.track_flatness
     for learner, phase, images in dry_run_phases(config, task_plan):
@@ -251,6 +257,8 @@ def declared_phases(config: Config, task_plan: TaskPlan) -> list[PlannedPhase]:
         phases.append(steps or planned)
         if tracking and (tracking.loss != "learner" or own_phase(learner)):
             matching_parameters(learner, tracking)
+        if inspect:
+            inspect(config, learner, phase, task_plan.input_format)
     if tracking and tracking.loss == "learner" and all(phase.fit for phase in phases):
         name = config.settings.model_name
         raise InputError(f"track_flatness.loss: {name} trains on no loss here.")

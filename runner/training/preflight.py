@@ -7,8 +7,9 @@ from ...convs import BACKBONES
 from ...models.core.state import begin_task, structure
 from ...utils.errors import InputError
 from ...utils.seeding import private_randomness
-from ..config import Config, resolve, without
+from ..config import Config, without
 from ..config.backbones import require_weights
+from ..config.resolution import resolve
 from ..config.settings import Machine
 from ..store.folder import RunFolder
 from .plan import CPU, PlannedPhase, earlier_layout, new_learner

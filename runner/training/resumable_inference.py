@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from ...models.core.network import batch_outputs, passes_through
-from ...utils.data import Samples
+from ...utils.data.samples import Samples
 from ...utils.errors import InputError
 from ...utils.hashing import checksum
 from ...utils.logs import log

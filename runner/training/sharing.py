@@ -17,7 +17,7 @@ from ...utils.files import digest
 from ...utils.hashing import checksum
 from ...utils.logs import log
 from ..config import Config, without
-from ..store.code.version import CodeVersion
+from ..store.code.running import running_code
 from ..store.files import UnreadableFileError, load_file, save_file
 from ..store.progress import PhaseProgress, Progress
 from .context import RunContext
@@ -98,7 +98,7 @@ class SharedPhases:
         current, so_far = run.progress.current, run.plan[: run.position + 1]
         if not current.step:
             current.start = checksum([rows, _state(run, part)])
-        code_version = CodeVersion.of(
+        code_version = running_code(
             run.config, not part, any(phase.sharp_steps for phase in so_far)
         )
         raised = {name: number for name, number in code_version.revisions.items() if number > 1}

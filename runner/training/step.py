@@ -15,8 +15,7 @@ from ...models.core.smoothing import LabelSmoothing
 from ...models.core.step import Notes, by_parameter, joined, taking_notes
 from ...optimizers import RuleOptimizer
 from ...optimizers.vectors import copy_all
-from ...utils.data import Batch
-from ...utils.data.samples import RawBatch
+from ...utils.data.samples import Batch, RawBatch
 from ...utils.data.transform import Transform
 from ...utils.distributed import SINGLE_PROCESS, using_group
 from ...utils.logs import log

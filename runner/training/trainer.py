@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from ...analysis.figures import accuracy_figure
-from ...utils.data.scenario import Layout, Scenario, ScenarioData
+from ...utils.data.scenario import Layout, ScenarioData
+from ...utils.data.task_samples import Scenario
 from ...utils.distributed import process_group
 from ...utils.files import write_json
 from ...utils.logs import log
@@ -18,7 +19,7 @@ from ...utils.plotting import save_figure
 from ..config import Config, without
 from ..config.labels import distinguish
 from ..store.checkpoints import Checkpoints
-from ..store.code.version import CodeVersion
+from ..store.code.running import running_code
 from ..store.folder import RunFolder
 from ..store.progress import Progress
 from ..store.results import summarise
@@ -97,7 +98,7 @@ def train_run(
 
 def _facts(config: Config, data: ScenarioData, device: torch.device) -> dict[str, Any]:
     """Return what all processes of a run must have in common."""
-    found, settings, code_version = environment(device), config.settings, CodeVersion.of(config)
+    found, settings, code_version = environment(device), config.settings, running_code(config)
     revisions = code_version.revisions | code_version.edited | code_version.code
     return {
         "train_seed": settings.train_seed,

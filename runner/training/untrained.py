@@ -9,8 +9,8 @@ from ...models.core.base import Learner
 from ...models.core.freezing import is_frozen
 from ...models.core.phase import Fit, Phase
 from ...optimizers.graph import graph_nodes
-from ...utils.data import Batch
 from ...utils.data.listing import some
+from ...utils.data.samples import Batch
 from ...utils.errors import InputError
 from ...utils.logs import log
 

@@ -2,7 +2,6 @@
 
 from .augmentations import AUGMENTATIONS, register_augmentation
 from .dataset import DATASETS, Dataset, Shape, Split, register_dataset
-from .samples import Batch, Samples
 from .sets import (
     arrays,
     cifar,

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from ..errors import InputError
 from ..files import digest
@@ -16,9 +15,7 @@ from .dataset import Content, Dataset, Part, Shape, Split
 from .decoding import image_hashes, pixel_checksum
 from .image_files import ImageFiles, InputFormat
 from .listing import some
-from .samples import Samples, Source
 from .tasks import Task, TaskOptions, held_out, thinned, with_noisy_labels
-from .transform import Transform
 
 STATISTICS_IMAGES = 5000
 Origins = np.ndarray | None  # the domain of each image
@@ -88,35 +85,6 @@ class ScenarioData:
     facts: Mapping[str, Any] = field(default_factory=dict)
     #: In an extension, the hashes of the images that the runs before it trained on.
     trained_on_earlier: Collection[int] = ()
-
-
-class Scenario:
-    """The training, test and validation samples of each task."""
-
-    def __init__(
-        self, content: ScenarioData, dataset: Dataset, device: torch.device, workers: int | None = 0
-    ) -> None:
-        self.content, self.layout, self.has_domains = content, content.layout, dataset.has_domains
-        input_format, padding = self.layout.input_format, dataset.crop_padding
-        self.transform = Transform(
-            self.layout.mean,
-            self.layout.std,
-            min(input_format.height, input_format.width) // 8 if padding is None else padding,
-            dataset.flip,
-            dataset.brightness,
-            dataset.augmentations,
-        )
-
-        def by_task(part: LabelledImages) -> list[Samples]:
-            source = Source(part.images, part.labels, self.transform, device, workers)
-            return [source.select(np.flatnonzero(part.tasks == t.index)) for t in self.layout.tasks]
-
-        self.train, self.test = by_task(content.train), by_task(content.test)
-        self.validation = by_task(content.validation) if content.validation else None
-
-
-def union(parts: list[Samples]) -> Samples:
-    return sum(parts[1:], parts[0])
 
 
 def read_content(dataset: Dataset, root: Path) -> Content:

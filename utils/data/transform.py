@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .augmentations import augment, augmentation_names
+from .augmentations import augmentation_names
+from .augmenting import augment
 
 #: Uniform numbers per training image: crop row, crop column, flip, brightness.
 DRAWS = 4

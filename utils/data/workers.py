@@ -9,7 +9,9 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
+from functools import cache
+from multiprocessing.util import Finalize
 from typing import TypeVar
 
 import psutil
@@ -46,12 +48,20 @@ def in_lasting_workers(tasks: Iterable[Callable[[], Item]], workers: int) -> Ite
     from joblib.externals.loky import get_reusable_executor
 
     pool = get_reusable_executor(workers, timeout=_IDLE_SECONDS, initializer=_start_lasting_worker)
+    _stop_at_exit(pool)
     pending: deque[Future[Item]] = deque()
     for task in tasks:
         pending.append(pool.submit(task))
         if len(pending) > 2 * workers:
             yield pending.popleft().result()
     yield from (future.result() for future in pending)
+
+
+@cache
+def _stop_at_exit(pool: Executor) -> None:
+    """A sweep's job waits for its children as it ends, before the pool's own exit handler runs."""
+    # The pool's queues are closed at priority 10.
+    Finalize(None, pool.shutdown, exitpriority=20)
 
 
 def _start_lasting_worker() -> None:

@@ -14,8 +14,8 @@ from ..benchmarks import benchmark_names
 from ..columns import FIGURES, column_of
 from ..groups import Group, group_runs
 from ..run_table import Kind, RunTable
-from ..sources import Study
 from ..statistics import partition
+from ..study import Study
 from . import drawing
 from .drawing import Drawing, wrapped
 

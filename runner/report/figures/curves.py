@@ -11,9 +11,9 @@ import numpy as np
 
 from ....analysis.figures import draw_band, gap_figure
 from ....analysis.metrics import SPREAD_WORDS
+from ....analysis.stability import read_curves
 from ....utils.errors import sentences
 from ....utils.plotting import DASHES, literal, new_figure
-from ...training.observers.accuracy import read_curves
 from ..columns import FLATNESS
 from ..groups import Group, machines
 from ..pivot import Entry, Pivot

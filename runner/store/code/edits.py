@@ -1,16 +1,15 @@
 """Finding the toolbox's files that someone has edited since hashes.json was written."""
 
+import os
 import re
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
 
 from .... import _sources
 from ....utils.files import PROJECT_ROOT, read_json
 from ...config.plugins import learner_files, source_hash
-from .revisions import registered
 from .syntax import parsed, syntax_hash
 
 HASHES = Path(__file__).with_name("hashes.json")
@@ -50,7 +49,7 @@ def source(file: str, loaded: bool) -> bytes:
     if loaded and file in _sources:
         return _sources[file]
     try:
-        status = (PROJECT_ROOT / file).stat()
+        status = os.stat(f"{PROJECT_ROOT}/{file}")  # Making a Path takes longer than this.
         return _read(file, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     except OSError:
         return b""
@@ -70,15 +69,13 @@ def file_hash(file: str, loaded: bool) -> str:
 
 def _defining_files() -> dict[str, set[str]]:
     """Return each file that defines a learner, rule, data set or backbone, with their names."""
+    from .parts import file_of, registered
+
     files = {file: set(names) for file, names in learner_files().items()}
     for name, part in registered():
         files.setdefault(file_of(part), set()).add(name)
     del files["optimizers/rule.py"]  # Every rule builds on it.
     return files
-
-
-def file_of(part: Any) -> str:
-    return f"{part.__module__.removeprefix('flad.').replace('.', '/')}.py"
 
 
 def edited_files(names: Collection[str], mentioned: Iterable[str], loaded: bool) -> dict[str, str]:

@@ -7,7 +7,7 @@ from ....models.core.base import Learner
 from ....models.core.phase import Phase
 from ....models.core.state import put_back
 from ....models.core.step import Notes, taking_notes
-from ....utils.data import Batch, Samples
+from ....utils.data.samples import Batch, Samples
 from ....utils.distributed import SINGLE_PROCESS, process_group, using_group
 from ....utils.logs import log
 from ....utils.seeding import private_randomness, seed_globally

@@ -12,8 +12,7 @@ from ....models.core.phase import Phase
 from ....models.core.step import Notes
 from ....optimizers import BufferCopy, MicroBatch
 from ....optimizers.probe import RandomState, drawing_from
-from ....utils.data import Batch
-from ....utils.data.samples import RawBatch
+from ....utils.data.samples import Batch, RawBatch
 from ....utils.seeding import private_randomness, seed_globally
 from ..loader import BatchPart, whole_size
 from .batch_split import BatchSplit

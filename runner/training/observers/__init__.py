@@ -5,7 +5,7 @@ from typing import Any
 
 from ....models.core.base import Learner
 from ....models.core.phase import Phase
-from ....utils.data.scenario import Scenario
+from ....utils.data.task_samples import Scenario
 from ...store.progress import Progress
 from ..plan import PlannedPhase
 

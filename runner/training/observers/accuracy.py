@@ -9,7 +9,7 @@ from typing import Any
 from ....analysis.figures import gap_figure
 from ....analysis.stability import Point, switches, worst_case
 from ....models.core.phase import Phase
-from ....utils.data.scenario import union
+from ....utils.data.task_samples import union
 from ....utils.files import write_atomically
 from ....utils.logs import log
 from ....utils.plotting import save_figure
@@ -75,9 +75,3 @@ class StepAccuracy(Observer):
             if samples:
                 top1 = accuracy(view.learner.network, samples)
                 view.records("curves").append((step, task, tested, top1, final))
-
-
-def read_curves(path: Path) -> list[Point]:
-    with path.open(newline="") as file:
-        rows = list(csv.reader(file))[1:]
-    return [Point(int(s), int(t), int(on), float(a), final == "1") for s, t, on, a, final in rows]

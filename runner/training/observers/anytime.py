@@ -5,7 +5,7 @@ from itertools import dropwhile, groupby
 from typing import Any
 
 from ....models.core.phase import Phase
-from ....utils.data.scenario import union
+from ....utils.data.task_samples import union
 from ..evaluation import accuracy
 from ..plan import PlannedPhase
 from . import Observer, View

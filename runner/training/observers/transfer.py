@@ -3,7 +3,7 @@
 from typing import Any
 
 from ....analysis.metrics import forward_transfer, hits, percent_of_any
-from ....utils.data.scenario import union
+from ....utils.data.task_samples import union
 from ..feature_cache import FeatureCache
 from . import Observer, View
 

@@ -88,6 +88,13 @@ class ImageNet100(LaidOutFolders):
         if listed := self._from_lists(root):
             return listed
         folder = self.place(root)
+        if packed := [
+            tar for tar in folder.glob("train/n*.tar") if not tar.with_suffix("").exists()
+        ]:
+            raise InputError(
+                f"{len(packed)} classes in {folder / 'train'} are still archives. Unpack each into "
+                f"a folder of its name, such as {packed[0].name} into {packed[0].stem}/."
+            )
         if not (folder / "val").is_dir() or subfolders(folder / "val"):
             return super().listing(root)
         train, names = list_classes(folder / "train"), _validation_classes(folder)

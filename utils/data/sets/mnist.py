@@ -3,6 +3,7 @@
 import gzip
 import zlib
 from functools import cache
+from importlib.metadata import distribution
 from pathlib import Path
 
 import numpy as np
@@ -59,9 +60,10 @@ class MNIST(Resizable):
 
 @cache
 def _digits() -> tuple[np.ndarray, np.ndarray]:
-    from sklearn.datasets import load_digits
-
-    return load_digits(return_X_y=True)
+    """Read the file that `load_digits` reads. Importing scikit-learn for it takes a second."""
+    file = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    table = np.loadtxt(str(file), delimiter=",")
+    return table[:, :-1], table[:, -1].astype(int)
 
 
 @register_dataset("digits")

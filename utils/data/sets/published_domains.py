@@ -34,7 +34,9 @@ class PublishedDomains(Domains):
     def place(self, root: Path) -> Path:
         given = Path(self.data_path) if self.data_path else root / self.folder
         outer = [given] if self.data_path else [given, root]
-        return next(filter(Path.is_dir, (o / top for o in outer for top in self.tops)), given)
+        # Windows unpacks an archive into a further folder of its name.
+        tops = [inner for top in self.tops for inner in (Path(top, top), top)]
+        return next(filter(Path.is_dir, (o / top for o in outer for top in tops)), given)
 
     def require_data(self, root: Path) -> None:
         self.download(root)
