@@ -1,5 +1,6 @@
 import json
 import random
+import sys
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -210,7 +211,7 @@ def test_running_out_of_memory_or_range_is_one_line(fail, words, capsys, monkeyp
     assert code == 1 and words in error and error.count("\n") == 1
 
 
-@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a device that is always full")
 def test_a_log_that_cannot_grow_is_one_warning(capsys):
     with to_console(), to_file(Path("/dev/full")):
         log.info("first"), log.info("second")
@@ -302,7 +303,7 @@ def test_yaml_is_read_as_written():
 
 
 def test_home_and_backslashes_in_paths(monkeypatch, tmp_path):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("HOME", str(tmp_path)), monkeypatch.setenv("USERPROFILE", str(tmp_path))
     config = load_config(BASE | {"dataset": "folder", "data_path": "~\\my\\images"})
     assert config.dataset.data_path == str(tmp_path / "my" / "images")
 

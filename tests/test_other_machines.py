@@ -1,17 +1,22 @@
 """What differs on Windows and macOS, on a cluster, and behind a proxy."""
 
+import errno
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
-from helpers import ROOT, tiny, train, write_config, write_images
+from helpers import ROOT, AtPhases, assert_same_run, tiny, train, write_config, write_images
+from processes import small
 
 import flad
 from flad.runner.sweep.file import SlurmOptions
 from flad.runner.sweep.sbatch import job_script
+from flad.utils import files
+from flad.utils.data.listing import some
 
 SPAWNED = """
 import multiprocessing, sys
@@ -68,3 +73,53 @@ def test_wandb_without_a_login_stops_before_any_work(monkeypatch):
     with pytest.raises(flad.InputError, match=r"No API key\. Run `wandb login`"):
         train(tiny(loggers=["wandb"]))
     assert not Path("runs").exists()
+
+
+@pytest.fixture
+def windows(monkeypatch):
+    """Elsewhere, refuse as Windows does to replace or delete the files in the returned set."""
+    held = set()
+
+    def refusing(change):
+        def guarded(path, *others, **options):
+            if held & {path, *others}:
+                raise PermissionError(errno.EACCES, "Access is denied")
+            return change(path, *others, **options)
+
+        return guarded
+
+    for name in () if files.WINDOWS else ("replace", "unlink"):
+        monkeypatch.setattr(Path, name, refusing(getattr(Path, name)))
+    monkeypatch.setattr(files, "WINDOWS", True)
+    return held
+
+
+def test_a_run_waits_for_programs_that_are_reading_its_files(windows):
+    opened = []
+
+    def read_everything(view, phase):
+        for path in Path("runs").rglob("*"):
+            if path.suffix in (".json", ".pt"):
+                windows.add(path), opened.append(path.name)
+                file = path.open("rb")
+                threading.Timer(0.3, lambda f=file, p=path: (f.close(), windows.discard(p))).start()
+
+    config = small(checkpoint_seconds=0, keep_checkpoints="last")
+    assert_same_run(train(config, observers=[AtPhases(read_everything)]), train(config, "alone"))
+    assert {"latest.pt", "task-0.pt", "run.json"} <= {*opened}
+
+
+def test_a_file_that_stays_open_is_named_and_left_whole(windows, monkeypatch):
+    monkeypatch.setattr(files, "_SECONDS_FOR_READERS", 0.1)
+    (table := Path("report.csv")).write_text("old")
+    windows.add(table)
+    with table.open("rb"), pytest.raises(flad.FladError, match="another program has it open"):
+        files.write_atomically(table, "new")
+    assert table.read_text() == "old" and list(Path().iterdir()) == [table]
+
+
+def test_what_windows_forbids_in_a_name_is_refused_and_its_paths_stay_readable(windows):
+    with pytest.raises(flad.InputError, match="prefix: Windows allows no : in"):
+        train(small(prefix="d:other"))
+    assert some([r"C:\photos\a.png", "line\nbreak"]) == r"'C:\photos\a.png', 'line\nbreak'"
+    assert files.shell_word(Path("my runs")) == '"my runs"'

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from helpers import assert_same_run, coloured_images, tiny, train, write_images
 from PIL import Image
+from processes import POSIX
 
 import flad
 from flad import InputError, StaleRunError
@@ -78,8 +79,9 @@ def test_a_messy_folder_gives_the_same_data_as_a_clean_one(caplog):
             (folder / junk).parent.mkdir(exist_ok=True)
             (folder / junk).write_text("junk")
     (messy / "train/crème").rename(messy / "train" / unicodedata.normalize("NFD", "crème"))
-    shutil.move(messy / "train/train", "elsewhere")
-    (messy / "train/train").symlink_to(Path("elsewhere").resolve())
+    if POSIX:  # Windows keeps links for administrators.
+        shutil.move(messy / "train/train", "elsewhere")
+        (messy / "train/train").symlink_to(Path("elsewhere").resolve())
     (messy / "Val/zebra/more").mkdir()
     next((messy / "Val/zebra").glob("2.*")).rename(messy / "Val/zebra/more/2.png")
     assert data_of(own(messy)).fingerprint == RELEASED and not caplog.text
@@ -132,7 +134,7 @@ def test_streaming_gives_the_same_run_as_memory(workers, start_method):
             lambda: Path("own/train/zebra/3.png").write_bytes(
                 Path("own/train/zebra/3.png").read_bytes()[:200]
             ),
-            "zebra/3.png",
+            r"zebra.3\.png",
         ),
         (lambda: Path("own/train/empty").mkdir(), "no images: empty"),
         (lambda: shutil.rmtree("own/test/zebra"), "only one of.*zebra"),
@@ -252,7 +254,11 @@ def test_splits_are_recognised_in_their_usual_spellings(training, testing, unlab
     if unlabelled:
         write_images("own", [unlabelled], 2)
     assert data_of(own("own")).fingerprint == RELEASED
-    assert f"own/{unlabelled.split('/')[0]}'" in caplog.text if unlabelled else not caplog.text
+    assert (
+        f"{Path('own', unlabelled.split('/')[0])}'" in caplog.text
+        if unlabelled
+        else not caplog.text
+    )
 
 
 @pytest.mark.parametrize(
@@ -287,11 +293,14 @@ def test_what_is_skipped_is_named_once_and_kept_in_each_runs_log(capsys):
     write_images(folder / "val", NAMES, 1)
     for name in ("loose.png", "zebra/.hidden.png", "zebra/IMG_1", "apple pie/clip.mp4"):
         shutil.copy(folder / "train/zebra/0.png", folder / "train" / name)
-    (folder / "train/gone").symlink_to("unmounted")
+    skipped = ["loose.png", ".hidden.png", "IMG_1", "clip.mp4", Path("own/val")]
+    if POSIX:
+        (folder / "train/gone").symlink_to("unmounted")
+        skipped.append("train/gone")
     runs = flad.run(own(folder, seed=[1, 2], test_fraction=0.5), quiet=True)
     logs = [Path(run["folder"], "train.log").read_text() for run in runs]
     for text in (capsys.readouterr().err, *logs):
-        for name in ("loose.png", ".hidden.png", "IMG_1", "clip.mp4", "train/gone", "own/val"):
+        for name in skipped:
             assert text.count(f"{name}'") == 1
         assert "test_fraction has no effect" in text
     assert flad.load(runs[0]["folder"]).folder.read("run.json")["data"] == RELEASED

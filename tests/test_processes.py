@@ -24,7 +24,7 @@ from helpers import (
     write_config,
     write_images,
 )
-from processes import small
+from processes import POSIX, small
 from ranks import Launched, rank
 from torch.nn import functional as F
 
@@ -44,6 +44,9 @@ from flad.runner.training.signals import Interrupted
 from flad.utils.distributed import ProcessGroup, using_group
 from flad.utils.errors import InputError
 from flad.utils.logs import to_console
+
+if not POSIX:
+    pytest.skip("these tests freeze and kill processes by signals", allow_module_level=True)
 
 SLOW = pytest.mark.skipif(not os.getenv("FLAD_TEST_TORCHRUN"), reason="set FLAD_TEST_TORCHRUN=1")
 #: Some epochs end on a batch of one image, which leaves the second process without any.

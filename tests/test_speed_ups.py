@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, tiny
+from helpers import ROOT, tiny, train
+from matplotlib.font_manager import FontEntry, fontManager
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -18,6 +19,8 @@ from flad.runner.config.resolution import load_config
 from flad.runner.published.figures import bundled
 from flad.runner.published.resolution import resolved_settings
 from flad.runner.published.settings import published_settings
+from flad.runner.report import groups
+from flad.runner.store.runs import find_runs
 from flad.runner.sweep.operations import OperationCounter
 from flad.runner.training.plan import dry_run_phases, plan_tasks
 from flad.utils import plotting
@@ -78,10 +81,24 @@ def test_stored_settings_are_those_that_a_row_resolves_to():
 def test_workers_draw_the_same_files(monkeypatch):
     monkeypatch.setattr("joblib.cpu_count", lambda: 2)
     records = ROOT / "exps/flad/measured/table1_mini.jsonl"
-    asked = {"only": ["model_name=wa", "method=SGD,FLAD"], "font": "serif", "formats": "svg"}
+    italic = fontManager.findfont("DejaVu Serif:italic")
+    added = FontEntry(str(italic), "Added by a script", weight=400, size="scalable")
+    monkeypatch.setattr(fontManager, "ttflist", [*fontManager.ttflist, added])
+    asked = {"only": ["model_name=wa", "method=SGD,FLAD"], "font": added.name, "formats": "svg"}
     files = []
     for name, panels in (("alone", 1000), ("shared", 0)):
         monkeypatch.setattr(plotting, "_PANELS_FOR_WORKERS", panels)
         flad.report(records, output=name, **asked)
         files.append({p.name: p.read_bytes() for p in Path(name).rglob("*.[ps][nv]g")})
     assert len(files[0]) > 4 and files[0] == files[1]
+
+
+def test_a_report_knows_what_a_users_file_in_models_defines(monkeypatch):
+    folder = Path(train(tiny("finetune", convnet_type="mlp", max_classes=2))["folder"])
+    results = json.loads((folder / "results.json").read_text())
+    del results["upper_bound"]
+    (folder / "results.json").write_text(json.dumps(results))
+    monkeypatch.setattr(flad.models.LEARNERS["finetune"], "upper_bound", True)
+    monkeypatch.setattr(groups, "shipped", dict)
+    (group,) = groups.group_runs(find_runs("runs"))
+    assert group.upper_bound

@@ -5,14 +5,17 @@ import json
 import os
 import re
 import shlex
+import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from .errors import FladError, InputError
 
 PROJECT_ROOT = Path(__file__).resolve().parent.parent
+WINDOWS = os.name == "nt"
+_SECONDS_FOR_READERS = 10
 #: An absolute path up to its last name: a whole text that is one, or else a word in a text.
 _FOLDERS = re.compile(r"^(~|[A-Za-z]:)?[/\\].*[/\\]|(?<![^\s(='\"])(~|[A-Za-z]:)?[/\\]\S*[/\\]")
 Paths = str | Path | Iterable[str | Path]
@@ -54,22 +57,44 @@ def without_paths(value: Any) -> Any:
 
 def write_atomically(path: Path, content: bytes | memoryview | str) -> None:
     """Replace `path` in one step, once the content is safely on disk."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    partial = path.with_name(f".{path.name[:40]}.{uuid.uuid4().hex[:8]}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        when_closed(partial.replace, path)
     except OSError as error:
         raise FladError(
-            f"Could not write {path}: {error.strerror}. Earlier files are intact; "
+            f"Could not write {path}: {_reason(path, error)}. Earlier files are intact; "
             "put that right and run the same command again."
         ) from error
     finally:
         if partial.exists():
             partial.unlink()
+
+
+def _reason(path: Path, error: OSError) -> str:
+    """Windows words these two causes as if they were others."""
+    if WINDOWS and isinstance(error, PermissionError):
+        return f"{error.strerror}, or another program has it open"
+    if WINDOWS and isinstance(error, FileNotFoundError) and len(str(path.absolute())) > 240:
+        return "Windows limits a path to 260 characters, so choose a shorter --output"
+    return str(error.strerror)
+
+
+def when_closed(change: Callable[..., object], *arguments: Any, **options: Any) -> None:
+    """Replace or delete a file. Windows refuses that while `status` or a virus scanner reads it."""
+    deadline = time.monotonic() + _SECONDS_FOR_READERS
+    while True:
+        try:
+            change(*arguments, **options)
+            return
+        except PermissionError:
+            if not WINDOWS or time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
 
 
 def as_json(content: Any) -> str:
@@ -93,7 +118,7 @@ def read_text(path: Path) -> str:
 
 def shell_word(path: Path) -> str:
     """Quote a path for a command that the user is to type. cmd.exe knows double quotes only."""
-    if os.name != "nt":
+    if not WINDOWS:
         return shlex.quote(str(path))
     return str(path) if re.fullmatch(r"[\w.:\\/-]+", str(path)) else f'"{path}"'
 

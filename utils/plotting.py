@@ -24,6 +24,7 @@ _FILES: Any = {"svg.fonttype": "none", "svg.hashsalt": "flad", "pdf.fonttype": 4
 _MISSING_LETTER = "Glyph |Matplotlib currently does not support"
 #: Fewer panels are drawn in less time than worker processes take to start.
 _PANELS_FOR_WORKERS = 24
+_DPI = 200
 _UNDATED = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
 
 
@@ -67,7 +68,7 @@ def literal(text: object) -> str:
     return f" {escaped}" if escaped.startswith("_") else escaped
 
 
-def figure_bytes(figure: Any, kind: str = "png", dpi: int = 200) -> bytes:
+def figure_bytes(figure: Any, kind: str = "png", dpi: int = _DPI) -> bytes:
     return figure_files([(figure, {})], [kind], dpi)[0][kind]
 
 
@@ -82,8 +83,10 @@ def figure_files(
     if (workers := _worker_count([figure for figure, _ in figures])) == 1:
         return [task() for task in tasks]
     from joblib.externals.loky import ProcessPoolExecutor  # It needs no `__main__` guard.
+    from matplotlib.font_manager import fontManager
 
-    with same_imports(), ProcessPoolExecutor(workers) as pool:
+    pool = ProcessPoolExecutor(workers, initializer=_use_fonts, initargs=[fontManager.ttflist])
+    with same_imports(), pool:
         futures = [pool.submit(task) for task in tasks]
         return [future.result() for future in futures]
 
@@ -97,6 +100,13 @@ def _worker_count(figures: list[Any]) -> int:
     return int(min(cpu_count(), len(figures)))
 
 
+def _use_fonts(fonts: list[Any]) -> None:
+    """A script may have added some to those that are installed."""
+    from matplotlib.font_manager import fontManager
+
+    fontManager.ttflist = fonts
+
+
 def _rendered(
     figure: Any, changes: Mapping[str, Any], kinds: Sequence[str], dpi: int
 ) -> dict[str, bytes]:
@@ -106,7 +116,8 @@ def _rendered(
             engine.execute(figure)
             figure.set_layout_engine(None)
         for kind in kinds:
-            figure.savefig(file := io.BytesIO(), format=kind, dpi=dpi, metadata=_UNDATED.get(kind))
+            file, resolution = io.BytesIO(), dpi if kind == "png" else _DPI
+            figure.savefig(file, format=kind, dpi=resolution, metadata=_UNDATED.get(kind))
             files[kind] = file.getvalue()
     return files
 

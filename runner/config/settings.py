@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PositiveInt, field_validator
 
 from ...analysis.options import TrackingOptions
+from ...utils import files
 from ...utils.options import Options, Recipe, Stem
 
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
@@ -118,6 +119,8 @@ class Settings(Options):
             raise ValueError(
                 "must be a label of up to 100 bytes, without / or \\ or a leading dot."
             )
+        if files.WINDOWS and (forbidden := re.search(r'[<>:"|?*]', prefix)):
+            raise ValueError(f"Windows allows no {forbidden[0]} in the name of a folder.")
         return prefix
 
     @field_validator("seed")

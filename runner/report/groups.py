@@ -14,8 +14,10 @@ from ...utils.files import digest, without_paths
 from ..config import OBSERVER_KEYS, SEED_KEYS, labels, optimizer_options, without
 from ..config.labels import as_text, flatten, proper, varying
 from ..config.optimizer_options import OptimizerOptions
+from ..config.plugins import learner_files, load_learner
 from ..published.figures import Published, bundled
 from ..published.matching import Setting, counterparts
+from ..store.code.edits import shipped
 from ..store.results import never_ruled
 from ..store.runs import Repeat, Run, counted
 from . import columns, statistics
@@ -73,7 +75,11 @@ class Group:
     @cached_property
     def upper_bound(self) -> bool:
         stored = next(iter(self.finished.values()), {})
-        return bool(stored.get("upper_bound", self.learner in labels.UPPER_BOUNDS))
+        if "upper_bound" in stored or not _has_added_learners():
+            return bool(stored.get("upper_bound", self.learner in labels.UPPER_BOUNDS))
+        from ...models.core.base import LEARNERS
+
+        return self.learner in LEARNERS and LEARNERS[self.learner].upper_bound
 
     @property
     def memory(self) -> str:
@@ -190,6 +196,8 @@ class Group:
 
 def group_runs(runs: list[Run]) -> list[Group]:
     """Return the groups in the order in which their first runs come."""
+    for learner in {run.config["model_name"] for run in runs} if _has_added_learners() else ():
+        load_learner(learner)  # Its file may also define a data set.
     parts = []
     for same_config in partition(runs, lambda run: digest(run.experiment)).values():
         for same_data in _separated_by("data", same_config):
@@ -199,6 +207,11 @@ def group_runs(runs: list[Run]) -> list[Group]:
                 parts.append(([*map(counted, copies)], code if versions[1:] else ""))
     repeats = {axis for own, _ in parts for axis in _class_order_axes(own)}
     return [Group(own, code, repeats) for own, code in parts]
+
+
+def _has_added_learners() -> bool:
+    """Say whether `models/` has files of the user's. Only those are worth importing torch for."""
+    return not learner_files().keys() <= shipped().keys()
 
 
 def _separated_by(fingerprint: str, runs: list[Run]) -> list[list[Run]]:

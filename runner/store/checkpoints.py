@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...utils.errors import InputError
+from ...utils.files import when_closed
 from ...utils.logs import log
 from . import migrate
 from .files import DamagedFileError, load_file, save_file
@@ -41,12 +42,12 @@ class Checkpoints:
         content = {"run": self._run_id, "learner": learner, "progress": progress.to_data()}
         if progress.within_task:
             if latest.exists():
-                latest.replace(previous)
+                when_closed(latest.replace, previous)
             save_file(latest, "checkpoint", content)
         else:
             save_file(self.task_path(progress.task - 1), "checkpoint", content)
             for task in () if self._keep_all else range(progress.task - 1):
-                self.task_path(task).unlink(missing_ok=True)
+                when_closed(self.task_path(task).unlink, missing_ok=True)
             shutil.rmtree(self.task_passes, ignore_errors=True)
         for listener in self.listeners:
             listener()
@@ -87,5 +88,5 @@ class Checkpoints:
 
     def drop_recent(self) -> None:
         for path in self._recent:
-            path.unlink(missing_ok=True)
+            when_closed(path.unlink, missing_ok=True)
         shutil.rmtree(self.run_passes, ignore_errors=True)

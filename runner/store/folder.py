@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from ...utils.data.scenario import Layout, ScenarioData
 from ...utils.errors import FladError, InputError
-from ...utils.files import digest, read_json, write_atomically, write_json
+from ...utils.files import digest, read_json, when_closed, write_atomically, write_json
 from ...utils.logs import log
 from ..config import Config
 from ..config.earlier import upgraded
@@ -251,7 +251,7 @@ class RunFolder:
         if position:
             write_json(self.path / ".position.json", position._asdict())
         else:
-            (self.path / ".position.json").unlink(missing_ok=True)
+            when_closed((self.path / ".position.json").unlink, missing_ok=True)
 
     @property
     def failure_path(self) -> Path:

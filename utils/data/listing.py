@@ -42,7 +42,8 @@ def plain_name(name: str) -> str:
 
 def some(names: Iterable[object], limit: int = 5) -> str:
     """List the first names in quotes, and count the rest."""
-    quoted = [repr(str(name)) for name in names]
+    # A path on Windows keeps its single backslashes.
+    quoted = [repr(str(name)).replace("\\\\", "\\") for name in names]
     rest = len(quoted) - limit
     return ", ".join(quoted[:limit]) + (f" and {rest:,} more" if rest > 0 else "")
 

@@ -88,9 +88,8 @@ class ImageNet100(LaidOutFolders):
         if listed := self._from_lists(root):
             return listed
         folder = self.place(root)
-        if packed := [
-            tar for tar in folder.glob("train/n*.tar") if not tar.with_suffix("").exists()
-        ]:
+        packed = [tar for tar in folder.glob("train/n*.tar") if not tar.with_suffix("").exists()]
+        if packed and self.classes_at_hand(root) < self.classes:
             raise InputError(
                 f"{len(packed)} classes in {folder / 'train'} are still archives. Unpack each into "
                 f"a folder of its name, such as {packed[0].name} into {packed[0].stem}/."
