@@ -4,6 +4,7 @@ import hashlib
 import http.server
 import io
 import random
+import re
 import tarfile
 import threading
 import zipfile
@@ -92,7 +93,7 @@ def test_a_host_that_cannot_resume_is_asked_for_the_whole_again(site):
 def test_a_failed_download_leaves_nothing_and_says_what_to_put_where(site, faults, cause):
     remote = site.remote()
     site.faults, site.content = faults, b"another file"
-    with pytest.raises(InputError, match=f"{cause}.*Get f.bin.*{DATA.resolve()}"):
+    with pytest.raises(InputError, match=f"{cause}.*Get f.bin.*{re.escape(str(DATA.resolve()))}"):
         download.download(remote, DATA)
     assert not (DATA / "f.bin").exists() and not list(site.parts())
 

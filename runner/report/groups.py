@@ -75,8 +75,9 @@ class Group:
     @cached_property
     def upper_bound(self) -> bool:
         stored = next(iter(self.finished.values()), {})
-        if "upper_bound" in stored or not _has_added_learners():
-            return bool(stored.get("upper_bound", self.learner in labels.UPPER_BOUNDS))
+        known = bool(stored.get("upper_bound")) or self.learner in labels.UPPER_BOUNDS
+        if known or not _has_added_learners():
+            return known
         from ...models.core.base import LEARNERS
 
         return self.learner in LEARNERS and LEARNERS[self.learner].upper_bound
