@@ -419,8 +419,13 @@ def test_any_value_is_accepted_or_refused_cleanly(key, value):
 def test_generated_files_are_current(capsys):
     # The schema is compared as data, since versions of pydantic write 0 or 0.0.
     schema, page = (cli(capsys, "schema", *flags)[1] for flags in ([], ["--markdown"]))
-    stored = json.loads((ROOT / "exps/schema.json").read_bytes())
-    assert json.loads(schema) == stored, "make reference"
+    stored = (ROOT / "exps/schema.json").read_bytes()
+
+    def without_the_usual(part):  # Only later versions spell this default out.
+        return {k: v for k, v in part.items() if (k, v) != ("additionalProperties", True)}
+
+    made, stored = (json.loads(text, object_hook=without_the_usual) for text in (schema, stored))
+    assert made == stored, "make reference"
     assert page == (ROOT / "docs/config-reference.md").read_text("utf-8"), "make reference"
 
 

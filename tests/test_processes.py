@@ -157,7 +157,8 @@ def test_two_processes_and_accumulation_take_the_steps_of_one_batch():
     assert together["sgd"]["hardware"]["processes"] == 2
     for name, results in in_turn.items():
         assert_same_to_rounding(together[name], results)
-    assert launched.outputs[1] == ""
+    # torch 2.10 prints such a line for each group.
+    assert all(line.startswith("[Gloo]") for line in launched.outputs[1].splitlines())
 
 
 def test_with_batchnorm_shares_equal_a_network_that_cuts_its_batch():

@@ -10,7 +10,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from helpers import ROOT, assert_same_run, cli, tiny, train, write_config, write_images
-from processes import Command, marked_copy, members, send, small, wait_until
+from processes import POSIX, Command, marked_copy, members, send, small, wait_until
 
 import flad
 from flad import InputError
@@ -324,6 +324,9 @@ def test_submitit_runs_the_jobs(capsys):
     Path("flad.py").write_text("raise RuntimeError('another checkout')")
     file = sweep_file({"lrate": [0.1]})
     code, out, _ = cli(capsys, "sweep", "--config", file, "--executor", "submitit-local")
+    if not POSIX:
+        assert code == 2 and not Path("runs").exists()
+        return
     (run,) = find_runs(Path("runs"))
     assert code == 0 and "1 of 1 run finished" in out and (run.path / "accuracy.png").exists()
     assert_same_run(run.path, train(small(max_classes=4), "alone"))

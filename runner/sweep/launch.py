@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ...utils.data import Dataset
 from ...utils.errors import InputError, plural
 from ...utils.extras import import_extra
-from ...utils.files import Paths, digest, read_json, user_path, write_json
+from ...utils.files import WINDOWS, Paths, digest, read_json, user_path, write_json
 from ...utils.logs import log, to_console
 from ...utils.own_files import not_ours
 from ..config import Overrides, as_pairs, without
@@ -81,6 +81,8 @@ def sweep(
         raise InputError("--jobs: must be at least 1.")
     if executor not in EXECUTORS:
         raise InputError(f"executor: must be one of {', '.join(EXECUTORS)}, not {executor!r}.")
+    if WINDOWS and executor != "local" and not dry_run:
+        raise InputError(f"executor: {executor} needs signals that Windows lacks. Use --jobs.")
     if launched_world_size() > 1:
         raise InputError(
             "A sweep starts its own processes, so start it without torchrun. On Slurm, "
