@@ -8,7 +8,7 @@ from ..utils.errors import InputError
 from .core.base import LEARNERS, Learner, register_learner
 from .core.exemplars import ExemplarLearner
 from .core.expansion import Branches, ExpandingLearner
-from .core.network import Network, batch_gradients, copy_module, features_of, frozen_copy, infer
+from .core.network import Network, batch_gradients, features_of, frozen_copy, infer
 from .core.options import (
     CosineOptions,
     Epochs,

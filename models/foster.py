@@ -1,5 +1,6 @@
 """FOSTER."""
 
+import copy
 from typing import Literal
 
 import torch
@@ -21,7 +22,6 @@ from . import (
     TaskData,
     Temperature,
     Weight,
-    copy_module,
     distillation,
     frozen_copy,
     named_sum,
@@ -76,12 +76,12 @@ class FOSTER(ExemplarLearner):
         previous = self.network if self.task.index == 1 else self.student
         total, width = self.task.total, previous.backbone.feature_size
         self.teacher = frozen_copy(previous)
-        both = Branches(nn.Identity(), [self.teacher.backbone, copy_module(previous.backbone)])
+        both = Branches(nn.Identity(), [self.teacher.backbone, copy.deepcopy(previous.backbone)])
         self.network = Network(both, previous.head.grown(total, 2 * width))
         self.network.auxiliary = LinearHead(width, total)
         if self.options.oofc == "az":
             self.network.head.weight.mul_(self._head_mask())
-        student = Network(copy_module(previous.backbone), previous.head.grown(total))
+        student = Network(copy.deepcopy(previous.backbone), previous.head.grown(total))
         self.student: Network = student
         self.class_counts = torch.ones(total)
 

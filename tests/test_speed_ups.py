@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import flad
-from flad.models import copy_module
+from flad.models.core.network import copy_module
 from flad.runner.config.resolution import load_config
 from flad.runner.published.figures import bundled
 from flad.runner.published.resolution import resolved_settings
