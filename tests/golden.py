@@ -126,6 +126,8 @@ def numbers(name):
         found += [entry["trace"]["value"], *entry["sharpness"].values()]
     state = final_state(results["folder"])
     state = state.get("average", state)
+    if name == "learner gpm":  # Each LAPACK chooses the signs of singular vectors in its own way.
+        state["attributes"] = [basis @ basis.T for basis in state["attributes"]["bases"].values()]
     for kind in ("modules", "attributes"):
         flat = torch.cat([torch.zeros(0).double(), *tensors(state[kind])])
         found += [float(flat.norm()), float(flat @ torch.arange(len(flat)).double().sin())]
