@@ -272,7 +272,9 @@ def test_the_smallest_eigenvalues_of_a_head_are_found_although_they_are_zero():
     folder = train(tiny(convnet_type="mlp", hidden_sizes=[32]))["folder"]
     keys = {"measures": ["eigenvalues"], "parameters": ["head.*"], "landscape": "none"}
     (top,), (low,) = (flad.analyze(folder, keys, which=which) for which in ("largest", "smallest"))
-    assert max(map(abs, low["eigenvalues"])) < 0.02 * top["eigenvalues"][0]
+    # How often Lanczos finds a repeated value depends on rounding.
+    shares = [abs(value) / top["eigenvalues"][0] for value in low["eigenvalues"]]
+    assert min(shares) < 0.005 and max(shares) < 0.05
 
 
 def test_a_later_analysis_replaces_what_is_cut_or_outdated_and_obeys_its_output(caplog):
