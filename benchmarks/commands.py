@@ -164,6 +164,7 @@ def main() -> None:
                     call_seconds(call)
                     row[-1] = statistics.median(call_seconds(call) for _ in rounds)
                 rows.append(row)
+                print(name, size, *row[2:], file=sys.stderr)
     print_table(rows)
 
 

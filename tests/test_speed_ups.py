@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, tiny, train
-from matplotlib.font_manager import FontEntry, fontManager
+from helpers import tiny, train
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -23,7 +22,6 @@ from flad.runner.report import groups
 from flad.runner.store.runs import find_runs
 from flad.runner.sweep.operations import OperationCounter
 from flad.runner.training.plan import dry_run_phases, plan_tasks
-from flad.utils import plotting
 from flad.utils.data.samples import Batch
 from flad.utils.data.sets.mnist import _digits
 
@@ -76,21 +74,6 @@ def test_stored_settings_are_those_that_a_row_resolves_to():
         (ours, idle), (theirs, their_idle) = published_settings(*case), resolved_settings(*case)
         assert json.dumps(ours, sort_keys=True) == json.dumps(theirs, sort_keys=True)
         assert idle == their_idle
-
-
-def test_workers_draw_the_same_files(monkeypatch):
-    monkeypatch.setattr("joblib.cpu_count", lambda: 2)
-    records = ROOT / "exps/flad/measured/table1_mini.jsonl"
-    italic = fontManager.findfont("DejaVu Serif:italic")
-    added = FontEntry(str(italic), "Added by a script", weight=400, size="scalable")
-    monkeypatch.setattr(fontManager, "ttflist", [*fontManager.ttflist, added])
-    asked = {"only": ["model_name=wa", "method=SGD,FLAD"], "font": added.name, "formats": "svg"}
-    files = []
-    for name, panels in (("alone", 1000), ("shared", 0)):
-        monkeypatch.setattr(plotting, "_PANELS_FOR_WORKERS", panels)
-        flad.report(records, output=name, **asked)
-        files.append({p.name: p.read_bytes() for p in Path(name).rglob("*.[ps][nv]g")})
-    assert len(files[0]) > 4 and files[0] == files[1]
 
 
 def test_a_report_knows_what_a_users_file_in_models_defines(monkeypatch):

@@ -2,16 +2,14 @@
 
 import io
 import math
-import multiprocessing
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from .files import write_atomically
-from .imports import same_imports
 from .logs import warn_of_input
 
 #: Widths in inches of one column of a two-column paper, and of its whole page.
@@ -22,8 +20,6 @@ DASHES = ("-", "--", ":", "-.")
 #: Text stays text, publishers get no Type 3 fonts, and the same figure gives the same file.
 _FILES: Any = {"svg.fonttype": "none", "svg.hashsalt": "flad", "pdf.fonttype": 42}
 _MISSING_LETTER = "Glyph |Matplotlib currently does not support"
-#: Fewer panels are drawn in less time than worker processes take to start.
-_PANELS_FOR_WORKERS = 24
 _DPI = 200
 _UNDATED = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
 
@@ -69,49 +65,16 @@ def literal(text: object) -> str:
 
 
 def figure_bytes(figure: Any, kind: str = "png", dpi: int = _DPI) -> bytes:
-    return figure_files([(figure, {})], [kind], dpi)[0][kind]
+    return figure_files(figure, [kind], dpi)[kind]
 
 
 def figure_files(
-    figures: Sequence[tuple[Any, Mapping[str, Any]]], kinds: Sequence[str], dpi: int
-) -> list[dict[str, bytes]]:
-    """Render each figure, under its changes to the style, as the `kinds` png, pdf or svg."""
-    for figure, changes in figures:
-        with paper_style(changes):
-            _supply_letters(figure)
-    tasks = [partial(_rendered, *each, kinds, dpi) for each in figures]
-    if (workers := _worker_count([figure for figure, _ in figures])) == 1:
-        return [task() for task in tasks]
-    from joblib.externals.loky import ProcessPoolExecutor  # It needs no `__main__` guard.
-    from matplotlib.font_manager import fontManager
-
-    pool = ProcessPoolExecutor(workers, initializer=_use_fonts, initargs=[fontManager.ttflist])
-    with same_imports(), pool:
-        futures = [pool.submit(task) for task in tasks]
-        return [future.result() for future in futures]
-
-
-def _worker_count(figures: list[Any]) -> int:
-    few = sum(len(figure.axes) for figure in figures) < _PANELS_FOR_WORKERS
-    if few or multiprocessing.current_process().daemon:  # Such a process may start none.
-        return 1
-    from joblib import cpu_count
-
-    return int(min(cpu_count(), len(figures)))
-
-
-def _use_fonts(fonts: list[Any]) -> None:
-    """A script may have added some to those that are installed."""
-    from matplotlib.font_manager import fontManager
-
-    fontManager.ttflist = fonts
-
-
-def _rendered(
-    figure: Any, changes: Mapping[str, Any], kinds: Sequence[str], dpi: int
+    figure: Any, kinds: Sequence[str], dpi: int, changes: Mapping[str, Any] = {}
 ) -> dict[str, bytes]:
+    """Render a figure as each of png, pdf and svg in `kinds`, under these changes to the style."""
     files = {}
     with paper_style({**changes, **_FILES}):
+        _supply_letters(figure)
         if engine := figure.get_layout_engine():  # Once is enough for all formats.
             engine.execute(figure)
             figure.set_layout_engine(None)

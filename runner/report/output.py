@@ -43,12 +43,11 @@ class Output(OwnFiles):
         self, drawings: Sequence[Drawing], formats: Sequence[str]
     ) -> dict[str, Picture]:
         """Write each figure in these formats, and return the pictures for the pages."""
-        figures = [(drawing.draw(), drawing.settings) for drawing in drawings]
-        rendered, pictures = figure_files(figures, [*dict.fromkeys(["png", *formats])], 300), {}
-        for number, (drawing, (figure, _), files) in enumerate(
-            zip(drawings, figures, rendered, strict=True), 1
-        ):
-            stem, png = self._stem("figures", drawing.caption), files["png"]
+        pictures, kinds = {}, [*dict.fromkeys(["png", *formats])]
+        for number, drawing in enumerate(drawings, 1):
+            figure, stem = drawing.draw(), self._stem("figures", drawing.caption)
+            files = figure_files(figure, kinds, 300, drawing.settings)
+            png = files["png"]
             self.figures[stem.partition("/")[2]] = figure
             for kind in formats:
                 self.add(f"{stem}.{kind}", files[kind])
