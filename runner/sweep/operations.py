@@ -48,7 +48,7 @@ class OperationCounter(TorchDispatchMode):
 
 
 class AllocationCounter(TorchDispatchMode):
-    """Finds the `peak` of the bytes in new tensors. PyTorch's profiler crashes under Wine."""
+    """Finds the most bytes that the tensors made in its block hold at once, as `peak`."""
 
     _held = peak = 0
 
