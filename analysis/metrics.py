@@ -116,7 +116,7 @@ def _earlier_tasks(matrix: Matrix) -> list[int]:
 @cache
 def student_factor(count: int) -> float:
     """Return the standard errors that a 95% interval of the mean of `count` values reaches."""
-    from scipy.special import stdtrit  # scipy.stats takes three times as long to load.
+    from scipy.special import stdtrit  # scipy.stats takes far longer to load.
 
     return float(stdtrit(count - 1, 0.975))
 

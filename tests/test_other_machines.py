@@ -123,3 +123,10 @@ def test_what_windows_forbids_in_a_name_is_refused_and_its_paths_stay_readable(w
         train(small(prefix="d:other"))
     assert some([r"C:\photos\a.png", "line\nbreak"]) == r"'C:\photos\a.png', 'line\nbreak'"
     assert files.shell_word(Path("my runs")) == '"my runs"'
+
+
+def test_a_path_that_is_too_long_for_windows_is_named_as_the_cause(windows, monkeypatch):
+    monkeypatch.setattr(Path, "mkdir", Mock(side_effect=FileNotFoundError(2, "No such file")))
+    for name, cause in (("a" * 240, "260 characters"), ("a", "No such file")):
+        with pytest.raises(flad.FladError, match=cause):
+            files.write_atomically(Path(name, "report.md"), "text")
