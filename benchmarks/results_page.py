@@ -95,15 +95,6 @@ def table1() -> str:
     return f"{table(table1_grid.header(), table1_grid.rows())}\n{table1_grid.coverage()}\n"
 
 
-def validation(preset: str) -> str:
-    """Tabulate a study of defaults, which is scored on held-out training images."""
-    rows = [
-        [entry.name, *(mean(entry.group.spread(key)) for key in ("val_aaa", "val_acc"))]
-        for entry in pivot(preset)
-    ]
-    return progress(preset) + table(["", "Validation AAA", "Validation Acc"], rows)
-
-
 def pretrained() -> str:
     def figures(group: Group) -> list[str]:
         (results,) = group.finished.values()
@@ -124,24 +115,6 @@ def mini() -> str:
         if method != "SGD"
     ]
     return progress(MINI) + table(["", "AAA − SGD's"], rows)
-
-
-def rule_defaults() -> str:
-    cifar, mnist = (pivot(f"../defaults/rules_{name}") for name in ("cifar", "mnist"))
-    rows = [
-        [one.name, *(mean(entry.group.spread("val_acc")) for entry in (one, other))]
-        for one, other in zip(cifar, mnist, strict=True)
-    ]
-    return table(["Validation Acc", "CIFAR-100", "MNIST"], rows)
-
-
-def radius() -> str:
-    preset, rows = "../defaults/radius", []
-    for learner, part in pivot(preset).by_block().items():
-        scores = [entry.group.spread("val_acc") for entry in part]
-        if len(scores) == 2:
-            rows.append([learner, *map(mean, scores)])
-    return progress(preset) + table(["Validation Acc", "Base optimizer", "FLAD"], rows)
 
 
 @cache
@@ -188,13 +161,10 @@ BLOCKS: dict[str, Callable[[], str]] = {
     "rules": partial(against_sgd, RULES),
     "table1": table1,
     "pretrained": pretrained,
-    "rule_defaults": rule_defaults,
-    "radius": radius,
     "mini": mini,
     "published": published,
     "scenarios": scenarios,
     "scenario-rules": scenario_rules,
-    "backbone_rate": partial(validation, "../defaults/backbone_rate"),
 }
 
 

@@ -7,6 +7,7 @@ import sys
 import uuid
 from pathlib import Path
 
+import pytest
 from processes import without_plots
 from torch import distributed as dist
 
@@ -29,6 +30,8 @@ class Launched:
     """Calls `work(*arguments)` in each of `count` processes. No launcher ends any of them."""
 
     def __init__(self, work, *arguments, count=2):
+        if sys.platform == "win32":
+            pytest.skip("the store takes over an open socket, which needs libuv")
         listener = socket.create_server(("127.0.0.1", 0))
         port = listener.getsockname()[1]
         self._store = dist.TCPStore(

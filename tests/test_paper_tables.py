@@ -1,6 +1,7 @@
 """The tables and figures that a paper prints: published grids, tasks, ablations and features."""
 
 import csv
+import re
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,20 @@ def test_a_slice_of_a_sweep_is_reported_without_its_empty_rows_and_columns():
         assert [(row["learner"], row["acc"]) for row in rows] == [("wa", "50.0")] * 2
     with pytest.raises(InputError, match="no run has optimizer=gam"):
         report(folder, only="optimizer=gam")
+
+
+@pytest.mark.parametrize(
+    ("columns", "images"),
+    [
+        (["acc"], ["the test images"]),
+        (["val_aaa", "val_acc"], ["held-out training images"]),
+        (["val_acc", "acc"], ["the test images", "held-out training images"]),
+    ],
+)
+def test_the_main_tables_note_names_the_images_that_its_columns_were_scored_on(columns, images):
+    text = report("exps/defaults/bic.json", "exps/flad/measured", columns=columns, output="out")[0]
+    note = next(line for line in text.splitlines() if "Accuracies are top-1" in line)
+    assert re.findall("the test images|held-out training images", note) == images
 
 
 def test_published_figures_fill_the_papers_grid_in_every_format(capsys):

@@ -101,7 +101,8 @@ def _with_quotes(
 
 def _note(pivot: Pivot, keys: list[str]) -> str:
     groups = pivot.groups
-    images = "held-out training images" if pivot.tuning else "the test images"
+    validated = [pivot.tuning or key.startswith("val_") for key in keys]
+    images = "held-out training images" if all(validated) else "the test images"
     several_orders = any(run.repeat[2:] for group in groups for run in group.runs)
     notes = [
         f"{spread_words(pivot)} over n seeds{' and class orders' if several_orders else ''}.",
@@ -110,6 +111,8 @@ def _note(pivot: Pivot, keys: list[str]) -> str:
         "Among the rows that are compared, the best mean is bold and the second best underlined "
         "or italic; the table of differences says whether such a gap is resolved.",
     ]
+    if any(validated) and not all(validated):
+        notes.append("Validation accuracies are on held-out training images.")
     if any(group.upper_bound for group in groups):
         notes.append("An upper bound is never bold.")
     if any(key.startswith("task_aware") for key in keys):
