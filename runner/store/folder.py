@@ -198,6 +198,7 @@ class RunFolder:
             "identity": config.identity(),
             "layout": data.layout.to_json(),
             "data": data.fingerprint,
+            "data_stamp": data.stamp,
             **vars(code_version),
             "environments": [],
             "stale": [],

@@ -250,9 +250,9 @@ def _read_run(folder: RunFolder, code: CodeOnDisk, data: DataOnDisk) -> Run:
     changed, run.code = code.compare(folder.code_version())
     reasons = describe_changes(changed) + folder.last_seen()
     reasons += wrong_figures(config, run.results)
-    if today := data.fingerprint(config):
+    if (unchanged := data.is_unchanged(config, record)) is not None:
         reasons = [reason for reason in reasons if reason != DATA_CHANGED]
-        reasons += [] if today == run.data else [DATA_CHANGED]
+        reasons += [] if unchanged else [DATA_CHANGED]
     run.detail = "; ".join(dict.fromkeys([*reasons, *record["mixed"]]))
     run.state = "stale" if run.detail else "finished"
     with suppress(InputError, KeyError):

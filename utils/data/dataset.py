@@ -43,6 +43,12 @@ class Content(NamedTuple):
     origins: tuple[np.ndarray, np.ndarray] | None = None
 
 
+class SourceFile(NamedTuple):
+    path: str | Path
+    #: What a list or a folder says of it, such as its split and class.
+    labels: tuple[Any, ...] = ()
+
+
 class Domain(NamedTuple):
     """One task of a domain-incremental data set, and the numbers of the classes that it teaches."""
 
@@ -91,6 +97,10 @@ class Dataset(Options):
     def read(self, root: Path) -> Content:
         """Load both splits. One of them may depend on the other, as a drawn split does."""
         return Content(self.input_format(root), self.load(root, "train"), self.load(root, "test"))
+
+    def source_files(self, root: Path) -> list[SourceFile]:
+        """List all files that its content comes from, or none if they are not known."""
+        return []
 
     def identities(self, images: np.ndarray | ImageFiles) -> list[bytes] | None:
         """Name each image so that copies have one name, if a drawn split must not part them."""

@@ -45,7 +45,8 @@ def read_images(
 ) -> Decoded:
     """Return the pixels, or else files known to be readable. Corrupt files are all named."""
     place = digest([os.path.abspath(paths[0]), astuple(input_format), in_memory])
-    cache, signature = cache_folder / f"{place}.npz", digest([_stamp(path) for path in paths])
+    cache = cache_folder / f"{place}.npz"
+    signature = digest([file_stamp(path) for path in paths])
     if (found := _read_cache(cache, signature)) is None:
         found, buffer = _decode(paths, input_format, in_memory), io.BytesIO()
         arrays: dict[str, Any] = found | {"signature": signature}
@@ -81,7 +82,7 @@ def pixel_checksum(images: np.ndarray, hashed: bool = False) -> str:
     return hashlib.sha256((images if hashed else image_hashes(images)).tobytes()).hexdigest()[:16]
 
 
-def _stamp(path: str) -> tuple[str, int, int, int]:
+def file_stamp(path: str) -> tuple[str, int, int, int]:
     try:
         status = os.stat(path)
     except OSError as error:

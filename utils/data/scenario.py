@@ -1,5 +1,6 @@
 """A data set laid out as the tasks of one run."""
 
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -11,8 +12,9 @@ import numpy as np
 from ..errors import InputError
 from ..files import digest
 from ..logs import warn_of_input
+from ..registry import is_built_in
 from .dataset import Content, Dataset, Part, Shape, Split
-from .decoding import image_hashes, pixel_checksum
+from .decoding import file_stamp, image_hashes, pixel_checksum
 from .image_files import ImageFiles, InputFormat
 from .listing import some
 from .tasks import Task, TaskOptions, held_out, thinned, with_noisy_labels
@@ -85,6 +87,8 @@ class ScenarioData:
     facts: Mapping[str, Any] = field(default_factory=dict)
     #: In an extension, the hashes of the images that the runs before it trained on.
     trained_on_earlier: Collection[int] = ()
+    #: The `data_stamp` from just before the images were read.
+    stamp: str | None = None
 
 
 def read_content(dataset: Dataset, root: Path) -> Content:
@@ -122,6 +126,17 @@ def content_fingerprint(names: list[str], content: Content) -> str:
     return digest([images, *(o.tolist() for o in content.origins)]) if content.origins else images
 
 
+def data_stamp(dataset: Dataset, root: Path) -> str | None:
+    """Hash the names, sizes and dates of its files. While that stays, so does the fingerprint."""
+    # A subclass of the user's may read other files than those that it inherits the list of.
+    files = dataset.source_files(root) if is_built_in(type(dataset)) else []
+    try:
+        stamps = [(file_stamp(os.path.abspath(path)), labels) for path, labels in files]
+    except InputError:  # Reading a missing file gives the better message.
+        return None
+    return digest(stamps) if stamps else None
+
+
 def load_scenario(
     dataset: Dataset, options: TaskOptions, seed: int, root: Path, continued: bool = False
 ) -> ScenarioData:
@@ -136,6 +151,7 @@ def load_scenario(
         facts["domain_names"] = [domain.name for domain in domains]
     else:
         tasks, order = options.tasks(len(names)), options.order(names, seed)
+    stamp = data_stamp(dataset, root)
     content = read_content(dataset, root)
     data_fingerprint = content_fingerprint(names, content)
     if dataset.users_own:
@@ -161,7 +177,7 @@ def load_scenario(
         validation = assign([rows[marks] for rows, marks in pairs])
         kept = [rows[~marks] for rows, marks in pairs]
     parts = assign(kept), assign_test(dataset, options, content.test, layout, test_origins)
-    return ScenarioData(layout, *parts, validation, data_fingerprint, facts)
+    return ScenarioData(layout, *parts, validation, data_fingerprint, facts, stamp=stamp)
 
 
 def _without_leaks(content: Content, names: list[str]) -> tuple[Content, int]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...errors import InputError
 from ...logs import warn_of_input
-from ..dataset import Content, Shape, Split, register_dataset
+from ..dataset import Content, Shape, SourceFile, Split, register_dataset
 from ..image_files import InputFormat, to_8_bits
 from ..listing import some
 from .own import FEW_LEVELS, OwnData, found_range
@@ -76,6 +76,9 @@ class Arrays(OwnData):
 
     def class_names(self, root: Path) -> list[str]:
         return self._content[0]
+
+    def source_files(self, root: Path) -> list[SourceFile]:
+        return [SourceFile(self.data_path)]
 
     def read(self, root: Path) -> Content:
         return self._content[1]

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ...errors import InputError
-from ..dataset import Part, Resizable, Shape, Split, register_dataset
+from ..dataset import Part, Resizable, Shape, SourceFile, Split, register_dataset
 from .download import Remote, download_folder
 
 _SITE = "https://www.cs.toronto.edu/~kriz"
@@ -79,6 +79,10 @@ class CIFAR10(Resizable):
     def class_names(self, root: Path) -> list[str]:
         file, key = self.names
         return [_text(name) for name in read_pickle(root / self.folder / file, key)[0]]
+
+    def source_files(self, root: Path) -> list[SourceFile]:
+        names = [self.names[0], *self.files["train"], *self.files["test"]]
+        return [SourceFile(root / self.folder / name) for name in names]
 
     def load(self, root: Path, part: Part) -> Split:
         paths = [root / self.folder / name for name in self.files[part]]

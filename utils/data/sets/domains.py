@@ -11,7 +11,7 @@ from pydantic import Field
 
 from ...errors import InputError, letters, suggestion
 from ...logs import tell_of_input
-from ..dataset import Content, Domain, Part, Shape, register_dataset
+from ..dataset import Content, Domain, Part, Shape, SourceFile, register_dataset
 from ..image_files import ImageFiles
 from ..listing import plain_name, some, visible_entries
 from ..tasks import held_out
@@ -160,6 +160,9 @@ class Domains(Folder):
         tasks = 1 if self.pooled else len(learned)
         usual = round(sum(shares[image.tested] for image in images) / tasks)
         return Shape(len(self.class_names(root)), 3, self.image_size, self.image_size, usual)
+
+    def source_files(self, root: Path) -> list[SourceFile]:
+        return [SourceFile(image.path, image[1:]) for image in self._images(root)[1]]
 
     def read(self, root: Path) -> Content:
         paths, names, origins, sides = map(np.array, zip(*self._images(root)[1], strict=True))

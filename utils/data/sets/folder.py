@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import Field
 
 from ...errors import InputError
-from ..dataset import Content, Dataset, Part, Resizable, Shape, Split, register_dataset
+from ..dataset import Content, Dataset, Part, Resizable, Shape, SourceFile, Split, register_dataset
 from ..decoding import Decoded, read_images
 from ..image_files import ImageFiles, InputFormat
 from ..listing import some
@@ -25,6 +25,15 @@ _GREYS = {"black": 0, "grey": 128, "white": 255}
 def _flat(classes: dict[str, list[str]]) -> tuple[list[str], np.ndarray]:
     paths = [path for files in classes.values() for path in files]
     return paths, np.repeat(np.arange(len(classes)), [*map(len, classes.values())])
+
+
+def _source_files(listing: Listing) -> list[SourceFile]:
+    return [
+        SourceFile(path, (part, number, name))
+        for part, classes in listing.items()
+        for number, (name, paths) in enumerate(classes.items())
+        for path in paths
+    ]
 
 
 def given_splits(folder: Path, careful: bool, complete: bool = True) -> Listing | None:
@@ -44,6 +53,9 @@ class ImageFolders(Dataset):
 
     def class_names(self, root: Path) -> list[str]:
         return list(self.listing(root)["train"])
+
+    def source_files(self, root: Path) -> list[SourceFile]:
+        return _source_files(self.listing(root))
 
     def load(self, root: Path, part: Part) -> Split:
         paths, labels = _flat(self.listing(root)[part])
@@ -146,6 +158,9 @@ class Folder(OwnData):
 
     def input_format(self, root: Path) -> InputFormat:
         return replace(super().input_format(root), background=_GREYS[self.background])
+
+    def source_files(self, root: Path) -> list[SourceFile]:
+        return _source_files(self._listing)
 
     def read(self, root: Path) -> Content:
         parts = [_flat(classes) for classes in self._listing.values()]

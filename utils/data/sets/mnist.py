@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ...errors import InputError
-from ..dataset import Part, Resizable, Shape, Split, register_dataset
+from ..dataset import Part, Resizable, Shape, SourceFile, Split, register_dataset
 from .download import Remote, download
 
 _SITE = "https://ossci-datasets.s3.amazonaws.com/mnist"
@@ -25,10 +25,15 @@ _FILES = {
 }
 
 
-def _read_idx(packed: Path) -> np.ndarray:
-    path = packed.with_suffix("") if packed.with_suffix("").exists() else packed
+def _file(root: Path, remote: Remote) -> Path:
+    """Return the unpacked file if there is one, and otherwise the archive."""
+    packed = root / "MNIST/raw" / remote.name
+    return packed.with_suffix("") if packed.with_suffix("").exists() else packed
+
+
+def _read_idx(path: Path) -> np.ndarray:
     try:
-        raw = gzip.decompress(path.read_bytes()) if path == packed else path.read_bytes()
+        raw = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
         if raw[:3] != b"\0\0\x08":
             raise ValueError("wrong header")
         shape = np.frombuffer(raw, ">u4", count=raw[3], offset=4)
@@ -50,11 +55,14 @@ class MNIST(Resizable):
 
     def download(self, root: Path) -> None:
         for remote in (*_FILES["train"], *_FILES["test"]):
-            if not (root / "MNIST/raw" / remote.name).with_suffix("").exists():
+            if _file(root, remote).suffix == ".gz":
                 download(remote, root / "MNIST/raw")
 
+    def source_files(self, root: Path) -> list[SourceFile]:
+        return [SourceFile(_file(root, remote)) for remote in (*_FILES["train"], *_FILES["test"])]
+
     def load(self, root: Path, part: Part) -> Split:
-        images, labels = (_read_idx(root / "MNIST/raw" / remote.name) for remote in _FILES[part])
+        images, labels = (_read_idx(_file(root, remote)) for remote in _FILES[part])
         return Split(images[..., None], labels)
 
 
