@@ -4,6 +4,7 @@ import json
 import signal
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -132,7 +133,7 @@ def test_a_vote_under_the_prompt_mask_is_reported_as_idle():
 
 @pytest.mark.parametrize(("learner", "key"), [("ranpac", "M"), ("acil", "buffer_size")])
 def test_a_regression_that_cannot_fit_is_refused_when_planning(learner, key, monkeypatch):
-    monkeypatch.setattr("os.sysconf", lambda name: 4096 if name == "SC_PAGE_SIZE" else 1 << 22)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=16 << 30))
     with pytest.raises(InputError, match=f"{key}: .* 160 GB"):
         plan_run(load_config(tiny(learner, **{key: 100_000})), Path())
 

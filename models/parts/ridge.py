@@ -1,10 +1,10 @@
 """Ridge regression from running sums, so that no row has to be kept."""
 
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -33,9 +33,8 @@ class Rows:
 def require_room(key: str, width: int) -> None:
     """Refuse a width whose sums, with their solution and their checkpoint, cannot fit in memory."""
     needed = 16 * width**2
-    if hasattr(os, "sysconf") and needed > (
-        room := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    ):
+    room = psutil.virtual_memory().total
+    if needed > room:
         raise InputError(
             f"{key}: a regression on {width:,} features needs about {needed / 1e9:,.0f} GB, and "
             f"this machine has {room / 1e9:.0f}. The most that fits is {int((room / 16) ** 0.5):,}."
