@@ -72,7 +72,7 @@ class Draws:
             return torch.from_numpy(random.permutation(count))
 
         def randint(high, size, **_):
-            return torch.as_tensor(self.stream("classes").randint(high, size=size))
+            return torch.as_tensor(self.stream("classes").randint(high, size=size)).long()
 
         def randn_like(tensor):
             return torch.from_numpy(self.stream("noise").normal(0, 1, tensor.shape))

@@ -18,6 +18,7 @@ import results_page
 from hatchling.builders.wheel import WheelBuilder
 from helpers import ROOT, tiny, train, write_config, write_images
 from PIL import Image
+from processes import POSIX
 
 import flad
 from flad.runner.scaffold import new_learner, new_optimizer
@@ -215,5 +216,6 @@ def test_every_other_command_of_the_manual_runs_outside_a_checkout(installed):
         + shorter.get(words[0], [])
         for words in commands
         if words[0] not in ("rerun", "check")  # The tutorial's and the port's tests have them.
+        if POSIX or "slurm" not in words
     ]
     assert len(ready) > 35 and "init_epoch = 200" in installed(*ready)

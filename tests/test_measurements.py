@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import tiny, train, with_stops
+from processes import POSIX
 
 import flad
 from flad.analysis.class_groups import base_and_novel
@@ -70,6 +71,7 @@ def test_failing_to_learn_from_a_few_shots_is_no_dead_run():
     assert not dead_tasks(as_stored_earlier(results))
 
 
+@pytest.mark.skipif(not POSIX, reason="torch for Windows gives no freed memory back")
 def test_peak_memory_is_each_runs_own_and_outlasts_a_stop():
     @flad.register_learner("hungry")
     class Hungry(flad.Learner):

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from pathlib import Path
 
 import numpy as np
@@ -125,7 +126,8 @@ def test_training_crops_cover_the_published_areas(variant, least):
 def test_a_missing_folder_can_be_planned_for_and_is_named(name, folder, classes):
     config = load_config(config_of(name))
     assert plan_tasks(config, Path("data")).tasks[-1].total == classes
-    with pytest.raises(InputError, match=rf"train/CLASS/\* and test/CLASS/\* in data/{folder}\."):
+    message = f"train/CLASS/* and test/CLASS/* in {Path('data', folder)}."
+    with pytest.raises(InputError, match=re.escape(message)):
         load_data(config, Path("data"))
 
 

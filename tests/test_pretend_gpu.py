@@ -10,6 +10,7 @@ from helpers import ROOT
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="they run on the real GPU")
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="it asks which kernels CUDA has")
 def test_the_gpu_tests_pass_on_a_pretend_gpu():
     files = ["tests/test_cuda.py", "tests/test_cuda_graphs.py"]
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "pretend_gpu", *files]

@@ -143,10 +143,8 @@ def test_domains_with_other_class_names_are_refused():
     write_domains(art=["ant"], photos=["bee", "cat"])
     with pytest.raises(InputError, match=r"photos in .* shares no class with art"):
         data_of(on_domains())
-    (
-        Path("own/photos/bee").rename("own/photos/ant"),
-        Path("own/photos/cat").rename("own/photos/ANT "),
-    )
+    Path("own/photos/bee").rename("own/photos/ant")
+    Path("own/photos/cat").rename("own/photos/ ANT")
     with pytest.raises(InputError, match="look like one class"):
         data_of(on_domains())
 

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -429,7 +430,7 @@ def test_acil_learns_task_by_task_what_it_would_learn_at_once():
 
 
 def test_planning_allocates_no_square_matrix(monkeypatch):
-    monkeypatch.setattr("os.sysconf", lambda name: 1 << 30)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=1 << 60))
     keys = {"convnet_type": "mlp", "hidden_sizes": [1], "buffer_size": 400_000}  # 1.3 TB
     assert len(plan_run(load_config(tiny("ds-al", **keys)), DATA)) == 4
 
