@@ -18,7 +18,8 @@ from processes import Command, members, send, small, wait_until
 from flad.runner.store.folder import RunFolder
 from flad.runner.store.runs import find_runs
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds processes in /proc")
+if sys.platform != "linux":
+    pytest.skip("finds processes in /proc", allow_module_level=True)
 
 #: Logs the weights after each step, so that a step that is taken twice shows as a repeated line.
 JOURNAL = """
