@@ -142,6 +142,8 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, help="keep the inputs here, for the next time")
     asked = parser.parse_args()
     rounds = range(asked.rounds)
+    if asked.folder:
+        asked.folder.mkdir(parents=True, exist_ok=True)
 
     def shell(*arguments: str) -> list[object]:
         # A process starts with its parent's peak memory, so the parent must be small.
