@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import coloured_images, tiny, train, write_images
+from helpers import coloured_images, learner_of, tiny, train, write_images
 from PIL import Image
 from torchvision import datasets
 from torchvision import transforms as T
@@ -92,6 +92,26 @@ def test_a_copy_that_lacks_classes_runs_only_as_a_part_and_predicts_upright():
     upright.save("upright.png"), upright.rotate(90).save("turned.png", exif=turned)
     answers = flad.predict(folder, ["upright.png", "turned.png"])
     assert answers[0]["probabilities"] == pytest.approx(answers[1]["probabilities"])
+
+
+@pytest.mark.parametrize("learner", ["replay", "joint"])
+def test_an_extension_learns_a_photograph_as_it_is_seen(learner):
+    write_images("data/cub/train", "ab", 3), write_images("data/cub/test", "ab", 1, seed=1)
+    folder = train(config_of("cub", **SMALL | {"max_classes": 2, "model_name": learner}))["folder"]
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    noise = np.random.default_rng(0).integers(0, 256, (6, 20, 20, 3), np.uint8)
+    for number, picture in enumerate(map(Image.fromarray, noise)):
+        place = f"{'test' if number < 2 else 'train'}/c/{number}.png"
+        for name in ("upright", "turned"):
+            Path(name, place).parent.mkdir(parents=True, exist_ok=True)
+        picture.save(f"upright/{place}"), picture.rotate(90).save(f"turned/{place}", exif=turned)
+
+    upright, as_taken = (
+        learner_of(flad.extend(folder, name, output=f"{name}-runs", quiet=True)).state_dict()
+        for name in ("upright", "turned")
+    )
+    torch.testing.assert_close(as_taken, upright, rtol=0, atol=0)
 
 
 def test_ranpacs_own_code_tests_on_the_whole_image(cifar):

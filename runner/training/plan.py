@@ -161,8 +161,12 @@ def new_learner(
 
 
 def earlier_layout(config: Config) -> Layout:
-    """Return the layout of the run that an extension goes on from."""
-    return RunFolder(Path(str(config.machine.continues))).layout()
+    """Return the layout of the run that an extension goes on from.
+
+    An extension learns the user's photographs, so it turns images upright, as `predict` does.
+    """
+    layout = RunFolder(Path(str(config.machine.continues))).layout()
+    return replace(layout, input_format=replace(layout.input_format, as_stored=False))
 
 
 def added_classes(config: Config, earlier: Layout, data_dir: Path) -> tuple[list[str], list[str]]:

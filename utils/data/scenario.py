@@ -65,9 +65,11 @@ class LabelledImages:
 
 
 def join(parts: list[LabelledImages]) -> LabelledImages:
+    """Put the parts one after another. Files are then all read in the last part's format."""
     images: Any = [part.images for part in parts]
     if isinstance(images[0], ImageFiles):
-        images = replace(images[0], files=[f for part in images for f in part.files], hashes=None)
+        files = [file for part in images for file in part.files]
+        images = ImageFiles(files, images[-1].input_format, images[0].checksum)
     else:
         images = np.concatenate(images)
     labels, tasks = zip(*((part.labels, part.tasks) for part in parts), strict=True)
