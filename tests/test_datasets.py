@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import coloured_images, learner_of, tiny, train, write_images
-from PIL import Image, ImageEnhance, ImageOps
+from PIL import Image, ImageOps
 from torch.nn import functional as F
 from torchvision import transforms
 
@@ -164,7 +164,7 @@ def test_imagenet_is_streamed_with_the_usual_transforms():
     assert InputFormat(8, 8, channels=1).apply(image).shape == (8, 8, 1)
 
 
-def test_batch_augmentation_equals_pillows_image_by_image():
+def test_batch_augmentation_equals_torchvisions_image_by_image():
     mean, std, draws = [0.5, 0.4, 0.3], [0.2, 0.3, 0.4], torch.rand(100, 4)
     batch = Transform(mean, std, 4, True, 0.25)(torch.tensor(PICTURES), draws)
     for pixels, (down, across, flip, light), ours in zip(
@@ -172,10 +172,10 @@ def test_batch_augmentation_equals_pillows_image_by_image():
     ):
         top, left = int(down * 9), int(across * 9)
         image = ImageOps.expand(Image.fromarray(pixels), 4).crop((left, top, left + 32, top + 32))
-        image = ImageEnhance.Brightness(ImageOps.mirror(image) if flip < 0.5 else image).enhance(
-            0.75 + light / 2
-        )
-        expected = transforms.Normalize(mean, std)(transforms.ToTensor()(image))
+        image = transforms.PILToTensor()(ImageOps.mirror(image) if flip < 0.5 else image)
+        # On a tensor, since the rounding of a Pillow image depends on Pillow's version.
+        image = transforms.functional.adjust_brightness(image, 0.75 + light / 2)
+        expected = transforms.Normalize(mean, std)(image / 255)
         assert (
             (ours - expected).abs() > 1e-5
         ).float().mean() < 0.02  # Rounding may differ at ties.

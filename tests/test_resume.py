@@ -7,6 +7,7 @@ import socket
 import sys
 from pathlib import Path
 
+import PIL
 import pytest
 import torch
 from helpers import (
@@ -186,6 +187,19 @@ def test_damaged_checkpoints_fall_back_to_earlier_ones(names, caplog):
         path.write_bytes(content[:999] if number % 2 else zeroed)
     assert_same_run(train(config), train(config, "unbroken"))
     assert caplog.text.count("Going back") == len(names)
+
+
+def test_a_run_resumed_under_another_pillow_warns_and_records_both(monkeypatch):
+    config, installed = tiny(), PIL.__version__
+    with monkeypatch.context() as patch:
+        patch.setattr(PIL, "__version__", "1.0")
+        interrupted(config)
+    results = train(config)
+    folder = Path(results["folder"])
+    visited = json.loads((folder / "run.json").read_text())["environments"]
+    assert [each["versions"]["pillow"] for each in visited] == ["1.0", installed]
+    assert results["versions"]["pillow"] == installed
+    assert "versions have changed" in (folder / "warnings.txt").read_text()
 
 
 def test_a_full_disk_loses_nothing_saved(monkeypatch):

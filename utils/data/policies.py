@@ -1,29 +1,32 @@
 """torchvision's AutoAugment and RandAugment, with the same draws and pixels in half the time.
 
-Pillow builds each table of tones in a Python loop, which NumPy does here.
+Pillow builds a table of tones for each image in a Python loop. Here it is cached, or NumPy's work.
 """
 
 from collections.abc import Callable
 from functools import cache
 
 import numpy as np
-from PIL import Image, ImageChops
+from PIL import Image, ImageChops, ImageOps
 from torchvision.transforms import AutoAugment, AutoAugmentPolicy, RandAugment, autoaugment
 
 _GREY = 128
-_TONES = np.arange(256)
+_TONES = np.arange(256, dtype=np.uint8)
 _CIFAR = AutoAugment(AutoAugmentPolicy.CIFAR10)
 
 two_random_operations = RandAugment(fill=_GREY)
 two_random_operations._augmentation_space = cache(two_random_operations._augmentation_space)
 
 
+@cache
+def _autocontrast_table(low: int, high: int) -> np.ndarray:
+    """Ask Pillow for the table of a band with these extremes, as its versions round differently."""
+    tones = Image.fromarray(_TONES.clip(low, high)[None])
+    return np.asarray(ImageOps.autocontrast(tones))[0]
+
+
 def _stretched(band: np.ndarray) -> np.ndarray:
-    low, high = int(band.min()), int(band.max())
-    if low == high:
-        return band
-    scale = 255 / (high - low)
-    return (_TONES * scale - low * scale).astype(np.uint8).take(band)
+    return _autocontrast_table(int(band.min()), int(band.max())).take(band)
 
 
 def _equalised(band: np.ndarray) -> np.ndarray:

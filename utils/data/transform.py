@@ -61,7 +61,7 @@ class Transform(nn.Module):
         values = pixels.to(self.scale.dtype)
         if self.brightness:
             factor = 1 + self.brightness * (2 * draws[:, 3] - 1)
-            # Rounded down and clipped, as an 8-bit image would be.
+            # Rounded down, as Pillow did for the published numbers (before its version 13.1).
             values = values.mul_(factor.view(-1, 1, 1, 1)).floor_().clamp_max_(255)
         if self.augmentations:
             values = augment(values.byte(), draws, self.augmentations).to(values.dtype)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import PIL
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -141,6 +142,7 @@ def environment(device: torch.device) -> dict[str, Any]:
             "python": platform.python_version(),
             "torch": str(torch.__version__),
             "numpy": np.__version__,
+            "pillow": PIL.__version__,
         },
         "hardware": {
             "device": device.type,
